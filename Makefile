@@ -1,0 +1,34 @@
+# Each target sets up its own virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+FOLDERS := ir frontends targets partitioner quantizer deploy
+TYPED ?= build/typed
+
+.PHONY: demo test lint types
+
+demo: $(VENV)/.product
+	$(BIN)/offramp demo
+
+test: $(VENV)/.tests
+	$(BIN)/pytest -n auto $(PYTEST_ARGS)
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy needs the package in its installed shape.
+types: $(VENV)/.tests
+	rm -rf $(TYPED)/offramp && mkdir -p $(TYPED)
+	cp -rs $(CURDIR)/driver $(TYPED)/offramp
+	cp -rs $(addprefix $(CURDIR)/,$(FOLDERS)) $(TYPED)/offramp/
+	cd $(TYPED) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml offramp
+
+$(VENV)/.product: pyproject.toml setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.product
+	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	touch $@

@@ -1,0 +1,1 @@
+"""The bundle: its format, its runtime and its loader."""

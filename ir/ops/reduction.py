@@ -1,0 +1,82 @@
+"""Operators that combine the elements along axes. Reduced axes are kept, with extent 1."""
+
+import numpy as np
+
+from offramp.ir.ops.registry import define, require, require_axes, require_float
+from offramp.ir.types import Array, Shape, TensorType
+
+REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def _reduced(x: TensorType, axes: tuple[int, ...]) -> Shape:
+    require_axes(x, *axes)
+    require(all(x.shape[axis] for axis in axes), "cannot reduce an empty axis")
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+
+
+def _evaluate_reduce(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
+    if kind == "mean":
+        return np.asarray(x.mean(axes, keepdims=True))
+    return np.asarray(REDUCERS[kind].reduce(x, axes, x.dtype, keepdims=True))
+
+
+@define("reduce", "reduction", _evaluate_reduce)
+def _reduce(x: TensorType, *, kind: str, axes: tuple[int, ...]) -> TensorType:
+    if kind == "mean":
+        require_float(x)
+    else:
+        require(kind in REDUCERS, f"unknown reduction {kind!r}")
+    return TensorType(_reduced(x, axes), x.dtype)
+
+
+@define("arg_reduce", "reduction", lambda x, *, kind, axis: getattr(np, "arg" + kind)(x, axis, keepdims=True))
+def _arg_reduce(x: TensorType, *, kind: str, axis: int) -> TensorType:
+    """The index of the first smallest or largest element."""
+    require(kind in ("min", "max"), f"unknown reduction {kind!r}")
+    return TensorType(_reduced(x, (axis,)), "int64")
+
+
+@define("cumulate", "reduction", lambda x, *, kind, axis: REDUCERS[kind].accumulate(x, axis, x.dtype))
+def _cumulate(x: TensorType, *, kind: str, axis: int) -> TensorType:
+    """The running reduction, each element included."""
+    require(kind in REDUCERS, f"unknown reduction {kind!r}")
+    require_axes(x, axis)
+    return TensorType(x.shape, x.dtype)
+
+
+def _evaluate_argsort(x: Array, *, axis: int, descending: bool) -> Array:
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    return np.asarray(x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis))
+
+
+@define("argsort", "reduction", _evaluate_argsort)
+def _argsort(x: TensorType, *, axis: int, descending: bool) -> TensorType:
+    """Equal elements keep their order in both directions. NaN is the largest."""
+    require_axes(x, axis)
+    return TensorType(x.shape, "int64")
+
+
+def _evaluate_softmax(x: Array, *, axis: int) -> Array:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+@define("softmax", "reduction", _evaluate_softmax)
+def _softmax(x: TensorType, *, axis: int) -> TensorType:
+    require_float(x)
+    _reduced(x, (axis,))
+    return TensorType(x.shape, x.dtype)
+
+
+def _evaluate_normalize(x: Array, *, axes: tuple[int, ...], epsilon: float) -> Array:
+    centred = x - x.mean(axes, keepdims=True)
+    return np.asarray(centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + epsilon))
+
+
+@define("normalize", "reduction", _evaluate_normalize)
+def _normalize(x: TensorType, *, axes: tuple[int, ...], epsilon: float) -> TensorType:
+    """Zero mean and unit variance over `axes`: the core of layer, instance and group norm."""
+    require_float(x)
+    _reduced(x, axes)
+    return TensorType(x.shape, x.dtype)

@@ -1,0 +1,1 @@
+"""Decides which layers the accelerator takes."""

@@ -1,0 +1,1 @@
+"""Gives the tensors of accelerator subgraphs their scales, and rounds their weights."""

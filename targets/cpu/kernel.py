@@ -1,0 +1,28 @@
+"""The C for one step of a function, whether it is a tuned kernel or generated from tensor expressions."""
+
+from dataclasses import dataclass
+
+from offramp.ir import Node, Value
+
+ALIGNMENT = 64  # OFR_ALIGNMENT
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`source` defines `void KERNEL(run)`, an `ofr_routine`, and names its own statics with the same macro.
+
+    It holds no name or weight from the model, so steps of one shape have equal sources and share their code.
+    A kernel that stands for several nodes runs in the place of the last one.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Value, ...]  # live values only: constants are packed into `weights`
+    outputs: tuple[Value, ...]
+    source: str
+    weights: bytes = b""
+    scratch_bytes: int = 0  # shared by the threads, and lost after the step
+    workspace_bytes: int = 0  # for each thread

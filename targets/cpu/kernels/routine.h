@@ -1,0 +1,28 @@
+/* The contract between generated code and whatever runs it. */
+#ifndef OFFRAMP_ROUTINE_H
+#define OFFRAMP_ROUTINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Weights, scratch and workspaces start on this boundary. Tensors are aligned only to their element size. */
+#define OFR_ALIGNMENT 64
+
+/* Does items [begin, end) of a parallel loop. `workspace` belongs to the calling thread until the task returns. */
+typedef void (*ofr_task)(const void *closure, int begin, int end, void *workspace);
+
+struct ofr_context {
+    /* Covers [0, count) with at most one call of `task` per thread, in equal contiguous shares, and waits. */
+    void (*parallel)(struct ofr_context *context, ofr_task task, const void *closure, int count);
+    /* The workspace of the thread that runs the routine, for work too small to share. */
+    void *workspace;
+    /* Called after each step with that step's outputs. Null unless someone is profiling or comparing. */
+    void (*step_done)(struct ofr_context *context, int step, void *const *outputs);
+    /* Generated code that meets bad data points this at a static message, stays inside its buffers, and returns. */
+    const char *volatile error;
+};
+
+/* `tensors` holds the inputs and then the outputs. Nothing is read or written outside them, and none overlap. */
+typedef void ofr_routine(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch);
+
+#endif

@@ -1,0 +1,1 @@
+"""The simulated accelerator: integer layers, their NumPy definition, and their timing."""
