@@ -1,0 +1,121 @@
+"""Compiles and links C for any target with the Clang and LLD inside the `ziglang` wheel."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from offramp.errors import OfframpError
+from offramp.targets.cpu.target import Target
+
+_HERE = Path(__file__).resolve().parent
+_PACKAGE = _HERE.parents[1]
+INCLUDE_FOLDERS = (_HERE / "kernels", _HERE / "include")
+
+# What results depend on, whichever compiler is used. Kernels ask for a fused multiply-add where they want one.
+LANGUAGE_FLAGS = ("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing")
+_CODE_FLAGS = (
+    "-O2",
+    "-g0",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fno-sanitize=undefined",
+    "-fno-stack-protector",
+    "-fomit-frame-pointer",
+    "-ffunction-sections",
+    "-fdata-sections",
+)
+_SHOWN_LINES = 30
+
+
+@dataclass(frozen=True)
+class Source:
+    """A C or assembly file. `baseline` code runs on any CPU of the target's architecture."""
+
+    path: Path
+    flags: tuple[str, ...] = ()
+    baseline: bool = False
+
+
+def write_sources(texts: Mapping[str, str], folder: Path) -> list[Source]:
+    for name, text in texts.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return [Source(folder / name) for name in texts]
+
+
+def build_library(sources: Sequence[Source], target: Target, output: Path, link_flags: Sequence[str] = ()) -> None:
+    """A stripped shared library that exports only what its sources mark as visible."""
+    _build(sources, target, output, ["-shared", "-Wl,-z,defs", *link_flags])
+
+
+def build_executable(sources: Sequence[Source], target: Target, output: Path, link_flags: Sequence[str] = ()) -> None:
+    _build(sources, target, output, link_flags)
+
+
+def _build(sources: Sequence[Source], target: Target, output: Path, link_flags: Sequence[str]) -> None:
+    with tempfile.TemporaryDirectory(prefix="offramp-") as name:
+        folder = Path(name)
+        objects = [folder / f"{index}.o" for index in range(len(sources))]
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(functools.partial(_compile, target), sources, objects))
+        # Linking for the baseline keeps newer instructions out of the support routines that zig adds.
+        arguments = [*_machine_flags(target, baseline=True), "-O2", "-s", "-Wl,--gc-sections", *map(str, objects)]
+        arguments += [*link_flags, "-lm", "-lpthread", "-ldl", "-o", str(output.absolute())]
+        _run_zig(arguments, folder, folder, f"link {output.name}")
+
+
+def _compile(target: Target, source: Source, output: Path) -> None:
+    path = source.path.resolve()
+    includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
+    arguments = [*_machine_flags(target, source.baseline), *LANGUAGE_FLAGS, *_CODE_FLAGS, *includes, *source.flags]
+    # Only our own files are worth keeping. Zig's cache is never trimmed, and it does not see what `.incbin` reads.
+    ours = path.is_relative_to(_PACKAGE) and any((folder / "__init__.py").exists() for folder in path.parents[:3])
+    cache = _lasting_cache() if ours else output.parent
+    _run_zig([*arguments, "-c", str(path), "-o", str(output)], path.parent, cache, f"compile {path.name}")
+
+
+def _machine_flags(target: Target, baseline: bool) -> list[str]:
+    return ["-target", target.triple, f"-mcpu={'baseline' if baseline else target.cpu}"]
+
+
+@functools.cache
+def _zig() -> Path:
+    spec = importlib.util.find_spec("ziglang")
+    if spec is None or spec.origin is None:
+        raise OfframpError("the C compiler is missing; install it with `pip install ziglang`")
+    return Path(spec.origin).with_name("zig")
+
+
+def _lasting_cache() -> Path:
+    """Zig's usual cache, or a private folder among the temporary files where that cannot be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    usual = Path(os.environ.get("ZIG_GLOBAL_CACHE_DIR") or Path(home, "zig")).absolute()
+    for folder in (usual, Path(tempfile.gettempdir(), f"offramp-zig-{os.getuid()}")):
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError:
+            continue
+        if os.access(folder, os.W_OK) and (folder == usual or folder.stat().st_uid == os.getuid()):
+            return folder
+    raise OfframpError(f"the C compiler cannot write its cache in {usual}; set ZIG_GLOBAL_CACHE_DIR to another folder")
+
+
+def _run_zig(arguments: Sequence[str], folder: Path, cache: Path, purpose: str) -> None:
+    # The host's search paths must not leak into a cross build.
+    ignored = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+    environment = {name: value for name, value in os.environ.items() if name not in ignored}
+    environment |= {"ZIG_GLOBAL_CACHE_DIR": str(_lasting_cache()), "ZIG_LOCAL_CACHE_DIR": str(cache)}
+    try:
+        done = subprocess.run(
+            [_zig(), "cc", *arguments], cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True
+        )
+    except OSError as error:
+        raise OfframpError(f"the C compiler did not start ({error}); reinstall the `ziglang` package") from None
+    if done.returncode:
+        said = "\n".join(done.stderr.decode(errors="replace").splitlines()[:_SHOWN_LINES])
+        raise OfframpError(f"the C compiler could not {purpose} (exit status {done.returncode}):\n{said}")
