@@ -1,1 +1,62 @@
-"""ONNX and TFLite to IR."""
+"""Importers: ONNX and TFLite files to the IR."""
+
+import os
+from pathlib import Path
+
+from offramp.errors import OfframpError
+from offramp.frontends.limits import MAX_FILE_BYTES
+from offramp.frontends.options import ImportOptions
+from offramp.ir import Module
+
+__all__ = ["ImportOptions", "import_model"]
+
+_MISTAKEN_FOR_MODELS = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model itself; fetch the model with `git lfs pull`",
+    b"/annex/objects/": "is a git-annex pointer, not the model itself; fetch the model with `git annex get`",
+    b"<!doctype html": "is a web page, not a model; download the raw file instead",
+    b"<html": "is a web page, not a model; download the raw file instead",
+    b"pk\x03\x04": "is a zip archive, as PyTorch and Keras checkpoints are; unpack it, or export to ONNX or TFLite",
+    b"\x1f\x8b": "is gzip-compressed; unpack it first",
+    b"\x89hdf": "is an HDF5 file, as Keras checkpoints are; export the model to ONNX or TFLite",
+    b"\x80\x02": "is a Python pickle, as PyTorch checkpoints are; export the model to ONNX",
+}
+
+
+def import_model(path: str | os.PathLike[str], options: ImportOptions | None = None) -> Module:
+    """Reads an ONNX or TFLite file, whichever its content says that it is."""
+    path, options = Path(path), options or ImportOptions()
+    data = _read(path)
+    # Each format's library is slow to load, so only the one that is needed is.
+    if data[4:8] == b"TFL3":
+        from offramp.frontends.tflite import import_tflite
+
+        return import_tflite(data, options)
+    from offramp.frontends.onnx import import_onnx, parse_model
+
+    model = parse_model(data)
+    if model is None:
+        raise OfframpError(f"{path} {_diagnose(data)}")
+    return import_onnx(model, options, path.parent)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise OfframpError(f"{path} is not a file; give the .onnx or .tflite file itself")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise OfframpError(f"{path} is over 2 GiB, the limit of a model file; save its weights as external data")
+        return path.read_bytes()
+    except OSError as error:
+        raise OfframpError(f"cannot read the model {path}: {error.strerror}") from None
+
+
+def _diagnose(data: bytes) -> str:
+    if not data:
+        return "is empty; copy or export the model again"
+    start = data[:64].lstrip().lower()
+    for signature, diagnosis in _MISTAKEN_FOR_MODELS.items():
+        if start.startswith(signature):
+            return diagnosis
+    if data[0] == 0x08:  # the tag of ONNX's first field
+        return "starts like an ONNX model but is truncated or damaged; copy or export it again"
+    return "is neither an ONNX nor a TFLite model"
