@@ -1,1 +1,37 @@
-"""Offramp compiles ONNX and TFLite models for an Arm CPU and a simulated DSP/matrix accelerator."""
+"""Offramp compiles ONNX and TFLite models for an Arm CPU and a simulated DSP/matrix accelerator.
+
+The names in `__all__` are the public API. Each is imported when it is first used, so that loading and running a bundle
+needs NumPy and nothing heavier.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from offramp.errors import OfframpError, UnsupportedError
+
+__version__ = "0.1.0"
+__all__ = ["Model", "OfframpError", "Preprocess", "Report", "UnsupportedError", "check", "compile", "load"]
+
+if TYPE_CHECKING:
+    from offramp.checker import check
+    from offramp.compiler import compile
+    from offramp.data.preprocess import Preprocess
+    from offramp.deploy.model import Model, load
+    from offramp.report import Report
+else:
+    _HOMES = {
+        "Model": "deploy.model",
+        "Preprocess": "data.preprocess",
+        "Report": "report",
+        "check": "checker",
+        "compile": "compiler",
+        "load": "deploy.model",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

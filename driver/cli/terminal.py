@@ -1,0 +1,49 @@
+"""Results go to standard output; notices and progress go to standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+# Names from a model are data, so no string is read as markup.
+console = Console(markup=False, emoji=False, highlight=False)
+errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(line: str = "", style: str | None = None) -> None:
+    """One line, never wrapped, so that it can be pasted or searched."""
+    console.print(printable(line), style=style, soft_wrap=True)
+
+
+def notify(message: str) -> None:
+    errors.print(Text.assemble(("note: ", "yellow"), printable(message)), soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns hold words, and the others figures. A pipe gets each row on one line."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if column < names else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+@contextlib.contextmanager
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
+    """Yields a `progress(stage, done, total)` that draws the current stage, on a terminal only."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task = bar.add_task("Starting", total=None)
+        # A bar that reaches its total stops its clock, and the next stage reuses it.
+        yield lambda stage, done, total: bar.update(
+            task, description=stage[:1].upper() + stage[1:], completed=min(done, total - 1), total=total
+        )

@@ -1,0 +1,1 @@
+"""Reads data as people have it (images, arrays, lists and labels) into what a model's inputs take."""

@@ -1,0 +1,110 @@
+"""Everything that a user can choose about a compile, checked before any work starts."""
+
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from offramp.data.labels import LabelSource
+from offramp.data.preprocess import Preprocess
+from offramp.data.samples import SampleSource
+from offramp.errors import OfframpError
+from offramp.quantizer import Calibration, QuantizeOptions
+from offramp.targets.cpu.target import Target, find_target
+from offramp.targets.soc import Soc, load_soc
+
+BITS = (8, 16, 32)
+POLICIES = ("latency", "coverage")
+DEBUG_LEVELS = range(5)
+DEBUG_VARIABLE = "TIDL_RELAY_IMPORT_DEBUG"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    """The keywords of `offramp.compile`, which docs/reference.md explains."""
+
+    calibration: SampleSource | None = None
+    preprocess: Preprocess | None = None
+    labels: LabelSource | None = None
+    soc: str | os.PathLike[str] = "am68a"
+    target: str = "host"
+    bits: int = 8
+    latency_budget: float | None = None
+    offload: bool = True
+    policy: str = "latency"
+    max_subgraphs: int = 16
+    deny: Sequence[str] = ()
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    outputs: Sequence[str] | None = None
+    effort: str = "full"
+    widen: Sequence[str] = ()
+    saved_calibration: str | os.PathLike[str] | None = None
+    debug_level: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("deny", "widen", *["outputs"] * (self.outputs is not None)):
+            object.__setattr__(self, name, _names(name, getattr(self, name)))
+        for name, (holds, wanted) in {
+            "bits": (_is_whole(self.bits) and self.bits in BITS, "8, 16 or 32"),
+            "policy": (self.policy in POLICIES, "'latency' or 'coverage'"),
+            "offload": (self.offload in (True, False), "True or False"),
+            "max_subgraphs": (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0, "a whole number, 0 or more"),
+            "target": (isinstance(self.target, str), "the name of a target"),
+            "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
+            "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
+            "input_shapes": (isinstance(self.input_shapes, Mapping | None), "a mapping from input name to shape"),
+            "saved_calibration": (isinstance(self.saved_calibration, str | os.PathLike | None), "a file's path"),
+            "debug_level": (self.debug_level is None or self.debug_level in DEBUG_LEVELS, "from 0 to 4"),
+        }.items():
+            if not holds:
+                raise OfframpError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+        _ = self.chip, self.cpu, self.quantizing, self.verbosity  # each of them checks what it reads
+
+    @cached_property
+    def chip(self) -> Soc:
+        return load_soc(self.soc)
+
+    @cached_property
+    def cpu(self) -> Target:
+        return find_target(self.target)
+
+    @cached_property
+    def quantizing(self) -> QuantizeOptions:
+        saved = None if self.saved_calibration is None else Calibration.load(self.saved_calibration)
+        return QuantizeOptions(
+            bits=self.bits,
+            effort=self.effort,
+            latency_budget=self.latency_budget,
+            widen=tuple(self.widen),
+            calibration=saved,
+        )
+
+    @cached_property
+    def verbosity(self) -> int:
+        """`debug_level`, or else what the vendor's environment variable says."""
+        if self.debug_level is not None:
+            return self.debug_level
+        level = os.environ.get(DEBUG_VARIABLE, "").strip() or "0"
+        if level not in map(str, DEBUG_LEVELS):
+            raise OfframpError(f"{DEBUG_VARIABLE} must be from 0 to 4, not {level!r}")
+        return int(level)
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _names(option: str, given: Any) -> tuple[str, ...]:
+    """One name may stand for a list of one."""
+    names = (
+        ()
+        if given is None
+        else tuple(given)
+        if isinstance(given, Iterable) and not isinstance(given, str)
+        else (given,)
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise OfframpError(f"{option} must be a list of names, not {given!r}")
+    return names
