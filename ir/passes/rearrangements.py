@@ -1,0 +1,72 @@
+"""Merges chains of reshapes, transposes and slices.
+
+After: a chain of reshapes and transposes has at most one transpose wherever one is enough, and none that moves only
+axes of extent 1 or only shuffles the inputs of a dense layer. No slice reads a slice, or one part of a concat.
+"""
+
+import numpy as np
+
+from offramp.ir import builder as b
+from offramp.ir.graph import Function, Node, Value
+from offramp.ir.make import constant
+from offramp.ir.passes.matching import moving_producer
+from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.views import REARRANGING, permuted, trace
+from offramp.ir.rewrite import clone
+
+
+def merge_rearrangements(function: Function) -> Function:
+    return sweep(function, _merge_chain, _shuffle_dense_weights, _merge_slices, _slice_one_part)
+
+
+def _merge_chain(node: Node, uses: Uses) -> Value | None:
+    if node.op not in REARRANGING:
+        return None
+    source, view, chain = trace(node.output)
+    split, order = view.spelling(source.shape)
+    transposes = int(not view.in_order)
+    reshapes = (split != source.shape) + (permuted(split, order) != view.shape)
+    if (transposes, transposes + reshapes) >= (sum(link.op == "transpose" for link in chain), len(chain)):
+        return None
+    with merging(*chain):
+        return view.build(source)
+
+
+def _shuffle_dense_weights(node: Node, uses: Uses) -> Value | None:
+    if node.op != "dense" or not node.inputs[0].size:
+        return None
+    x, weights, bias = node.inputs
+    source, view, chain = trace(x)
+    if view.in_order or weights.data is None or (weights.quant and weights.quant.axis == 1):
+        return None
+    depth = x.shape[-1]
+    rows = view.reshaped((x.size // depth, depth))
+    if rows is None or rows.axes[0] not in ((), ((x.size // depth, depth),)):
+        return None
+    counts, strides = zip(*rows.axes[1], strict=True)
+    columns = np.arange(depth).reshape(counts).transpose(np.argsort(strides)[::-1]).ravel()
+    with merging(*chain):
+        flat = b.reshape(source, x.shape)
+    return clone(node, [flat, constant(weights.data.take(columns, 1), quant=weights.quant), bias])[0]
+
+
+def _merge_slices(node: Node, uses: Uses) -> Value | None:
+    if node.op != "slice" or not (first := moving_producer(node.inputs[0], "slice")):
+        return None
+    starts = np.multiply(node.attrs["starts"], first.attrs["steps"]) + first.attrs["starts"]
+    steps = np.where(np.greater(node.output.shape, 1), np.multiply(node.attrs["steps"], first.attrs["steps"]), 1)
+    with merging(first, node):
+        return clone(node, first.inputs, starts=tuple(starts.tolist()), steps=tuple(steps.tolist()))[0]
+
+
+def _slice_one_part(node: Node, uses: Uses) -> Value | None:
+    if node.op != "slice" or not (concat := moving_producer(node.inputs[0], "concat")):
+        return None
+    axis, starts = concat.attrs["axis"], list(node.attrs["starts"])
+    reach = (node.output.shape[axis] - 1) * node.attrs["steps"][axis]
+    for part in concat.inputs:
+        if starts[axis] < part.shape[axis]:
+            inside = 0 <= starts[axis] + reach < part.shape[axis]
+            return clone(node, [part], starts=tuple(starts))[0] if inside else None
+        starts[axis] -= part.shape[axis]
+    return None
