@@ -1,0 +1,78 @@
+"""Rewrites a layer that is just outside the accelerator's limits into layers that are inside them.
+
+Each rewrite computes the same real values, and takes one step: what it builds is checked, and rewritten in turn.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from offramp.ir import Node, Value, originating_from
+from offramp.ir import builder as b
+from offramp.ir.graph import next_serial, nodes_behind
+from offramp.ir.rewrite import clone, replay
+from offramp.partitioner.allowlist import Fallback, violation
+from offramp.partitioner.legalize import convolution, movement, pooling
+from offramp.targets.soc import Limits, Soc
+
+Rewrite = Callable[[Node, Limits], Value | None]
+
+# By the constraint that the node breaks.
+REWRITES: dict[str, Rewrite] = {
+    "operator": pooling.reduction_as_pool,
+    "equal-strides": convolution.restride,
+    "strided-kernel": convolution.restride,
+    "depthwise": convolution.refit_depthwise,
+    "transposed-kernel": convolution.expand_transposed,
+    "pool-window": pooling.split_window,
+    "global-pool-size": pooling.average_in_stages,
+    "matmul-rank": movement.merge_leading_axes,
+    "innermost-axis": movement.move_axes_last,
+    "batch-axis": movement.add_batch_axis,
+    "slice-step": movement.unstride_slice,
+    "zero-padding": movement.pad_by_concat,
+    "resize-scale": movement.resize_by_copying,
+}
+_MAX_STEPS = 8
+
+
+@dataclass(frozen=True)
+class LegalForm:
+    """Layers that compute a node's output from the node's own inputs. `cause` is what was wrong with the node."""
+
+    nodes: tuple[Node, ...]
+    result: Value
+    cause: Fallback | None = None
+
+
+class _NoLegalForm(Exception):
+    pass
+
+
+def legal_form(node: Node, soc: Soc) -> LegalForm | Fallback:
+    cause = violation(node, soc)
+    if not cause:
+        return LegalForm((node,), node.output)
+    mark = next_serial()
+    try:
+        with originating_from(*node.origins):
+            result = _legalized(node, soc, _MAX_STEPS)
+    except _NoLegalForm:
+        return cause
+    nodes = nodes_behind([result], mark)
+    return LegalForm(nodes, result, cause) if nodes else cause
+
+
+def _legalized(node: Node, soc: Soc, steps: int) -> Value:
+    if not (cause := violation(node, soc)):
+        return node.output
+    mark = next_serial()
+    built = REWRITES[cause.rule](node, soc.limits) if steps and cause.rule in REWRITES else None
+    if built is None:
+        raise _NoLegalForm
+    result = b.convert(built, node.output.quant)
+
+    def legalize(part: Node, inputs: tuple[Value, ...]) -> Value:
+        (copy,) = clone(part, inputs)
+        return _legalized(copy.node, soc, steps - 1) if copy.node else copy
+
+    return replay(nodes_behind([result], mark), {}, legalize).get(result, result)

@@ -1,0 +1,108 @@
+"""Rewrites of convolutions. Each keeps one sum per output, so a pre-quantized layer rounds exactly as it did."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from offramp.ir import Array, Function, Module, Node, Value, Window, constant, parameter
+from offramp.ir import builder as b
+from offramp.ir.passes import expand_transposed_convolutions
+from offramp.ir.rewrite import clone, inline
+from offramp.partitioner.legalize.movement import fitted, repeated, subsampled
+from offramp.targets.mma.timing import is_depthwise
+from offramp.targets.soc import Limits
+
+_GROUP_WIDTH = 16  # channels that share a group when a depthwise layer becomes a grouped one
+
+
+def restride(node: Node, limits: Limits) -> Value:
+    """Other strides come from moving blocks of pixels into the channels, or from keeping every nth output."""
+    window, size = node.attrs["window"], node.output.shape[1:3]
+    rows, columns = (stride if count > 1 else 1 for stride, count in zip(window.strides, size, strict=True))
+    common = max(rows, columns) if 1 in size else math.gcd(rows, columns)
+    if is_depthwise(node):
+        return _at_stride(node, common)
+    extents = limits.conv_kernels.get(common)
+    fits = extents is None or all(extent in extents for extent in window.kernel)
+    if fits and 1 in size:
+        return _at_stride(node, common)
+    if node.attrs["groups"] == 1 and window.dilations == (1, 1):
+        return _on_blocks(node, (rows, columns))
+    return _at_stride(node, common if fits else 1)
+
+
+def refit_depthwise(node: Node, limits: Limits) -> Value:
+    """A depth multiplier repeats the input's channels, a small kernel grows by zeros, and a large one is grouped."""
+    (x, weights, bias), window, filters = node.inputs, node.attrs["window"], node.output.shape[3]
+    if filters > x.shape[3]:
+        return clone(node, [repeated(x, 3, filters // x.shape[3]), weights, bias], groups=filters)[0]
+    stride = window.strides[0]
+    if stride > 1 and stride not in limits.depthwise_kernels:
+        return _at_stride(node, 1)
+    larger = [
+        kernel for kernel in limits.depthwise_kernels.get(stride, ()) if np.less_equal(window.kernel, kernel).all()
+    ]
+    return _with_kernel(node, min(larger, key=math.prod)) if larger else _in_groups(node)
+
+
+def expand_transposed(node: Node, limits: Limits) -> Value:
+    """A transposed convolution of any shape is an ordinary one, whose channels are then spread over the map."""
+    x = parameter(node.inputs[0].type)
+    alone = Module(Function("alone", [x], clone(node, [x, *node.inputs[1:]])), ("x",), ("y",))
+    return inline(expand_transposed_convolutions(alone).main, node.inputs[:1])[0]
+
+
+def _rearranged(weights: Value, rearrange: Callable[[Array], Array]) -> Value:
+    """The weights after a rearrangement that keeps each filter in its place and may add zeros."""
+    quant = weights.quant
+    if not quant or quant.axis or weights.data is None:
+        return constant(rearrange(weights.array))
+    zero = quant.spread(4)[1]
+    return constant(rearrange(weights.data - zero) + zero, quant=quant)
+
+
+def _at_stride(node: Node, stride: int) -> Value:
+    window = node.attrs["window"]
+    (result,) = clone(node, node.inputs, window=replace(window, strides=(stride, stride)))
+    for axis in (1, 2):
+        result = subsampled(result, axis, window.strides[axis - 1] // stride, node.output.shape[axis])
+    return result
+
+
+def _on_blocks(node: Node, strides: tuple[int, int]) -> Value:
+    """Space-to-depth by the strides, then a convolution at stride 1."""
+    (x, weights, bias), window = node.inputs, node.attrs["window"]
+    rows, columns = (-(-extent // stride) for extent, stride in zip(window.kernel, strides, strict=True))
+    for axis, taps in enumerate((rows, columns)):
+        x = fitted(x, 1 + axis, window.pads[axis][0], (node.output.shape[1 + axis] + taps - 1) * strides[axis])
+
+    def stacked(maps: Value) -> Value:
+        count, height, width, _ = maps.shape
+        size = (height // strides[0], width // strides[1])
+        if strides[0] > 1:
+            maps = b.transpose(b.reshape(maps, (count, size[0], strides[0], size[1], -1)), (0, 1, 3, 2, 4))
+        return b.reshape(maps, (count, *size, -1))
+
+    grown = ((0, 0), (0, rows * strides[0] - window.kernel[0]), (0, columns * strides[1] - window.kernel[1]), (0, 0))
+    weights = _rearranged(weights, lambda array: stacked(constant(np.pad(array, grown))).array)
+    return clone(node, [stacked(x), weights, bias], window=Window((rows, columns)))[0]
+
+
+def _with_kernel(node: Node, kernel: tuple[int, int]) -> Value:
+    (x, weights, bias), window = node.inputs, node.attrs["window"]
+    extra = np.subtract(kernel, window.kernel)
+    zeros = np.stack([extra // 2, extra - extra // 2], 1)
+    pads = np.array(window.pads) + zeros * np.array(window.dilations)[:, None]
+    weights = _rearranged(weights, lambda array: np.pad(array, ((0, 0), *zeros, (0, 0))))
+    return clone(node, [x, weights, bias], window=replace(window, kernel=kernel, pads=pads.tolist()))[0]
+
+
+def _in_groups(node: Node) -> Value:
+    """A grouped convolution whose filters are zero on all channels but their own."""
+    (x, weights, bias), channels = node.inputs, node.output.shape[3]
+    widths = [width for width in range(2, channels + 1) if channels % width == 0]
+    width = max((width for width in widths if width <= _GROUP_WIDTH), default=widths[0])
+    own = (np.arange(channels)[:, None] % width == np.arange(width))[:, None, None, :]
+    return clone(node, [x, _rearranged(weights, lambda array: array * own), bias], groups=channels // width)[0]

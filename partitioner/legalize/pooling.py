@@ -1,0 +1,139 @@
+"""Rewrites of pools whose windows are too large."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from offramp.ir import Node, Quant, Value, Window, apply_all, constant
+from offramp.ir import builder as b
+from offramp.ir.ops.layers import pool_divisors
+from offramp.ir.window import NO_PADS
+from offramp.partitioner.legalize.movement import fitted, subsampled
+from offramp.targets.soc import Limits
+
+
+class _Pass(NamedTuple):
+    """One axis of a window."""
+
+    kernel: int = 1
+    stride: int = 1
+    pads: tuple[int, int] = (0, 0)
+
+
+def split_window(node: Node, limits: Limits) -> Value | None:
+    """A max pool becomes a chain of small ones. An average becomes global pools over tiles, or a convolution."""
+    window, size = node.attrs["window"], node.output.shape[1:3]
+    if node.op == "max_pool2d":
+        return _max_in_a_chain(node, limits)
+    tiled = all(
+        count == 1 or stride == kernel
+        for count, stride, kernel in zip(size, window.strides, window.kernel, strict=True)
+    )
+    return _average_of_tiles(node) if tiled and not window.padded else _average_by_convolution(node)
+
+
+def average_in_stages(node: Node, limits: Limits) -> Value:
+    """A global average over too many cells averages equal runs of them, and then those averages."""
+    (x,), cells, most = node.inputs, node.attrs["window"].taps, limits.global_pool_cells
+    batch, channels = x.shape[0], x.shape[3]
+    run = max(length for length in range(1, most + 1) if cells % length == 0)
+    if run == 1:  # a large prime: zeros fill up the last run, and a factor makes up for them
+        total = -(-cells // most) * most
+        filled = fitted(b.reshape(x, (batch, cells, 1, channels)), 1, 0, total)
+        return _scaled(_global_average(filled, _finer(x.quant)), np.array(total / cells), node.output.quant)
+    means = _global_average(b.reshape(x, (-1, 1, run, channels)), _finer(x.quant))
+    return _global_average(b.reshape(means, (batch, 1, -1, channels)), node.output.quant)
+
+
+def reduction_as_pool(node: Node, limits: Limits) -> Value | None:
+    """A mean or maximum over neighbouring axes between the batch and the channels is a global pool."""
+    if node.op != "reduce" or node.attrs["kind"] not in ("mean", "max") or node.output.dtype != "float32":
+        return None
+    (x,), first, last = node.inputs, min(node.attrs["axes"]), max(node.attrs["axes"])
+    if first == 0 or last == x.rank - 1 or len(node.attrs["axes"]) <= last - first:
+        return None
+    x = b.reshape(x, (math.prod(x.shape[:first]), 1, -1, math.prod(x.shape[last + 1 :])))
+    mean = node.attrs["kind"] == "mean"
+    pooled = _global_average(x, node.output.quant) if mean else b.max_pool2d(x, Window((1, x.shape[2])))
+    return b.reshape(pooled, node.output.shape)
+
+
+def _finer(quant: Quant | None) -> Quant | None:
+    """How a partial result of a pre-quantized layer is stored: in 16 bits, so that only the last rounding counts."""
+    if not quant or quant.bits > 8:
+        return quant
+    return Quant.of(quant.dtype.replace("8", "16"), quant.scale / 256, quant.zero_point * 256)
+
+
+def _global_average(x: Value, quant: Quant | None) -> Value:
+    return apply_all("avg_pool2d", [x], {"window": Window((x.shape[1], x.shape[2])), "counted_pads": NO_PADS}, quant)[0]
+
+
+def _scaled(x: Value, factors: np.ndarray, quant: Quant | None) -> Value:
+    return apply_all("mul", [x, constant(factors, "float32")], {}, quant)[0]
+
+
+def _average_of_tiles(node: Node) -> Value:
+    (x,), (height, width), (batch, rows, columns, channels) = (
+        node.inputs,
+        node.attrs["window"].kernel,
+        node.output.shape,
+    )
+    x = b.strided_slice(x, [slice(None), slice(rows * height), slice(columns * width)])
+    if columns > 1:
+        x = b.transpose(b.reshape(x, (batch * rows, height, columns, width * channels)), (0, 2, 1, 3))
+    return b.reshape(_global_average(b.reshape(x, (-1, height, width, channels)), node.output.quant), node.output.shape)
+
+
+def _average_by_convolution(node: Node) -> Value:
+    """A depthwise layer of equal weights. Windows that hang over the edge have their divisor put right afterwards."""
+    (x,), window, channels = node.inputs, node.attrs["window"], node.output.shape[3]
+    weights = constant(np.ones((channels, *window.kernel, 1)), quant=Quant.of("int8", 1 / window.taps))
+    operands = [x, weights if x.quant else b.convert(weights, None), constant(np.zeros(channels, np.float32))]
+    factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
+    steady = (factors == 1).all()
+    (means,) = apply_all(
+        "conv2d", operands, {"window": window, "groups": channels}, node.output.quant if steady else _finer(x.quant)
+    )
+    return means if steady else _scaled(means, factors, node.output.quant)
+
+
+def _max_in_a_chain(node: Node, limits: Limits) -> Value | None:
+    if limits.pool_kernel < 2:
+        return None
+    (x,), window, size = node.inputs, node.attrs["window"], node.output.shape[1:3]
+    chains = [
+        list(_passes(_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]), x.shape[1 + axis], limits))
+        for axis in (0, 1)
+    ]
+    for down, across in itertools.zip_longest(*chains, fillvalue=_Pass()):
+        x = b.max_pool2d(
+            x, Window((down.kernel, across.kernel), (down.stride, across.stride), pads=(down.pads, across.pads))
+        )
+    for axis, chain in enumerate(chains):
+        x = subsampled(x, 1 + axis, window.strides[axis] // math.prod(one.stride for one in chain), size[axis])
+    return x
+
+
+def _passes(whole: _Pass, extent: int, limits: Limits) -> Iterator[_Pass]:
+    """Small windows that make up a large one, along one axis. Their strides multiply to a factor of its stride."""
+    kernel, stride, pads = whole
+    halving = limits.pool_stride >= 2
+    while halving and kernel > limits.pool_kernel and pads == (0, 0):
+        if kernel == extent:
+            yield _Pass(2, 2, (0, extent % 2))
+            kernel = extent = -(-extent // 2)
+        elif kernel % 2 == stride % 2 == 0:
+            yield _Pass(2, 2)
+            kernel, stride, extent = kernel // 2, stride // 2, extent // 2
+        else:
+            break
+    reach = limits.pool_kernel - 1
+    while kernel > limits.pool_kernel:
+        used = (min(pads[0], reach), min(pads[1], reach))
+        yield _Pass(limits.pool_kernel, 1, used)
+        kernel, pads = kernel - reach, (pads[0] - used[0], pads[1] - used[1])
+    yield _Pass(kernel, math.gcd(stride, 2 if halving else 1) if stride > limits.pool_stride else stride, pads)

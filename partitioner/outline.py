@@ -1,0 +1,181 @@
+"""Partitions a module: judges each node, lets a policy place them, and outlines the subgraphs as functions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from offramp.errors import OfframpError
+from offramp.ir import Function, Module, Node, Value, parameter, set_label
+from offramp.ir.control import call, free_values
+from offramp.ir.rewrite import clone, replay
+from offramp.partitioner import search
+from offramp.partitioner.allowlist import Fallback
+from offramp.partitioner.deny import denied
+from offramp.partitioner.legalize import LegalForm, legal_form
+from offramp.partitioner.plan import Plan, Problem, computes
+from offramp.partitioner.precision import missing_scales, unquantizable
+from offramp.partitioner.regions import first_plan, outputs_of
+from offramp.targets.mma import timing
+from offramp.targets.soc import Soc
+
+POLICIES = {"latency": search.fastest, "coverage": search.widest}
+NO_OFFLOAD = Fallback("no-offload", "offloading is turned off")
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`module` is `source` with its subgraphs called. The mappings are keyed by the nodes of `source.main`."""
+
+    module: Module
+    source: Module
+    soc: Soc
+    policy: str
+    bits: int
+    subgraph_of: Mapping[Node, str]
+    fallbacks: Mapping[Node, Fallback]  # every node that is in no subgraph
+    rewritten: Mapping[Node, Fallback]  # the offloaded nodes that were rewritten, with the limit that they broke
+    notices: tuple[str, ...]
+    problem: Problem
+
+    @property
+    def subgraphs(self) -> tuple[Function, ...]:
+        calls = (node for node in self.module.main.nodes if node.attrs.get("device") == "accelerator")
+        return tuple(node.attrs["function"] for node in calls)
+
+    def ms_if_allowed(self, nodes: Iterable[Node]) -> float:
+        """The lowest estimate that is found if these nodes too may be offloaded."""
+        allowed = {node: 0.0 if node.bodies else timing.layer_ms(node, self.soc, self.bits) for node in nodes}
+        return search.fastest(replace(self.problem, on_accelerator={**allowed, **self.problem.on_accelerator})).ms
+
+
+def partition(
+    module: Module,
+    soc: Soc,
+    *,
+    policy: str = "latency",
+    max_subgraphs: int = 16,
+    deny: Iterable[str] = (),
+    bits: int = 8,
+    offload: bool = True,
+    calibrated: bool = True,
+) -> Partition:
+    """`calibrated` says whether there is data with which to choose scales."""
+    if policy not in POLICIES:
+        raise OfframpError(f"unknown policy {policy!r}; use {' or '.join(POLICIES)}")
+    main = module.main
+    refused, notices = denied(main, deny)
+    if max_subgraphs > soc.limits.subgraphs:
+        notices.append(f"max_subgraphs is {max_subgraphs}, but the {soc.name} takes at most {soc.limits.subgraphs}")
+    verdicts = _judge(main, soc, refused, calibrated, bits) if offload else dict.fromkeys(main.nodes, NO_OFFLOAD)
+    forms = {node: verdict for node, verdict in verdicts.items() if isinstance(verdict, LegalForm)}
+    problem = Problem(
+        main,
+        on_cpu={node: timing.arm_ms(node, soc) for node in main.nodes},
+        on_accelerator={node: sum(timing.layer_ms(n, soc, bits) for n in form.nodes) for node, form in forms.items()},
+        crossing={value: timing.crossing_ms(value, soc) for value in main.users},
+        dispatch=soc.accelerator.dispatch_ms,
+        max_subgraphs=min(max_subgraphs, soc.limits.subgraphs),
+        max_ports=soc.limits.subgraph_ports,
+    )
+    plan = POLICIES[policy](problem)
+    names = {stage: f"tidl_{index}" for index, stage in enumerate(sorted(plan.subgraphs))}
+    subgraph_of = {node: names[stage] for node, stage in plan.stage.items() if stage in names}
+    fallbacks = {node: verdict for node, verdict in verdicts.items() if isinstance(verdict, Fallback)}
+    fallbacks |= _passed_over(plan, policy)
+    rewritten = {node: cause for node in subgraph_of if (cause := forms[node].cause)}
+    outlined = replace(module, main=_outline(plan, names, forms)) if names else module
+    return Partition(outlined, module, soc, policy, bits, subgraph_of, fallbacks, rewritten, tuple(notices), problem)
+
+
+def _judge(
+    main: Function, soc: Soc, refused: Mapping[Node, Fallback], calibrated: bool, bits: int
+) -> dict[Node, LegalForm | Fallback]:
+    delicate = unquantizable(main)
+
+    def verdict(node: Node) -> LegalForm | Fallback:
+        if node in refused:
+            return refused[node]
+        form = legal_form(node, soc)
+        if isinstance(form, Fallback) and form.rule != "finite-constants":
+            return form
+        return delicate.get(node) or missing_scales(node, soc, calibrated, in_float=bits == 32) or form
+
+    return {node: verdict(node) for node in main.nodes}
+
+
+def _passed_over(plan: Plan, policy: str) -> dict[Node, Fallback]:
+    """Why each node that the accelerator would take is on the CPU all the same."""
+    problem = plan.problem
+    left = [node for node in problem.on_accelerator if plan.stage[node] % 2 == 0]
+    if not left:
+        return {}
+    first = first_plan(problem)
+    used = {first.stage[node] for members in plan.subgraphs.values() for node in members}
+    full = len(plan.subgraphs) >= problem.max_subgraphs
+
+    def reason(node: Node) -> Fallback:
+        stage = first.stage[node]
+        if stage % 2 == 0 and len(set(node.inputs)) >= problem.max_ports:
+            ports = f"it has {len(set(node.inputs))} inputs, and a subgraph has {problem.max_ports} ports"
+            return Fallback("ports", ports, "join its inputs in smaller groups")
+        if stage % 2 == 0 and not computes(node):
+            return Fallback("no-compute", "it only moves data, and no offloaded layer that computes is next to it")
+        if policy == "coverage" or (full and stage not in used and _gain(first, stage, gains) > 0):
+            count = f"the model would need {len(first.subgraphs)} subgraphs, and the limit is {problem.max_subgraphs}"
+            return Fallback("max-subgraphs", count, "raise max_subgraphs, or remove the fallbacks that split it")
+        if stage in used:
+            reason = f"it is estimated at {problem.on_cpu[node]:.3f} ms on the CPU, and moving it over gains nothing"
+        else:
+            reason = f"a subgraph for it would lose an estimated {-_gain(first, stage, gains):.3f} ms"
+        return Fallback("cost", reason, 'use policy "coverage" to offload it all the same')
+
+    gains: dict[int, float] = {}
+    return {node: reason(node) for node in left}
+
+
+def _gain(plan: Plan, stage: int, known: dict[int, float]) -> float:
+    """The time that one subgraph saves."""
+    if stage not in known:
+        mark, before = plan.mark(), plan.ms
+        for node in plan.members(stage):
+            plan.move(node, stage + 1)
+        known[stage] = plan.ms - before
+        plan.undo(mark)
+    return known[stage]
+
+
+def _outline(plan: Plan, names: Mapping[int, str], forms: Mapping[Node, LegalForm]) -> Function:
+    main = plan.problem.function
+    by_stage: dict[int, list[Node]] = {}
+    for node in main.nodes:
+        by_stage.setdefault(plan.stage[node], []).append(node)
+    new: dict[Value, Value] = {}
+    for stage, nodes in sorted(by_stage.items()):
+        inputs = free_values(nodes)
+        arguments = {value: new.get(value, value) for value in inputs}
+        if stage not in names:
+            new |= replay(nodes, arguments)
+            continue
+        outputs = outputs_of(main, nodes)
+        results = call(_subgraph(names[stage], nodes, inputs, outputs, forms), list(arguments.values()), "accelerator")
+        new |= {
+            old: set_label(value, old.label) if old.label else value
+            for old, value in zip(outputs, results, strict=True)
+        }
+    return Function(main.name, main.params, [new.get(value, value) for value in main.results])
+
+
+def _subgraph(
+    name: str, nodes: list[Node], inputs: list[Value], outputs: list[Value], forms: Mapping[Node, LegalForm]
+) -> Function:
+    params = {value: parameter(value.type) for value in inputs}
+    for value, param in params.items():
+        param.label = value.label
+
+    def in_legal_form(node: Node, operands: tuple[Value, ...]) -> Value:
+        form = forms[node]
+        if not form.cause:
+            return clone(node, operands)[0]
+        return replay(form.nodes, dict(zip(node.inputs, operands, strict=True)))[form.result]
+
+    new = replay(nodes, params, in_legal_form)
+    return Function(name, list(params.values()), [new[value] for value in outputs])
