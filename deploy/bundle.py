@@ -1,0 +1,117 @@
+"""Reads a bundle's description, and checks that its files are whole and belong together. No code is loaded."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offramp.errors import OfframpError
+
+FORMAT_VERSION = 1
+GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE = "deploy_graph.json", "deploy_lib.so", "deploy_param.params"
+STAMP_PREFIX = "offramp_build_"  # with the build id, marks the library and the params file
+
+_REMEDY = "copy all three files from one compile again"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A quantized one holds codes: real = (code - zero_point) * scale."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    scale: float | None = None
+    zero_point: int | None = None
+
+    @staticmethod
+    def from_json(entry: Mapping[str, Any]) -> Port:
+        shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
+        return Port(entry["name"], shape, dtype, entry.get("scale"), entry.get("zero_point"))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    metadata: dict[str, Any]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @property
+    def build_id(self) -> str:
+        return str(self.metadata["build_id"])
+
+    def read(self, name: str) -> bytes:
+        """The library or the params file, if it is the one that the graph was compiled with."""
+        path = self.folder / name
+        content = _read_file(path)
+        size, crc = self.metadata["checksums"][name]
+        if len(content) == size and zlib.crc32(content) == crc:
+            return content
+        stamp = re.search(f"{STAMP_PREFIX}([0-9a-f]{{32}})".encode(), content)
+        if stamp and stamp[1].decode() != self.build_id:
+            raise OfframpError(f"{path} and {GRAPH_FILE} come from different compiles; {_REMEDY}")
+        if len(content) < size:
+            raise OfframpError(f"{path} is truncated: it has {len(content)} of {size} bytes; {_REMEDY}")
+        raise OfframpError(f"{path} was altered: its checksum is wrong; {_REMEDY}")
+
+    def verify(self) -> None:
+        self.read(LIBRARY_FILE)
+        self.read(PARAMS_FILE)
+
+
+def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
+    """Checks the graph file alone, and works for any target."""
+    path = Path(folder)
+    if not path.is_dir():
+        problem = "is a file" if path.exists() else "does not exist"
+        raise OfframpError(f"{path} {problem}; a bundle is the folder that `offramp compile -o` writes")
+    metadata = read_metadata(path / GRAPH_FILE)
+    inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))
+    return Bundle(path.absolute(), metadata, inputs, outputs)
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    content = _read_file(path)
+    try:
+        metadata: dict[str, Any] = json.loads(content)["metadata"]
+        newer = metadata["format_version"] > FORMAT_VERSION
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise OfframpError(f"{path} is truncated, altered or not from Offramp; {_REMEDY}") from None
+    if newer:
+        raise OfframpError(
+            f"{path} has format version {metadata['format_version']}, and this Offramp reads up to {FORMAT_VERSION}; "
+            "use a newer Offramp"
+        )
+    if seal_graph(content.rpartition(f'"{GRAPH_FILE}"'.encode())[0]) != content:
+        raise OfframpError(f"{path} was altered: its checksum is wrong; {_REMEDY}")
+    return metadata
+
+
+def seal_graph(head: bytes) -> bytes:
+    """Ends a graph file with the checksum of all that stands before it."""
+    return head + f'"{GRAPH_FILE}": {zlib.crc32(head)}}}}}}}\n'.encode()
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise OfframpError(
+            f"{path} is missing; a bundle holds {GRAPH_FILE}, {LIBRARY_FILE} and {PARAMS_FILE}"
+        ) from None
+    except OSError as error:
+        raise OfframpError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,92 @@
+"""Where each tensor of a program lives while it runs, and the order that this forces on its routines."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import itemgetter
+
+from offramp.ir import Value
+from offramp.targets.cpu.kernel import aligned
+from offramp.targets.cpu.program import Program
+from offramp.targets.memory import Buffer, plan
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor in the arena, alive from the routine that writes it to the last one that reads it."""
+
+    value: Value
+    offset: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    numbers: dict[Value, int]  # inputs, outputs, current state, next state, and then the arena's tensors
+    arena: tuple[Placed, ...]
+    arena_bytes: int
+    state_offsets: tuple[int, ...]
+    state_bytes: int
+    scratch_bytes: int
+    workspace_bytes: int
+    predecessors: tuple[frozenset[int], ...]  # for each routine, those that must finish before it starts
+
+
+def lay_out(program: Program) -> Layout:
+    module, routines = program.module, program.routines
+    params, inputs, outputs = module.main.params, len(module.input_names), len(module.output_names)
+    outside = [*params[:inputs], *program.results[:outputs], *params[inputs:], *program.results[outputs:]]
+    numbers = {value: number for number, value in enumerate(outside)}
+
+    users = {value: [index] for index, routine in enumerate(routines) for value in routine.outputs}  # the writer first
+    for index, routine in enumerate(routines):
+        for value in routine.inputs:
+            if value in users:
+                users[value].append(index)
+    inside = [value for value in users if value not in numbers]
+    numbers |= {value: number for number, value in enumerate(inside, len(outside))}
+    buffers = [Buffer(value.type.nbytes, users[value][0], users[value][-1]) for value in inside]
+    planned = plan(buffers)
+    arena = tuple(
+        Placed(value, offset, buffer.first, buffer.last)
+        for value, offset, buffer in zip(inside, planned.offsets, buffers, strict=True)
+    )
+
+    predecessors = [{users[value][0] for value in routine.inputs if value in users} for routine in routines]
+    tenants = _Tenants()
+    for placed in arena:
+        for evicted in tenants.move_in(placed):
+            predecessors[placed.first].update(users[evicted])
+
+    *state_offsets, state_bytes = accumulate((aligned(value.type.nbytes) for value in params[inputs:]), initial=0)
+    return Layout(
+        numbers,
+        arena,
+        planned.size,
+        tuple(state_offsets),
+        state_bytes,
+        max((routine.scratch_bytes for routine in routines), default=0),
+        max((routine.workspace_bytes for routine in routines), default=0),
+        tuple(map(frozenset, predecessors)),
+    )
+
+
+class _Tenants:
+    """Which tensor was the last to be written to each stretch of the arena."""
+
+    def __init__(self) -> None:
+        self._stretches: list[tuple[int, int, Value]] = []
+
+    def move_in(self, placed: Placed) -> set[Value]:
+        """Returns the tensors that it overwrites."""
+        start, end = placed.offset, placed.offset + placed.value.type.nbytes
+        if start == end:
+            return set()
+        low = bisect_right(self._stretches, start, key=itemgetter(1))
+        high = bisect_left(self._stretches, end, key=itemgetter(0))
+        covered = self._stretches[low:high]
+        before = [(left, start, value) for left, _, value in covered[:1] if left < start]
+        after = [(end, right, value) for _, right, value in covered[-1:] if right > end]
+        self._stretches[low:high] = [*before, (start, end, placed.value), *after]
+        return {value for _, _, value in covered}

@@ -1,0 +1,205 @@
+"""Runs a bundle from Python."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import struct
+import threading
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from offramp.deploy.bundle import GRAPH_FILE, Bundle, Port, read_bundle
+from offramp.deploy.feeds import checked_inputs
+from offramp.deploy.layers import LayerTensor, Profile, TensorKey, dump_name, layer_tensors, make_profile
+from offramp.deploy.library import Library, TapFunction, load_library
+from offramp.errors import OfframpError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    Arrays = list[np.ndarray[Any, Any]]
+
+# NumPy's C ABI puts an array's data pointer straight after the object header. Reading it there is several times
+# quicker than `array.ctypes`, which would be most of the cost of a call.
+_DATA_FIELD = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+class Model:
+    """A loaded bundle, with its own threads, memory and recurrent state. Calls from several threads take turns."""
+
+    def __init__(self, bundle: Bundle, threads: int) -> None:
+        self.inputs = bundle.inputs
+        self.outputs = bundle.outputs
+        self.metadata = bundle.metadata
+        self._folder = bundle.folder
+        self._input_layouts = [(port.name, port.shape, port.dtype) for port in self.inputs]
+        self._output_layouts = [(port.shape, port.dtype) for port in self.outputs]
+        self._pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack
+        self._collectors: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork leaves threads behind
+        self._collecting = threading.local()
+        self._library = library = load_library(bundle)
+        self._handle = ctypes.c_void_p(library.open(os.fsencode(bundle.folder), threads))
+        if not self._handle:
+            raise library.error()
+        # At exit a daemon thread may still be inside a run.
+        weakref.finalize(self, _free, library, self._handle).atexit = False
+
+    def run(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Fresh arrays, in the source model's order."""
+        outputs = self._fresh_outputs()
+        arrays = self._arrays(inputs) + outputs
+        if self._library.run(self._handle, self._pointers(arrays)):
+            raise self._library.error()
+        return outputs
+
+    def submit(self, inputs: Mapping[str, Any]) -> Future[Arrays]:
+        """Queues a frame, and waits only while four are in flight. The inputs are copied, and can be reused at once.
+
+        Whatever is wrong with a frame is raised by its future, and by no other.
+        """
+        from concurrent.futures import Future, ThreadPoolExecutor  # slow to import, and most callers never submit
+
+        future: Future[Arrays] = Future()
+        future.set_running_or_notify_cancel()
+        try:
+            arrays = [array.copy() for array in self._arrays(inputs)] + self._fresh_outputs()
+        except OfframpError as error:
+            future.set_exception(error)
+            return future
+        process = os.getpid()
+        collector = self._collectors.get(process) or self._collectors.setdefault(
+            process, ThreadPoolExecutor(1, "offramp", setattr, (self._collecting, "here", True))
+        )
+        self._hand_over(collector, arrays, future)
+        return future
+
+    def _hand_over(self, collector: ThreadPoolExecutor, arrays: Arrays, future: Future[Arrays]) -> None:
+        # An interrupt that arrives during the call must not free buffers that the frame is using.
+        _in_flight[future] = arrays
+        job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays)))
+        if not job:
+            del _in_flight[future]
+            raise self._library.error()
+        try:
+            collector.submit(self._collect, job, future)
+        except RuntimeError:  # the model was closed just now, or the interpreter is exiting
+            self._collect(job, future)
+
+    def _collect(self, job: ctypes.c_void_p, future: Future[Arrays]) -> None:
+        failed = self._library.wait(job)
+        outputs = _in_flight.pop(future)[len(self.inputs) :]
+        if failed:
+            future.set_exception(self._library.error())
+        else:
+            future.set_result(outputs)
+
+    def profile(self, inputs: Mapping[str, Any], runs: int = 1) -> Profile:
+        """The time of each node and layer on this CPU, in the run whose total is the median of `runs`."""
+        if runs < 1:
+            raise OfframpError(f"runs must be at least 1, not {runs}")
+        arrays = self._arrays(inputs) + self._fresh_outputs()
+        span_count = sum(1 + len(node["layers"]) for node in self.metadata["nodes"])
+        timings = np.zeros((runs, span_count, 2))
+        for spans in timings:
+            if self._library.profile(self._handle, self._pointers(arrays), spans.ctypes):
+                raise self._library.error()
+        ends = timings.sum(axis=2).max(axis=1, initial=0)
+        return make_profile(self.metadata, timings[np.argsort(ends)[runs // 2]].tolist())
+
+    def tap(self, inputs: Mapping[str, Any]) -> list[LayerTensor]:
+        """Runs once, and returns the outputs of every layer in order."""
+        copies: dict[TensorKey, np.ndarray[Any, Any]] = {}
+        for node_index, node in enumerate(self.metadata["nodes"]):
+            for layer_index, layer in enumerate(node["layers"]):
+                for slot, port in enumerate(map(Port.from_json, layer["outputs"])):
+                    copies[node_index, layer_index, slot] = np.zeros(port.shape, port.dtype)
+
+        def copy_outputs(_: None, node: int, layer: int, pointers: Any) -> None:
+            for slot in range(len(self.metadata["nodes"][node]["layers"][layer]["outputs"])):
+                copy = copies[node, layer, slot]
+                ctypes.memmove(copy.ctypes.data, pointers[slot], copy.nbytes)
+
+        arrays = self._arrays(inputs) + self._fresh_outputs()
+        if self._library.tap(self._handle, self._pointers(arrays), TapFunction(copy_outputs), None):
+            raise self._library.error()
+        return layer_tensors(self.metadata, copies)
+
+    def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
+        """Writes what `tap` returns as `offramp-run --dump` does, for `offramp compare`."""
+        tensors = self.tap(inputs)
+        try:
+            os.makedirs(folder, exist_ok=True)
+            shutil.copyfile(self._folder / GRAPH_FILE, Path(folder, GRAPH_FILE))
+            for tensor in tensors:
+                np.save(Path(folder, dump_name(tensor.node, tensor.layer, tensor.slot)), tensor.data)
+        except OSError as error:
+            raise OfframpError(f"cannot write the dump to {folder}: {error}") from None
+
+    def reset(self) -> None:
+        """Returns recurrent state to its initial values."""
+        if self._library.reset(self._handle):
+            raise self._library.error()
+
+    def close(self) -> None:
+        """Finishes submitted frames, stops the threads and frees the memory. Later calls raise an error."""
+        self._library.shut_down(self._handle)
+        if collector := self._collectors.pop(os.getpid(), None):
+            collector.shutdown(wait=not hasattr(self._collecting, "here"))  # a future's callback may be the caller
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> str:
+        raise OfframpError("a loaded model cannot be copied or pickled; load the bundle again where it is needed")
+
+    def _arrays(self, inputs: Mapping[str, Any]) -> Arrays:
+        """The usual case needs nothing done to it, and is recognised quickly."""
+        if type(inputs) is dict and len(inputs) == len(self._input_layouts):
+            arrays = []
+            for name, shape, dtype in self._input_layouts:
+                array = inputs.get(name)
+                if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+                    break
+                flags = array.flags
+                if not (flags.c_contiguous and flags.aligned):
+                    break
+                arrays.append(array)
+            else:
+                return arrays
+        return checked_inputs(self.inputs, inputs)
+
+    def _fresh_outputs(self) -> Arrays:
+        return [np.empty(shape, dtype) for shape, dtype in self._output_layouts]
+
+    def _pointers(self, arrays: Arrays) -> bytes:
+        """A C array of the arrays' addresses. The caller keeps the arrays alive."""
+        return self._pack(*[_word_at(id(array) + _DATA_FIELD).value for array in arrays])
+
+
+_in_flight: dict[Future[Arrays], Arrays] = {}
+
+
+def _free(library: Library, handle: ctypes.c_void_p) -> None:
+    """Takes the library itself, so that it stays loaded until the model's threads have stopped."""
+    library.close(handle)
+
+
+def load(folder: str | os.PathLike[str], threads: int = 1) -> Model:
+    """Checks the bundle in `folder` and loads it. Like any library, a bundle is native code that must be trusted."""
+    return Model(read_bundle(folder), checked_threads(threads))
+
+
+def checked_threads(threads: int) -> int:
+    if not isinstance(threads, (int, np.integer)) or not 1 <= threads <= 1024:
+        raise OfframpError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
+    return int(threads)

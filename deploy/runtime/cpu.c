@@ -1,0 +1,77 @@
+#include "cpu.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "error.h"
+#include "program.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+enum { EAX, EBX, ECX, EDX };
+enum { YMM_SAVED = 0x06, ZMM_SAVED = 0xE6 }; /* the registers that the kernel preserves, as XCR0 lists them */
+
+static const struct feature {
+    const char *name;
+    unsigned leaf, word, bit, saved;
+} features[] = {
+    {"avx", 1, ECX, bit_AVX, YMM_SAVED},
+    {"fma", 1, ECX, bit_FMA, YMM_SAVED},
+    {"f16c", 1, ECX, bit_F16C, YMM_SAVED},
+    {"movbe", 1, ECX, bit_MOVBE, 0},
+    {"bmi1", 7, EBX, bit_BMI, 0},
+    {"bmi2", 7, EBX, bit_BMI2, 0},
+    {"avx2", 7, EBX, bit_AVX2, YMM_SAVED},
+    {"avx512f", 7, EBX, bit_AVX512F, ZMM_SAVED},
+    {"avx512bw", 7, EBX, bit_AVX512BW, ZMM_SAVED},
+    {"avx512cd", 7, EBX, bit_AVX512CD, ZMM_SAVED},
+    {"avx512dq", 7, EBX, bit_AVX512DQ, ZMM_SAVED},
+    {"avx512vl", 7, EBX, bit_AVX512VL, ZMM_SAVED},
+    {"avx512_vnni", 7, ECX, bit_AVX512VNNI, ZMM_SAVED},
+};
+
+static unsigned cpuid_word(unsigned leaf, unsigned word) {
+    unsigned words[4] = {0};
+    __get_cpuid_count(leaf, 0, &words[EAX], &words[EBX], &words[ECX], &words[EDX]);
+    return words[word];
+}
+
+static bool is_present(const struct feature *feature) {
+    unsigned saved = 0;
+    if (cpuid_word(1, ECX) & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    return (cpuid_word(feature->leaf, feature->word) & feature->bit) && (saved & feature->saved) == feature->saved;
+}
+#else
+#include <sys/auxv.h>
+
+static const struct feature {
+    const char *name;
+    unsigned long bit;
+} features[] = {{"asimd", 1ul << 1}, {"asimddp", 1ul << 20}};
+
+static bool is_present(const struct feature *feature) { return getauxval(AT_HWCAP) & feature->bit; }
+#endif
+
+static bool has_feature(const char *name) {
+    for (size_t i = 0; i < sizeof features / sizeof *features; i++)
+        if (!strcmp(features[i].name, name)) return is_present(&features[i]);
+    return false;
+}
+
+int ofr_check_cpu(void) {
+    static atomic_bool passed; /* CPUID is slow in a virtual machine, and TVM's executor asks at every node */
+    if (passed) return 0;
+    char missing[256] = "";
+    for (const char *const *name = ofr_program.features; *name; name++) {
+        size_t used = strlen(missing);
+        if (!has_feature(*name)) snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *name);
+    }
+    if (*missing)
+        return ofr_fail("the bundle was compiled for the target %s, and this CPU lacks %s; "
+                        "compile it again with a target that this CPU runs", ofr_program.target, missing);
+    passed = true;
+    return 0;
+}

@@ -1,0 +1,15 @@
+/* The dataflow executor behind `ofr_submit`. */
+#ifndef OFFRAMP_PIPELINE_H
+#define OFFRAMP_PIPELINE_H
+
+#include "executor.h"
+
+struct ofr_pipeline;
+
+struct ofr_pipeline *ofr_start_pipeline(struct ofr_instance *instance, int threads);
+struct ofr_job *ofr_enqueue(struct ofr_pipeline *pipeline, void *const *buffers);
+void ofr_drain_pipeline(struct ofr_pipeline *pipeline);
+/* Finishes the frames in flight first, unless `orphaned`. NULL is allowed. */
+void ofr_free_pipeline(struct ofr_pipeline *pipeline, bool orphaned);
+
+#endif

@@ -1,0 +1,126 @@
+/* Each worker has a mailbox, which the caller fills with a fixed share of the loop, so that from layer to layer a core
+ * finds its own rows in its cache. A worker must claim its share: if it is asleep or has no core, the caller takes the
+ * share back and does it, so more threads are never much slower than one. */
+#include "pool.h"
+
+#include <sched.h>
+#include <stdlib.h>
+
+#include "cpu.h"
+#include "system.h"
+
+#define CACHE_LINE_PAIR 128 /* neighbouring lines are prefetched together */
+#define PAUSES_PER_LOOK 64
+#define BUSY_NANOSECONDS 50000    /* after this, a waiting thread offers its core to others */
+#define AWAKE_NANOSECONDS 2000000 /* after this, a worker sleeps; long enough to bridge back-to-back runs */
+
+enum { IDLE, POSTED, CLAIMED, ASLEEP, STOPPING };
+
+struct worker {
+    atomic_int state;
+    int begin, end;
+    ofr_task task;
+    const void *closure;
+    void *workspace;
+    int64_t busy_nanoseconds;
+    pthread_t thread;
+    char apart[2 * CACHE_LINE_PAIR - 56];
+};
+_Static_assert(sizeof(struct worker) % OFR_ALIGNMENT == 0, "each mailbox starts a cache line");
+
+struct ofr_pool {
+    int worker_count;
+    struct worker *workers;
+    struct ofr_region workspaces;
+};
+
+struct waiting {
+    unsigned pauses;
+    int64_t since;
+};
+
+/* One turn of a spin. Returns roughly how long the wait has lasted. */
+static int64_t spin(struct waiting *waiting, int64_t busy_nanoseconds) {
+    ofr_pause();
+    if (++waiting->pauses % PAUSES_PER_LOOK) return 0;
+    int64_t now = ofr_nanoseconds();
+    if (!waiting->since) waiting->since = now;
+    if (now - waiting->since >= busy_nanoseconds) sched_yield();
+    return now - waiting->since;
+}
+
+static bool change(atomic_int *state, int from, int to) { return atomic_compare_exchange_strong(state, &from, to); }
+
+static void *work(void *argument) {
+    struct worker *worker = argument;
+    ofr_enter_float_mode();
+    for (struct waiting waiting = {0};;) {
+        int state = atomic_load_explicit(&worker->state, memory_order_relaxed);
+        if (state == STOPPING) return NULL;
+        if (state == POSTED && change(&worker->state, POSTED, CLAIMED)) {
+            worker->task(worker->closure, worker->begin, worker->end, worker->workspace);
+            atomic_store_explicit(&worker->state, IDLE, memory_order_release);
+            waiting = (struct waiting){0};
+        } else if (spin(&waiting, worker->busy_nanoseconds) > AWAKE_NANOSECONDS && change(&worker->state, IDLE, ASLEEP)) {
+            while (worker->state == ASLEEP) ofr_sleep_on(&worker->state, ASLEEP);
+            waiting = (struct waiting){0};
+        }
+    }
+}
+
+static void post(struct worker *worker, int state) {
+    if (atomic_exchange(&worker->state, state) == ASLEEP) ofr_wake(&worker->state);
+}
+
+void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, int count) {
+    if (count <= 0) return;
+    int shares = count <= pool->worker_count ? count : pool->worker_count + 1;
+    struct worker *first = pool->workers, *last = first + shares - 1;
+    for (int share = 1; share < shares; share++) {
+        struct worker *worker = first + share - 1;
+        worker->task = task;
+        worker->closure = closure;
+        worker->begin = (int)((int64_t)count * share / shares);
+        worker->end = (int)((int64_t)count * (share + 1) / shares);
+        post(worker, POSTED);
+    }
+    task(closure, 0, count / shares, pool->workspaces.data);
+    for (struct worker *worker = first; worker < last; worker++)
+        if (atomic_load_explicit(&worker->state, memory_order_relaxed) == POSTED && change(&worker->state, POSTED, IDLE))
+            task(closure, worker->begin, worker->end, worker->workspace);
+    struct waiting waiting = {0};
+    for (struct worker *worker = first; worker < last; worker++)
+        while (atomic_load_explicit(&worker->state, memory_order_acquire) == CLAIMED)
+            spin(&waiting, worker->busy_nanoseconds);
+}
+
+void *ofr_pool_workspace(const struct ofr_pool *pool) { return pool->workspaces.data; }
+
+struct ofr_pool *ofr_start_pool(int threads, size_t workspace_bytes) {
+    struct ofr_pool *pool = ofr_allocate(sizeof *pool);
+    if (!pool) return NULL;
+    size_t stride = ofr_round_up(workspace_bytes, threads > 1 ? CACHE_LINE_PAIR : 1);
+    pool->workers = ofr_allocate((threads - 1) * sizeof *pool->workers);
+    bool ready = pool->workers && !ofr_reserve(&pool->workspaces, threads * stride);
+    while (ready && pool->worker_count < threads - 1) {
+        struct worker *worker = &pool->workers[pool->worker_count];
+        worker->workspace = pool->workspaces.data + (pool->worker_count + 1) * stride;
+        worker->busy_nanoseconds = threads > ofr_core_count() ? 0 : BUSY_NANOSECONDS;
+        ready = !ofr_start_thread(&worker->thread, work, worker);
+        pool->worker_count += ready;
+    }
+    if (ready) return pool;
+    ofr_free_pool(pool, false);
+    return NULL;
+}
+
+void ofr_free_pool(struct ofr_pool *pool, bool orphaned) {
+    if (!pool) return;
+    for (int i = 0; i < pool->worker_count && !orphaned; i++) {
+        post(&pool->workers[i], STOPPING);
+        pthread_join(pool->workers[i].thread, NULL);
+    }
+    ofr_release(&pool->workspaces);
+    free(pool->workers);
+    free(pool);
+}

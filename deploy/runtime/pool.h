@@ -1,0 +1,18 @@
+/* The threads behind `ofr_context.parallel`. */
+#ifndef OFFRAMP_POOL_H
+#define OFFRAMP_POOL_H
+
+#include <stdbool.h>
+
+#include "routine.h"
+
+struct ofr_pool;
+
+/* Starts `threads` - 1 workers: the caller is the first thread. */
+struct ofr_pool *ofr_start_pool(int threads, size_t workspace_bytes);
+void *ofr_pool_workspace(const struct ofr_pool *pool);
+void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, int count);
+/* A forked child has the pool's memory without its threads, and says so with `orphaned`. NULL is allowed. */
+void ofr_free_pool(struct ofr_pool *pool, bool orphaned);
+
+#endif

@@ -1,0 +1,22 @@
+#include "tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+const struct ofr_dtype ofr_dtypes[OFR_DTYPES] = {
+    [OFFRAMP_FLOAT16] = {"float16", 'f', 2}, [OFFRAMP_FLOAT32] = {"float32", 'f', 4},
+    [OFFRAMP_FLOAT64] = {"float64", 'f', 8}, [OFFRAMP_BOOL] = {"bool", 'b', 1},
+    [OFFRAMP_INT8] = {"int8", 'i', 1},       [OFFRAMP_UINT8] = {"uint8", 'u', 1},
+    [OFFRAMP_INT16] = {"int16", 'i', 2},     [OFFRAMP_UINT16] = {"uint16", 'u', 2},
+    [OFFRAMP_INT32] = {"int32", 'i', 4},     [OFFRAMP_UINT32] = {"uint32", 'u', 4},
+    [OFFRAMP_INT64] = {"int64", 'i', 8},     [OFFRAMP_UINT64] = {"uint64", 'u', 8},
+};
+
+struct ofr_text ofr_shape_text(const offramp_tensor *tensor) {
+    struct ofr_text shape = {"("};
+    size_t used = 1, room_for_an_axis = sizeof shape.text - 32;
+    for (int axis = 0; axis < tensor->rank && used < room_for_an_axis; axis++)
+        used += sprintf(shape.text + used, "%s%" PRId64, axis ? ", " : "", tensor->shape[axis]);
+    sprintf(shape.text + used, "%s)", tensor->rank == 1 ? "," : "");
+    return shape;
+}

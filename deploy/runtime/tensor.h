@@ -1,0 +1,23 @@
+#ifndef OFFRAMP_TENSOR_H
+#define OFFRAMP_TENSOR_H
+
+#include "offramp.h"
+
+#define OFR_DTYPES (OFFRAMP_BOOL + 1)
+
+struct ofr_dtype {
+    const char *name;
+    char kind; /* as NumPy spells it */
+    size_t bytes;
+};
+
+extern const struct ofr_dtype ofr_dtypes[OFR_DTYPES];
+
+struct ofr_text {
+    char text[256];
+};
+
+/* Such as "(1, 3, 224, 224)" and "(5,)". */
+struct ofr_text ofr_shape_text(const offramp_tensor *tensor);
+
+#endif

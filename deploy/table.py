@@ -1,0 +1,134 @@
+"""Generates table.c: the `ofr_program` of runtime/program.h, and an exported function for each node."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from offramp.deploy.bundle import Port
+from offramp.deploy.description import Json
+from offramp.deploy.layout import Layout
+from offramp.deploy.weights import Weights
+from offramp.targets.cpu.program import Program, Routine
+
+BLOB_FILE = "accelerator_weights.bin"
+_NAMES_IN_A_MESSAGE = 4
+
+
+def exported_name(routine: Routine) -> str:
+    """The prefix keeps a CPU node's function apart from those of the C library."""
+    return routine.name if routine.device == "accelerator" else f"offramp_node_{routine.name}"
+
+
+def generate_table(program: Program, layout: Layout, weights: Weights, description: Json) -> str:
+    routines = program.routines
+    successors: list[list[int]] = [[] for _ in routines]
+    for index, predecessors in enumerate(layout.predecessors):
+        for predecessor in predecessors:
+            successors[predecessor].append(index)
+    nodes = [
+        _node(routine, described, layout, weights, len(before), after)
+        for routine, described, before, after in zip(
+            routines, description["nodes"], layout.predecessors, successors, strict=True
+        )
+    ]
+    state_values = program.module.main.params[len(description["inputs"]) :]
+    states = [
+        _struct(bytes=value.type.nbytes, offset=offset, initial_offset=initial.offset)
+        for value, offset, initial in zip(state_values, layout.state_offsets, weights.states, strict=True)
+    ]
+    table = _struct(
+        "\n    ",
+        stamp=_string(weights.stamp.name),
+        target=_string(program.target.name),
+        features=_array("char *const", [*map(_string, program.target.features), "NULL"]),
+        input_count=len(description["inputs"]),
+        output_count=len(description["outputs"]),
+        state_count=len(states),
+        arena_count=len(layout.arena),
+        node_count=len(nodes),
+        most_operands=max((len(routine.inputs) + len(routine.outputs) for routine in routines), default=0),
+        ports=_array("offramp_tensor", map(_tensor, description["inputs"] + description["outputs"]), "\n        "),
+        states=_array("struct ofr_state", states),
+        arena_offsets=_array("size_t", [placed.offset for placed in layout.arena]),
+        nodes=_array("struct ofr_node", nodes, "\n        "),
+        weights="accelerator_weights",
+        arena_bytes=layout.arena_bytes,
+        state_bytes=layout.state_bytes,
+        scratch_bytes=layout.scratch_bytes,
+        workspace_bytes=layout.workspace_bytes,
+    )
+    lines = [
+        '#include "program.h"\n',
+        f'OFR_EMBED(accelerator_weights, "{BLOB_FILE}");\n',
+        *(f"ofr_routine {symbol};" for symbol in dict.fromkeys(routine.symbol for routine in routines)),
+        f"\nconst struct ofr_program ofr_program = {table};\n",
+        *(f"OFR_EXPORT_NODE({exported_name(routine)}, {index})" for index, routine in enumerate(routines)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _node(
+    routine: Routine, described: Json, layout: Layout, weights: Weights, predecessors: int, successors: Sequence[int]
+) -> str:
+    offset = 0
+    if routine.weights:
+        offset = (
+            weights.cpu[routine.weights].offset if routine.device == "cpu" else weights.accelerator[routine.weights]
+        )
+    return _struct(
+        name=_string(routine.name),
+        source_names=_string(_source_names(described)),
+        routine=routine.symbol,
+        device=f"OFR_{routine.device.upper()}",
+        input_count=len(routine.inputs),
+        output_count=len(routine.outputs),
+        operands=_array("int", [layout.numbers[value] for value in (*routine.inputs, *routine.outputs)]),
+        weights_offset=offset,
+        weight_bytes=len(routine.weights),
+        scratch_bytes=routine.scratch_bytes,
+        predecessor_count=predecessors,
+        successor_count=len(successors),
+        successors=_array("int", successors),
+        layer_count=len(described["layers"]),
+        layers=_array("struct ofr_layer", map(_layer, described["layers"]), "\n            "),
+    )
+
+
+def _source_names(node: Json) -> str:
+    names = list(dict.fromkeys(f"{name} ({op})" for layer in node["layers"] for name, op in layer["origins"]))
+    more = ["..."] * (len(names) > _NAMES_IN_A_MESSAGE)
+    return ", ".join(names[:_NAMES_IN_A_MESSAGE] + more) or str(node["name"])
+
+
+def _layer(layer: Json) -> str:
+    outputs = _array("offramp_tensor", map(_tensor, layer["outputs"]))
+    return _struct(
+        name=_string(layer["name"]), op=_string(layer["op"]), output_count=len(layer["outputs"]), outputs=outputs
+    )
+
+
+def _tensor(entry: Json) -> str:
+    port = Port.from_json(entry)
+    return _struct(
+        name=_string(port.name),
+        dtype=f"OFFRAMP_{port.dtype.name.upper()}",
+        rank=len(port.shape),
+        shape=_array("int64_t", port.shape),
+        bytes=port.nbytes,
+        scale=float(port.scale or 0).hex(),
+        zero_point=port.zero_point or 0,
+    )
+
+
+def _struct(lead: str = " ", /, **fields: object) -> str:
+    return "{" + ",".join(f"{lead}.{name} = {value}" for name, value in fields.items()) + " }"
+
+
+def _array(element: str, items: Iterable[object], lead: str = " ") -> str:
+    listed = ",".join(f"{lead}{item}" for item in items)
+    return f"(const {element}[]){{{listed} }}" if listed else "NULL"
+
+
+def _string(text: str) -> str:
+    """Names are data: all but the plainest characters are escaped."""
+    encoded = text.encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w .,:/+()-]", lambda match: b"\\%03o" % match[0][0], encoded).decode() + '"'

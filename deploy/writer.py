@@ -1,0 +1,78 @@
+"""Builds a program into the three deploy files."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX
+from offramp.deploy.description import Json, describe
+from offramp.deploy.graph import executor_graph, graph_file
+from offramp.deploy.layout import Layout, lay_out
+from offramp.deploy.staging import TEMP_DIR, staging
+from offramp.deploy.table import BLOB_FILE, generate_table
+from offramp.deploy.weights import store_weights
+from offramp.targets.cpu.program import Program
+from offramp.targets.cpu.toolchain import INCLUDE_FOLDERS, Source, build_library, write_sources
+
+RUNTIME_FOLDER = Path(__file__).resolve().parent / "runtime"
+
+
+def write_bundle(
+    program: Program,
+    folder: str | os.PathLike[str],
+    metadata: Mapping[str, Any] | None = None,
+    finish: Callable[[Path], None] | None = None,
+) -> None:
+    """Builds in a staging folder, which `finish` may load and add to, and only then replaces the bundle in `folder`."""
+    with staging(folder) as staged:
+        _build(program, staged, dict(metadata or {}))
+        if finish:
+            finish(staged)
+
+
+def _build(program: Program, folder: Path, metadata: Json) -> None:
+    layout = lay_out(program)
+    metadata |= describe(program, layout)
+    build_id = _build_id(program, layout, metadata)
+    weights = store_weights(program, STAMP_PREFIX + build_id)
+
+    source_folder = folder / TEMP_DIR / "src"
+    source_folder.mkdir(parents=True)
+    sources = write_sources(program.sources, source_folder)
+    (source_folder / "table.c").write_text(generate_table(program, layout, weights, metadata))
+    (source_folder / BLOB_FILE).write_bytes(weights.blob)
+    sources += [
+        Source(source_folder / "table.c", (f"-I{RUNTIME_FOLDER}",), baseline=True),
+        Source(RUNTIME_FOLDER / "runtime.c", baseline=True),
+    ]
+    # Binding symbols at link time lets one process hold several bundles, even when it links against one of them.
+    link_flags = ["-Wl,-Bsymbolic", f"-Wl,-soname,{LIBRARY_FILE}"]
+    build_library(sources, program.target, folder / LIBRARY_FILE, link_flags)
+    (source_folder / BLOB_FILE).unlink()
+
+    (folder / PARAMS_FILE).write_bytes(weights.params_file)
+    contents = {LIBRARY_FILE: (folder / LIBRARY_FILE).read_bytes(), PARAMS_FILE: weights.params_file}
+    checksums = {name: (len(content), zlib.crc32(content)) for name, content in contents.items()}
+    graph = executor_graph(program, layout, weights)
+    (folder / GRAPH_FILE).write_bytes(graph_file(graph, metadata, build_id, checksums))
+
+
+def _build_id(program: Program, layout: Layout, metadata: Json) -> str:
+    """A hash of all that goes into the bundle, so that compiling the same thing again gives the same files."""
+    wiring = [(r.symbol, [layout.numbers[value] for value in (*r.inputs, *r.outputs)]) for r in program.routines]
+    our_code = sorted(path for folder in (RUNTIME_FOLDER, *INCLUDE_FOLDERS) for path in folder.rglob("*.*"))
+    parts = [
+        json.dumps([metadata, wiring, dict(program.sources)]).encode(),
+        *(routine.weights for routine in program.routines),
+        *(array.tobytes() for array in program.module.state),
+        *(path.read_bytes() for path in our_code if path.is_file()),
+    ]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.hexdigest()[:32]
