@@ -10,22 +10,37 @@ from typing import TYPE_CHECKING
 from offramp.errors import OfframpError, UnsupportedError
 
 __version__ = "0.1.0"
-__all__ = ["Model", "OfframpError", "Preprocess", "Report", "UnsupportedError", "check", "compile", "load"]
+__all__ = [
+    "Builder",
+    "Model",
+    "OfframpError",
+    "Preprocess",
+    "Report",
+    "UnsupportedError",
+    "check",
+    "compile",
+    "load",
+    "register_operator",
+]
 
 if TYPE_CHECKING:
+    from offramp.builder import Builder
     from offramp.checker import check
     from offramp.compiler import compile
     from offramp.data.preprocess import Preprocess
     from offramp.deploy.model import Model, load
+    from offramp.plugins import register_operator
     from offramp.report import Report
 else:
     _HOMES = {
+        "Builder": "builder",
         "Model": "deploy.model",
         "Preprocess": "data.preprocess",
         "Report": "report",
         "check": "checker",
         "compile": "compiler",
         "load": "deploy.model",
+        "register_operator": "plugins",
     }
 
     def __getattr__(name: str) -> object:

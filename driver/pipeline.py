@@ -63,10 +63,6 @@ def is_quantized(module: Module) -> bool:
     return any(value.quant for node in module.main.walk() for value in (*node.inputs, *node.outputs))
 
 
-def subgraph_count(module: Module) -> int:
-    return sum(node.op == "call" and node.attrs["device"] == "accelerator" for node in module.main.nodes)
-
-
 def partition_model(module: Module, options: CompileOptions, calibrated: bool) -> Partition:
     """`calibrated` says whether float layers can be given scales."""
     return partition(
@@ -84,13 +80,12 @@ def partition_model(module: Module, options: CompileOptions, calibrated: bool) -
 def partition_to_build(module: Module, options: CompileOptions, has_samples: bool) -> Partition:
     """A float model is never left on the CPU, for want of calibration, without a word."""
     calibrated = has_samples or options.saved_calibration is not None or options.bits == 32
-    if options.offload and not calibrated and not is_quantized(module):
-        possible = partition_model(module, replace(options, policy="coverage"), calibrated=True)
-        if subgraph_count(possible.module):
-            raise OfframpError(
-                "a float model needs calibration data to be offloaded: give some of its real inputs with "
-                "--calibration (calibration=), or keep it all on the CPU with --no-offload (offload=False)"
-            )
+    needs_data = options.offload and not calibrated and not is_quantized(module)
+    if needs_data and partition_model(module, replace(options, policy="coverage"), calibrated=True).subgraphs:
+        raise OfframpError(
+            "a float model needs calibration data to be offloaded: give some of its real inputs with "
+            "--calibration (calibration=), or keep it all on the CPU with --no-offload (offload=False)"
+        )
     return partition_model(module, options, calibrated)
 
 

@@ -71,6 +71,10 @@ model_options = _together(
     _name_list("--outputs", "Cut the model at these tensors."),
     plugin_option,
 )
+source_options = _together(
+    click.option("--model", metavar="FILE", help="The source model, if it has moved since the compile."),
+    plugin_option,
+)
 partition_options = _together(
     click.option("--soc", metavar="SOC", help="am68a (default), tda4vm, am62a, or a TOML description."),
     click.option(

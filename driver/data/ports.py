@@ -9,7 +9,7 @@ from offramp.deploy.bundle import Port
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Quant, Shape, Value
 
-__all__ = ["Port", "conform", "input_ports", "output_ports", "real_values", "rows_per_sample"]
+__all__ = ["Port", "conform", "describe", "input_ports", "output_ports", "real_values", "rows_per_sample"]
 
 
 def input_ports(module: Module) -> list[Port]:
@@ -27,6 +27,11 @@ def _ports(names: Sequence[str], values: Sequence[Value]) -> list[Port]:
         )
         for name, v in zip(names, values, strict=False)
     ]
+
+
+def describe(port: Port) -> str:
+    quantized = "" if port.scale is None else f" (scale {port.scale:.6g}, zero point {port.zero_point})"
+    return f"{port.name} {port.dtype}{list(port.shape)}{quantized}"
 
 
 def real_values(array: Array, port: Port) -> Array:

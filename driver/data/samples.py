@@ -22,6 +22,7 @@ from offramp.ir import Array
 
 Feed = dict[str, Array]
 SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+KEPT_SAMPLE = "tempDir/sample.npz"  # in a bundle: its first calibration sample
 MAX_STREAMED = 10_000  # ends an endless iterator
 _CACHE_BYTES = 48 << 20
 _LABEL_KEYS = ("labels", "label", "targets", "y")
@@ -82,6 +83,20 @@ def open_samples(
     if not items:
         raise OfframpError(f"{where} is empty: it holds no samples")
     return Samples(items, reader.recipe)
+
+
+def made_up_feed(ports: Sequence[Port]) -> Feed:
+    """Seeded noise: reals in (0, 1), any code of a quantized input or of bytes, and small positive integers."""
+    random = np.random.default_rng(0)
+
+    def noise(port: Port) -> Array:
+        if port.dtype.kind == "f":
+            return np.asarray(random.uniform(0.05, 0.95, port.shape))
+        if port.scale is not None or port.dtype == np.uint8:
+            return np.asarray(random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape))
+        return np.asarray(random.integers(port.dtype.kind != "b", 2 if port.dtype.kind == "b" else 3, port.shape))
+
+    return {port.name: noise(port).astype(port.dtype) for port in ports}
 
 
 def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samples:

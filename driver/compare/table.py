@@ -1,0 +1,32 @@
+"""A compared layer as a row of text and as a JSON record."""
+
+import math
+from typing import Any
+
+from offramp.compare.layers import Layer
+from offramp.compare.metrics import format_db
+
+HEADINGS = (
+    *("Place", "Layer", "Operator", "Tensor", "Stored"),
+    *("SQNR dB", "Cosine", "Largest error", "Added dB", "Inherited dB", "Saturated"),
+)
+NAME_COLUMNS = 5
+
+
+def as_row(layer: Layer) -> list[str]:
+    return [
+        *(layer.place, layer.name, layer.op_type, layer.tensor, layer.storage),
+        *(format_db(layer.total.sqnr_db), f"{layer.total.cosine:.5f}", f"{layer.total.largest:.3g}"),
+        *(format_db(layer.added.sqnr_db), format_db(layer.inherited.sqnr_db), f"{layer.saturation:.1%}"),
+    ]
+
+
+def as_record(layer: Layer, whole_only: bool = False) -> dict[str, Any]:
+    """`whole_only` leaves out what only a run of the source model can tell."""
+    record = {name: getattr(layer, name) for name in ("place", "name", "op_type", "tensor", "device", "storage")}
+    largest = layer.total.largest if math.isfinite(layer.total.largest) else None
+    record |= {"sqnr_db": layer.total.sqnr_db, "cosine": layer.total.cosine, "largest_error": largest}
+    if not whole_only:
+        record |= {"added_db": layer.added.sqnr_db, "inherited_db": layer.inherited.sqnr_db}
+        record |= {"saturation": layer.saturation, "output_db": layer.output_db}
+    return record

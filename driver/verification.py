@@ -1,0 +1,91 @@
+"""The last step of a compile: run what was built against the source model, before it replaces the previous bundle."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from offramp.compare.layers import LayerComparison, Pair
+from offramp.compare.outputs import OutputComparison
+from offramp.data.ports import input_ports, output_ports
+from offramp.data.samples import Feed, Samples, made_up_feed
+from offramp.deploy.emulation import runs_natively
+from offramp.deploy.model import load
+from offramp.errors import GraphError, OfframpError
+from offramp.ir import Module, evaluate_module
+from offramp.ir.cost import macs
+
+_MOST_SAMPLES, _MACS_TO_SPEND = 8, 4e9
+_FLOAT_DB, _QUANTIZED_DB, _QUANTIZED_NOISE_DB = 40, 15, 5  # below these, outputs are far off
+
+
+@dataclass(frozen=True)
+class Verification:
+    method: str  # what was run on what, or why nothing was
+    outputs: OutputComparison | None = None
+    pairs: Sequence[Pair] = ()  # each layer on the first sample, where they were asked for
+    warnings: tuple[str, ...] = ()
+
+
+def _feeds(source: Module, samples: Samples | None) -> tuple[Sequence[Feed], str]:
+    """What to run, and what to call it; or nothing, and why."""
+    if samples is not None:
+        affordable = int(_MACS_TO_SPEND // max(sum(map(macs, source.main.nodes)), 1))
+        chosen = samples.spread(max(1, min(affordable, _MOST_SAMPLES)))
+        return chosen, f"{len(chosen)} calibration sample{'s' * (len(chosen) > 1)}"
+    if any(node.op == "while" for node in source.main.walk()):
+        return [], "the model has a loop, which made-up data might never leave"
+    return [made_up_feed(input_ports(source))], "one made-up input"
+
+
+def verify_bundle(
+    folder: Path, source: Module, built: Module, samples: Samples | None, quantized: bool, by_layer: bool
+) -> Verification:
+    """`built` is what the code was generated from. NumPy evaluates it in place of a bundle for another CPU."""
+    feeds, data = _feeds(source, samples)
+    try:
+        expected = [evaluate_module(source, feed) for feed in feeds]
+    except GraphError as error:
+        if samples is not None:
+            raise OfframpError(f"the model itself fails on its calibration data: {error}") from None
+        feeds, data = [], "the model indexes by its inputs, and made-up data falls out of range"
+    if not feeds:
+        return Verification(f"not run: {data}; give --calibration to have it checked")
+    outputs, pairs = OutputComparison(output_ports(source)), []
+    if runs_natively(folder):
+        method = f"ran the bundle against the source model on {data}"
+        with load(folder) as model:
+            for feed, wanted in zip(feeds, expected, strict=True):
+                outputs.add(wanted, model.run(feed))
+                model.reset()
+            if by_layer:
+                pairs = LayerComparison(source).add(feeds[0], model.tap(feeds[0]))
+    else:
+        method = (
+            f"the bundle is for another CPU and was not run; NumPy evaluated its graph against the source on {data}"
+        )
+        for feed, wanted in zip(feeds, expected, strict=True):
+            outputs.add(wanted, evaluate_module(built, feed))
+    return Verification(method, outputs, pairs, _warnings(outputs, quantized, samples is not None))
+
+
+def _warnings(outputs: OutputComparison, quantized: bool, real_data: bool) -> tuple[str, ...]:
+    floor = _FLOAT_DB if not quantized else _QUANTIZED_DB if real_data else _QUANTIZED_NOISE_DB
+    far = [
+        f"{port.name!r} ({difference.sqnr_db:.1f} dB)"
+        for port, difference in zip(outputs.ports, outputs.differences, strict=True)
+        if difference.sqnr_db < floor
+    ]
+    if not far:
+        return ()
+    if not real_data:
+        advice = "The input was noise, which may be the cause: run `offramp compare` on a real one."
+    elif quantized:
+        advice = (
+            "Check that the preprocessing is the model's own. Then `offramp compare` ranks the layers at fault, "
+            "and --latency-budget 1.3 or --bits 16 buys accuracy with time."
+        )
+    else:
+        advice = (
+            "Nothing was quantized, so the model is unstable or Offramp is at fault; `offramp compare` shows where."
+        )
+    return (f"far from the source model: {', '.join(far)}. {advice}",)
