@@ -1,0 +1,81 @@
+"""Gives each subgraph explicit ways in and out.
+
+Afterwards every tensor that may need a scale is the result of a node, and none of them is also a subgraph's result.
+The new `convert` nodes go from float to float until types are chosen.
+"""
+
+from offramp import ir
+from offramp.ir import Activation, Function, Module, Node, Quant, Value
+from offramp.ir import builder as b
+from offramp.ir.ops.elementwise import ARITHMETIC
+from offramp.ir.rewrite import inline
+from offramp.quantizer.network import WEIGHTED, Network
+from offramp.targets.soc import Numerics
+
+
+def open_boundaries(module: Module, numerics: Numerics) -> Network:
+    def transform(function: Function) -> Function:
+        return _with_converts(function if numerics.takes_prequantized else _without_scales(function))
+
+    return Network(Network(module).map_subgraphs(transform))
+
+
+def _marker(value: Value) -> Value:
+    return ir.apply_all("convert", [value], {})[0]
+
+
+def _with_converts(function: Function) -> Function:
+    # An input is converted after the transpose that leads it in, so that both happen in one pass.
+    entries = []
+    for value in function.params:
+        while (user := function.sole_user(value)) and user.op == "transpose" and not user.output.quant:
+            value = user.output
+        if value.dtype == "float32" and not value.quant:
+            entries.append(value)
+    entered: dict[Value, Value | None] = dict.fromkeys(entries)
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        if node.op == "convert" and node.output.quant:
+            return None
+        operands = list(inputs)
+        for slot, old in enumerate(node.inputs):
+            if old in entered:
+                operands[slot] = entered[old] = entered[old] or _marker(inputs[slot])
+        return ir.apply_all(node.op, operands, node.attrs, node.output.quant)[0]
+
+    results = inline(function, function.params, rule)
+    for slot, old in enumerate(function.results):
+        if old.node and old.dtype == "float32" and not old.quant and function.users[old]:
+            with ir.originating_from(*old.node.origins):
+                results[slot] = _marker(results[slot])
+    return Function(function.name, function.params, results)
+
+
+def _without_scales(function: Function) -> Function:
+    """The float network that a pre-quantized subgraph stands for. Its inputs and results keep their types."""
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Value:
+        operands = [b.convert(value, None) for value in inputs]
+        activation, clamp = node.attrs.get("activation"), _implied_relu(node.output.quant)
+        if node.op == "convert":
+            needed = clamp and not _implied_relu(node.inputs[0].quant)
+            return b.activate(operands[0], clamp) if clamp and needed else operands[0]
+        if clamp and node.op in (*WEIGHTED, *ARITHMETIC) and (activation is None or activation.kind == "clip"):
+            if activation:
+                clamp = Activation("clip", max(activation.alpha, 0), min(activation.beta, clamp.beta))
+            return ir.apply_all(node.op, operands, {**node.attrs, "activation": clamp})[0]
+        return ir.apply_all(node.op, operands, node.attrs)[0]
+
+    def stored_as_before(new: Value, old: Value) -> Value:
+        with ir.originating_from(*(old.node.origins if old.node else ())):
+            return b.convert(new, old.quant)
+
+    results = inline(function, function.params, rule)
+    return Function(function.name, function.params, list(map(stored_as_before, results, function.results)))
+
+
+def _implied_relu(quant: Quant | None) -> Activation | None:
+    """Exporters drop a ReLU or ReLU6 that the type's own range performs."""
+    if quant is None or quant.axis is not None or quant.zero_point != quant.limits[0]:
+        return None
+    return Activation("clip", 0, (quant.limits[1] - quant.zero_point) * quant.scale)

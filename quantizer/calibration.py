@@ -1,0 +1,142 @@
+"""Everything that calibration decided, by name, and the JSON file that holds it."""
+
+import base64
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from offramp import ir
+from offramp.errors import OfframpError
+from offramp.ir import Array, Quant
+from offramp.quantizer.assembly import Weights
+from offramp.quantizer.formats import Range, rounding_of
+from offramp.targets.soc import Numerics
+
+FORMAT = "offramp-calibration"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Widened:
+    """A layer that runs at 16 bits in an 8-bit model."""
+
+    layer: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`ranges` are of the tensors as stored, which is after `gains` and `offsets`."""
+
+    fingerprint: str
+    numerics: Numerics
+    bits: int
+    ranges: Mapping[str, Range]
+    widened: tuple[Widened, ...]
+    gains: Mapping[str, Array]
+    offsets: Mapping[str, Array]
+    clamps: Mapping[str, float]
+    weights: Mapping[str, Weights]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """One entry a line, with the part that people edit first."""
+        head = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, "bits": self.bits}
+        tables: dict[str, Mapping[str, Any]] = {
+            "numerics": dataclasses.asdict(self.numerics),
+            "ranges": {name: dataclasses.asdict(span) for name, span in self.ranges.items()},
+            "widened": {entry.layer: entry.reason for entry in self.widened},
+            "clamps": self.clamps,
+            "offsets": {name: array.tolist() for name, array in self.offsets.items()},
+            "gains": {name: array.tolist() for name, array in self.gains.items()},
+            "weights": {name: _weights_entry(weights) for name, weights in self.weights.items()},
+        }
+        lines = [f" {json.dumps(key)}: {json.dumps(entry)}" for key, entry in head.items()]
+        for title, table in tables.items():
+            rows = ",".join(f"\n  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in table.items())
+            lines.append(f' "{title}": {{{rows}\n }}')
+        try:
+            Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+        except OSError as error:
+            raise OfframpError(f"cannot write the calibration file {path}: {error.strerror}") from None
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Calibration":
+        try:
+            table = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise OfframpError(f"cannot read the calibration file {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise OfframpError(f"the calibration file {path} is not valid JSON: {error}") from None
+        if not isinstance(table, dict) or table.get("format") != FORMAT:
+            raise OfframpError(f"{path} is not a calibration file; use one that an earlier compile saved")
+        if table.get("version") != VERSION:
+            raise OfframpError(
+                f"the calibration file {path} has version {table.get('version')}, and this Offramp reads version "
+                f"{VERSION}; upgrade Offramp or calibrate again"
+            )
+        try:
+            return _parse(table)
+        except (OfframpError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise OfframpError(
+                f"the calibration file {path} is damaged: {problem}; fix it or calibrate again"
+            ) from None
+
+
+def _weights_entry(weights: Weights) -> dict[str, Any]:
+    quant, codes = weights.values.quant, weights.values.data
+    assert quant and codes is not None
+    packed = base64.b64encode(codes.astype(codes.dtype.newbyteorder("<")).tobytes()).decode()
+    return {
+        "bits": quant.bits,
+        "shape": codes.shape,
+        "scales": quant.scales,
+        "bias": weights.bias.tolist(),
+        "codes": packed,
+    }
+
+
+def _parse(table: dict[str, Any]) -> Calibration:
+    numerics = Numerics(**table["numerics"])
+    return Calibration(
+        str(table["fingerprint"]),
+        numerics,
+        int(table["bits"]),
+        {name: _parse_range(name, entry) for name, entry in table["ranges"].items()},
+        tuple(Widened(layer, str(reason)) for layer, reason in table["widened"].items()),
+        {name: _numbers(name, entry, positive=True) for name, entry in table["gains"].items()},
+        {name: _numbers(name, entry) for name, entry in table["offsets"].items()},
+        {name: _numbers(name, [entry], positive=True).item() for name, entry in table["clamps"].items()},
+        {name: _parse_weights(name, entry, numerics) for name, entry in table["weights"].items()},
+    )
+
+
+def _parse_range(name: str, entry: dict[str, Any]) -> Range:
+    low, high, bits = (entry.get(key) for key in ("low", "high", "bits"))
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low < high < math.inf):
+        raise ValueError(f"the range of {name!r} needs finite numbers with low < high, not {low!r} and {high!r}")
+    if bits not in (8, 16) or len(entry) > 3:
+        raise ValueError(f"the range of {name!r} takes low, high and bits (8 or 16), not {json.dumps(entry)}")
+    return Range(float(low), float(high), int(bits))
+
+
+def _numbers(name: str, entry: list[float], positive: bool = False) -> Array:
+    array = np.array(entry, np.float64)
+    if array.ndim != 1 or not (np.abs(array) < 1e38).all() or (positive and (array <= 0).any()):
+        raise ValueError(f"{name!r} needs a list of finite{' positive' * positive} numbers")
+    return array
+
+
+def _parse_weights(name: str, entry: dict[str, Any], numerics: Numerics) -> Weights:
+    dtype = {8: "int8", 16: "int16"}[entry["bits"]]
+    codes = np.frombuffer(base64.b64decode(entry["codes"], validate=True), np.dtype(dtype).newbyteorder("<"))
+    quant = Quant.of(dtype, _numbers(name, entry["scales"], positive=True), 0, 0, rounding_of(numerics))
+    bias = _numbers(name, entry["bias"]).astype(np.float32)
+    return Weights(ir.constant(codes.reshape(entry["shape"]), quant=quant), bias)

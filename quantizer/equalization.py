@@ -1,0 +1,139 @@
+"""Chooses a gain for each channel so that the predicted rounding noise at the outputs is least."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from offramp.ir import Array, Node, Value
+from offramp.quantizer.channels import PINNED, Ceiling, Classes, components, find_classes
+from offramp.quantizer.formats import LARGEST_WEIGHT, Range, step_for
+from offramp.quantizer.network import Network, channels
+from offramp.quantizer.noise import POWER, NoiseModel
+from offramp.quantizer.storage import Group
+from offramp.quantizer.survey import Survey
+from offramp.targets.soc import Numerics
+
+_ROUNDS = 60
+_RATE = 0.7 / (POWER + 2)
+_LARGEST_STEP = 0.5
+_LARGEST_LOG_GAIN = 7.0
+_FILL_FACTORS = 2 ** (np.arange(32) / 32)
+
+
+@dataclass(frozen=True)
+class Gains:
+    """A tensor is stored as `value * gains + offsets`. `clamps` holds the gain of a clip's bounds."""
+
+    gains: Mapping[Value, Array] = field(default_factory=dict)
+    offsets: Mapping[Value, Array] = field(default_factory=dict)
+    clamps: Mapping[Value, float] = field(default_factory=dict)
+
+    def of(self, value: Value) -> Array:
+        return self.gains[value] if value in self.gains else np.ones(channels(value))
+
+    def clamp_of(self, value: Value) -> float:
+        return self.clamps.get(value, float(self.of(value).max()))
+
+
+def equalize(
+    network: Network, free: Collection[Value], survey: Survey, model: NoiseModel, numerics: Numerics
+) -> tuple[Gains, Classes]:
+    uniform: set[Node] = set()
+    while True:
+        classes = find_classes(network, free, survey, numerics, uniform)
+        logs = _minimise(classes, model)
+        # Clamps that share channels can pull against each other. Those that lose get one gain for the whole tensor.
+        broken = {ceiling.node for ceiling in classes.ceilings if (_excess(ceiling, classes, logs) > 1e-6).any()}
+        if not broken:
+            break
+        uniform |= broken
+    gains = _gains(classes, logs)
+    tied = {ceiling.node.output: ceiling.tied for ceiling in classes.ceilings if ceiling.tied.any()}
+    return replace(gains, clamps={value: float(gains.of(value)[mask][0]) for value, mask in tied.items()}), classes
+
+
+def _gains(classes: Classes, logs: Array) -> Gains:
+    factors = np.exp(logs)
+    return Gains({value: factors[members] for value, members in classes.of.items()})
+
+
+def _excess(ceiling: Ceiling, classes: Classes, logs: Array) -> Array:
+    """By how much, in logarithms, each channel that is not tied to the clamp could run into it."""
+    own = logs[classes.of[ceiling.node.output]]
+    if not ceiling.tied.any():
+        return np.zeros_like(own)
+    return np.where(ceiling.tied, 0, np.maximum(own + np.log(ceiling.levels + 1e-30) - own[ceiling.tied][0], 0))
+
+
+def _minimise(classes: Classes, model: NoiseModel) -> Array:
+    """Each round moves every gain toward the point where the pulls up and down on it balance."""
+    logs = np.zeros(classes.count)
+    for _ in range(_ROUNDS):
+        gains, total = _gains(classes, logs), 0.0
+        up, down = np.zeros(classes.count), np.zeros(classes.count)
+        for term in model.terms:
+            noise, pulls = term.predict(gains.of)
+            total += noise
+            for pull in pulls:
+                if pull.value in classes.of:
+                    np.add.at(up, classes.of[pull.value], pull.up)
+                    np.add.at(down, classes.of[pull.value], pull.down)
+        indifference = 1e-6 * total / classes.count + 1e-300
+        steps = np.nan_to_num(_RATE * np.log((up + indifference) / (down + indifference)))
+        logs = (logs + steps.clip(-_LARGEST_STEP, _LARGEST_STEP)).clip(-_LARGEST_LOG_GAIN, _LARGEST_LOG_GAIN)
+        logs[PINNED] = 0
+        for ceiling in classes.ceilings:
+            np.subtract.at(logs, classes.of[ceiling.node.output], _excess(ceiling, classes, logs))
+            logs[PINNED] = 0
+    return logs
+
+
+def fill_powers_of_two(
+    gains: Gains, classes: Classes, ranges: Mapping[Group, Range], model: NoiseModel, numerics: Numerics
+) -> tuple[Gains, dict[Group, Range]]:
+    """Rescales whole tensors so that ranges and weights come up to just under a power of two."""
+    links: list[tuple[Array, Array | int]] = [(members, members[0]) for members in classes.of.values()]
+    for group in ranges:
+        firsts = np.array([classes.of[value][0] if value in classes.of else PINNED for value in group.members])
+        links.append((firsts, firsts[0]))
+    roots = components(classes.count, links)
+
+    def family(value: Value) -> int:
+        return int(roots[classes.of[value][0]]) if value in classes.of else PINNED
+
+    # Each term has a noise, and a step that grows with one family's factor and shrinks with another's.
+    terms = [
+        (term.predict(gains.of)[0], step_for(ranges[term.group], numerics), family(term.group.members[0]), PINNED)
+        for term in model.tensors
+    ]
+    if not numerics.per_channel_weights:
+        terms += [
+            (term.predict(gains.of)[0], step, family(term.node.output), family(term.node.inputs[0]))
+            for term in model.weights
+            if (step := term.largest(gains.of) / LARGEST_WEIGHT[term.bits])
+        ]
+    factors = _best_factors(terms, classes.count)
+    scaled = replace(
+        gains,
+        gains={value: gain * factors[family(value)] for value, gain in gains.gains.items()},
+        clamps={value: gain * factors[family(value)] for value, gain in gains.clamps.items()},
+    )
+    stretch = {group: float(factors[family(group.members[0])]) for group in ranges}
+    return scaled, {g: Range(span.low * stretch[g], span.high * stretch[g], span.bits) for g, span in ranges.items()}
+
+
+def _best_factors(terms: list[tuple[float, float, int, int]], count: int) -> Array:
+    touching: dict[int, list[tuple[float, float, int, int]]] = {}
+    for term in terms:
+        for family in {*term[2:]} - {PINNED}:
+            touching.setdefault(family, []).append(term)
+    factors = np.ones(count)
+    for _ in range(4):
+        for family, own in touching.items():
+            cost = np.zeros(len(_FILL_FACTORS))
+            for noise, step, above, below in own:
+                up, down = (_FILL_FACTORS if other == family else factors[other] for other in (above, below))
+                cost += noise * 4 ** (-np.log2(step * up / down) % 1)
+            factors[family] = _FILL_FACTORS[cost.argmin()]
+    return factors

@@ -1,0 +1,153 @@
+"""A partitioned module seen as one flat graph, so that no analysis has to think about calls."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from offramp import ir
+from offramp.ir import Array, Function, Module, Node, Value
+from offramp.ir.ops import OPS
+from offramp.ir.rewrite import Rule, clone, replay
+
+WEIGHTED = ("conv2d", "dense")
+MATRIX_UNIT = (*WEIGHTED, "matmul")
+
+
+class Samples(Protocol):
+    """Calibration inputs by name. They are read several times, and may be loaded afresh each time."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Mapping[str, Array]]: ...
+
+
+def subgraph_of(node: Node) -> Function | None:
+    function: Function | None = node.attrs["function"] if node.attrs.get("device") == "accelerator" else None
+    return function
+
+
+def channels(value: Value) -> int:
+    """Statistics and gains run along the last axis, whatever it means."""
+    return value.shape[-1] if value.shape else 1
+
+
+def only_moves(node: Node) -> bool:
+    return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in ("gather", "scatter"))
+
+
+def compute(node: Node, reals: Sequence[Array], activate: bool = True) -> Array:
+    """The real result of an operator, before it is stored and optionally before its fused activation."""
+    formula = OPS[node.op].evaluate
+    assert formula is not None
+    attrs = node.attrs if activate else {name: attr for name, attr in node.attrs.items() if name != "activation"}
+    with np.errstate(all="ignore"):
+        return np.asarray(formula(*reals, **attrs))
+
+
+def real(value: Value, stored: Array) -> Array:
+    return value.quant.decode(stored) if value.quant else stored
+
+
+class Network:
+    """`nodes` lists everything in order, with each subgraph's nodes, which are `offloaded`, in place of its call."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.nodes: list[Node] = []
+        self.offloaded: list[Node] = []
+        self.subgraphs: list[Function] = []
+        self._aliases: dict[Value, Value] = {}
+        for node in module.main.nodes:
+            if function := subgraph_of(node):
+                self._aliases.update(zip(function.params, map(self.resolve, node.inputs), strict=True))
+                self._aliases.update(zip(node.outputs, map(self.resolve, function.results), strict=True))
+                self.subgraphs.append(function)
+                self.offloaded += function.nodes
+            self.nodes += function.nodes if function else [node]
+        self.results = [self.resolve(value) for value in module.main.results]
+        self.layers = [node for node in self.offloaded if node.op in WEIGHTED]
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(self.operands(node)):
+                self.users[value].append(node)
+
+    def resolve(self, value: Value) -> Value:
+        """The value that a subgraph's parameter or a call's result stands for."""
+        return self._aliases.get(value, value)
+
+    def operands(self, node: Node) -> list[Value]:
+        return [self.resolve(value) for value in node.inputs]
+
+    def spent_by(self, node: Node) -> list[Value]:
+        """The values that nothing after `node` reads."""
+        touched = dict.fromkeys([*self.operands(node), *node.outputs])
+        return [value for value in touched if not value.is_constant and self.users[value][-1:] in ([], [node])]
+
+    @cached_property
+    def names(self) -> dict[Value, str]:
+        """A unique name for each offloaded result: its own in the source model, or else its layer's."""
+        seen: Counter[str] = Counter()
+        names = {}
+        for node in self.offloaded:
+            label = node.output.label or (node.inputs[0].label if node.op == "convert" else None)
+            seen[name := label.name if label else node.name] += 1
+            names[node.output] = name if seen[name] == 1 else f"{name} #{seen[name]}"
+        return names
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the subgraphs' layers, shapes and stored weights.
+
+        Weights count by their signs, since the last bits of a folded constant may differ between machines.
+        """
+        digest = hashlib.sha256()
+        for node in self.offloaded:
+            digest.update(f"{node.op} {self.names[node.output]} {node.output.shape}\n".encode(errors="replace"))
+            if node.op in WEIGHTED:
+                digest.update(np.packbits(node.inputs[1].array > 0).tobytes())
+        return digest.hexdigest()[:16]
+
+    def arguments(self, samples: Samples, count: int | None = None) -> Iterator[list[Array]]:
+        """What to run the model on for `count` evenly spaced samples. Recurrent state carries over between samples."""
+        total, state = len(samples), list(self.module.state)
+        wanted = set(np.linspace(0, total, min(count or total, total), endpoint=False).astype(int).tolist())
+        for index, sample in enumerate(samples):
+            arguments = [*(np.asarray(sample[name]) for name in self.module.input_names), *state]
+            if index in wanted:
+                yield arguments
+            if state:
+                state = ir.evaluate(self.module.main, arguments)[-len(state) :]
+
+    def watch(self, arguments: Sequence[Array], values: Collection[Value], see: Callable[[Value, Array], None]) -> None:
+        """Runs the model once, and shows the real contents of each of `values`."""
+
+        def observe(value: Value, stored: Array) -> None:
+            if value in values:
+                see(value, real(value, stored))
+
+        for value, stored in zip(self.module.main.params, arguments, strict=True):
+            observe(value, stored)
+        ir.evaluate(self.module.main, arguments, observe)
+
+    def map_subgraphs(self, transform: Callable[[Function], Function]) -> Module:
+        def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+            return clone(node, inputs, function=transform(function)) if (function := subgraph_of(node)) else None
+
+        main = self.module.main
+        new = replay(main.nodes, {}, rule)
+        return replace(self.module, main=Function(main.name, main.params, [new.get(v, v) for v in main.results]))
+
+    def rewrite(self, rule: Rule) -> tuple[Module, dict[Value, Value]]:
+        """Applies `rule` to each offloaded node. Also returns what stands for each of their results."""
+        new: dict[Value, Value] = {}
+
+        def transform(function: Function) -> Function:
+            new.update(replay(function.nodes, {}, rule))
+            return Function(function.name, function.params, [new.get(value, value) for value in function.results])
+
+        return self.map_subgraphs(transform), new

@@ -1,0 +1,136 @@
+"""Predicts the output error that rounding each tensor and each layer's weights will cause, under given gains.
+
+A step is set by the largest element. A high power norm stands in for that maximum, which makes the prediction smooth,
+and convex in the logarithms of the gains.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from offramp.ir import Array, Node, Value
+from offramp.quantizer.formats import LARGEST_WEIGHT
+from offramp.quantizer.sensitivity import Sensitivity
+from offramp.quantizer.storage import Group
+from offramp.quantizer.survey import Survey
+from offramp.targets.soc import Numerics
+
+POWER = 16
+_TINY = 1e-250
+_WEIGHT_SHARE = 0.5  # of the weights' rounding noise, which later steps do not remove
+
+GainsOf = Callable[[Value], Array]
+
+
+@dataclass(frozen=True)
+class Pull:
+    """The noise's derivative by the logarithms of a tensor's gains is twice `down - up`."""
+
+    value: Value
+    up: Array
+    down: Array
+
+
+class TensorNoise:
+    def __init__(self, group: Group, survey: Survey, sensitivity: Sensitivity, numerics: Numerics) -> None:
+        self.group = group
+        reaches = [survey[value].reach for value in group.rounded]
+        self._unit = max(side.max() for reach in reaches for side in reach)
+        sides = [[reach[side] / self._unit for reach in reaches] for side in (0, 1)]
+        if not any(map(np.any, sides[0])):
+            sides = sides[1:]
+        elif not numerics.asymmetric_activations:
+            sides = [[2 * np.maximum(below, above) for below, above in zip(*sides, strict=True)]]
+        self._sides = [[reach**POWER for reach in side] for side in sides]
+        self._weights = [sensitivity.tensors[value] * sensitivity.inexact[value] for value in group.rounded]
+
+    def predict(self, gains_of: GainsOf) -> tuple[float, list[Pull]]:
+        gains = list(map(gains_of, self.group.rounded))
+        span, shares = 0.0, [np.zeros(len(gain)) for gain in gains]
+        for side in self._sides:
+            powers = [reach * gain**POWER for reach, gain in zip(side, gains, strict=True)]
+            total = sum(map(np.sum, powers)) + _TINY
+            span += total ** (1 / POWER)
+            for share, power in zip(shares, powers, strict=True):
+                share += power / total * total ** (1 / POWER)
+        variance = (span * self._unit / (2**self.group.bits - 1)) ** 2 / 12
+        parts = [variance * weights / gain**2 for weights, gain in zip(self._weights, gains, strict=True)]
+        noise = float(sum(map(np.sum, parts)))
+        members = zip(self.group.rounded, parts, shares, strict=True)
+        return noise, [Pull(value, part, noise * share / span) for value, part, share in members]
+
+
+class WeightNoise:
+    """Arrays are laid out as [groups, filters, input channels]."""
+
+    def __init__(
+        self, node: Node, source: Group | None, survey: Survey, sensitivity: Sensitivity, numerics: Numerics
+    ) -> None:
+        self.node, self.source, self._per_channel = node, source, numerics.per_channel_weights
+        weights, groups = np.abs(node.inputs[1].array), node.attrs.get("groups", 1)
+        taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
+        self._unit = float(weights.max()) or 1.0
+        self._powers = (taps.max(2).astype(np.float64) / self._unit) ** POWER
+        self._variances = survey[node.inputs[0]].variance.reshape(groups, -1) * taps.shape[2]
+        self._weights = sensitivity.sums[node].reshape(groups, -1)
+
+    @property
+    def bits(self) -> int:
+        return self.source.bits if self.source else 8
+
+    def largest(self, gains_of: GainsOf) -> float:
+        """The largest weight once the gains are folded in."""
+        before, after = self._gains(gains_of)
+        return (
+            float((self._powers * after[:, :, None] ** POWER / before[:, None] ** POWER).max()) ** (1 / POWER)
+            * self._unit
+        )
+
+    def _gains(self, gains_of: GainsOf) -> Iterator[Array]:
+        return (gains_of(value).reshape(len(self._powers), -1) for value in (self.node.inputs[0], self.node.output))
+
+    def predict(self, gains_of: GainsOf) -> tuple[float, list[Pull]]:
+        before, after = self._gains(gains_of)
+        if self._per_channel:
+            after = np.ones_like(after)  # a filter's own scale absorbs its gain
+        rows = (self._powers @ before[:, :, None] ** -POWER)[:, :, 0] * after**POWER + _TINY
+        totals = rows if self._per_channel else rows.sum()
+        steps = totals ** (1 / POWER) * self._unit / LARGEST_WEIGHT[self.bits]
+        outputs, inputs = _WEIGHT_SHARE / 12 * steps**2 * self._weights / after**2, self._variances * before**2
+        by_filter = outputs * inputs.sum(1, keepdims=True)
+        noise = float(by_filter.sum())
+        if self._per_channel and before.shape[1] == 1:
+            return noise, []
+        blame = (by_filter if self._per_channel else noise) / totals
+        widest = ((blame * after**POWER)[:, None] @ self._powers)[:, 0] * before**-POWER
+        pulls = [Pull(self.node.inputs[0], widest.ravel(), (inputs * outputs.sum(1, keepdims=True)).ravel())]
+        if not self._per_channel:
+            pulls.append(Pull(self.node.output, by_filter.ravel(), (blame * rows).ravel()))
+        return noise, pulls
+
+
+@dataclass(frozen=True)
+class NoiseModel:
+    """Both kinds of term read their widths from the groups, and so follow them when they are widened."""
+
+    tensors: list[TensorNoise]
+    weights: list[WeightNoise]
+
+    @staticmethod
+    def of(
+        layers: list[Node], groups: list[Group], survey: Survey, sensitivity: Sensitivity, numerics: Numerics
+    ) -> "NoiseModel":
+        group_of = {value: group for group in groups for value in group.members}
+        return NoiseModel(
+            [TensorNoise(group, survey, sensitivity, numerics) for group in groups],
+            [
+                WeightNoise(node, group_of.get(node.inputs[0]), survey, sensitivity, numerics)
+                for node in layers
+                if not node.inputs[1].quant and node.inputs[0] in survey
+            ],
+        )
+
+    @property
+    def terms(self) -> list[TensorNoise | WeightNoise]:
+        return [*self.tensors, *self.weights]

@@ -1,0 +1,69 @@
+"""What a caller may ask of the quantizer."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from offramp.errors import OfframpError
+from offramp.quantizer.calibration import Calibration
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The steps to take. With none of them, ranges are min/max and weights round to the nearest code."""
+
+    recover_pixels: bool = False
+    equalize: bool = False
+    trim_ranges: bool = False
+    correct_bias: bool = False
+    refit: bool = False
+    compensate_rounding: bool = False
+
+    @property
+    def fits_layers(self) -> bool:
+        return self.correct_bias or self.refit or self.compensate_rounding
+
+
+EFFORTS = {
+    "minmax": Recipe(),
+    "balanced": Recipe(recover_pixels=True, equalize=True, correct_bias=True),
+    "full": Recipe(
+        recover_pixels=True, equalize=True, trim_ranges=True, correct_bias=True, refit=True, compensate_rounding=True
+    ),
+}
+
+
+@dataclass(frozen=True)
+class QuantizeOptions:
+    """`widen` names layers to keep at 16 bits. With a saved `calibration`, no samples are read."""
+
+    bits: int = 8
+    effort: str | Recipe = "full"
+    latency_budget: float | None = None
+    widen: Sequence[str] = ()
+    calibration: Calibration | None = None
+
+    def __post_init__(self) -> None:
+        if self.bits not in (8, 16, 32):
+            raise OfframpError(f"bits must be 8, 16 or 32, not {self.bits!r}")
+        if not isinstance(self.effort, Recipe) and self.effort not in list(EFFORTS):
+            raise OfframpError(f"effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}")
+        budget = self.latency_budget
+        if budget is not None and not (isinstance(budget, int | float) and 1 <= budget < math.inf):
+            raise OfframpError(f"latency_budget is a multiple of the 8-bit time, such as 1.3, not {budget!r}")
+        if budget is not None or self.widen:
+            if self.bits != 8:
+                raise OfframpError(
+                    f"only an 8-bit model has layers to widen, and bits is {self.bits}; drop one of them"
+                )
+            if self.calibration:
+                raise OfframpError(
+                    "a saved calibration already fixes which layers are 16-bit; "
+                    "calibrate from samples to choose again, or edit its `bits` entries"
+                )
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.effort if isinstance(self.effort, Recipe) else EFFORTS[self.effort]

@@ -1,0 +1,91 @@
+"""Mixed precision: which tensors of an 8-bit model go to 16 bits. A layer is as wide as the tensor that it reads."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from offramp.errors import OfframpError
+from offramp.ir import Node
+from offramp.quantizer.calibration import Widened
+from offramp.quantizer.equalization import Gains
+from offramp.quantizer.network import Network
+from offramp.quantizer.noise import NoiseModel
+from offramp.quantizer.storage import Group, copies
+from offramp.targets.mma import timing
+from offramp.targets.soc import Soc
+
+_NEGLIGIBLE = 1e-3  # of the predicted error: not worth any time
+
+
+def _names(node: Node) -> list[str]:
+    return [origin.name for origin in node.origins] + ([node.output.label.name] if node.output.label else [])
+
+
+def widen_by_name(network: Network, groups: Iterable[Group], names: Sequence[str]) -> list[Widened]:
+    """Widens what each named layer reads and writes. A layer goes by its own name or its result's."""
+    group_of = {value: group for group in groups for value in group.members}
+    nodes: dict[str, list[Node]] = defaultdict(list)
+    for node in network.offloaded:
+        for name in _names(node) if node.op != "convert" else ():
+            nodes[name].append(node)
+    widened = []
+    for name in dict.fromkeys(names):
+        touched = [group_of[v] for node in nodes.get(name, ()) for v in (*node.inputs, node.output) if v in group_of]
+        if not touched:
+            raise OfframpError(f"cannot widen {name!r}: {_why_not(network, name, nodes)}")
+        for group in touched:
+            group.bits = 16
+        widened.append(Widened(name, "asked for by name"))
+    return widened
+
+
+def _why_not(network: Network, name: str, offloaded: Iterable[str]) -> str:
+    if name in offloaded:
+        return "it has no tensor that calibration quantizes"
+    if any(origin.name == name for node in network.nodes for origin in node.origins):
+        return "it runs on the CPU"
+    close = difflib.get_close_matches(name, offloaded, 3)
+    return "no offloaded layer has that name" + (f"; did you mean {' or '.join(map(repr, close))}?" if close else "")
+
+
+def widen_within_budget(
+    network: Network, groups: Sequence[Group], model: NoiseModel, gains: Gains, soc: Soc, budget: float
+) -> list[Widened]:
+    """Greedily, by predicted error removed per estimated millisecond added."""
+    extra = {node: timing.layer_ms(node, soc, 16) - timing.layer_ms(node, soc, 8) for node in network.offloaded}
+    narrow_ms = timing.estimate(network.module, soc, 8).total_ms
+
+    def readers(chosen: Iterable[Group]) -> set[Node]:
+        return {node for group in chosen for node in group.readers if node in extra}
+
+    def added_ms(nodes: set[Node]) -> float:
+        return sum(sorted(extra[node] for node in nodes))
+
+    wide = readers(group for group in groups if group.bits == 16)
+    spare = budget * (narrow_ms + added_ms(readers(group for group in groups if group.always_wide))) - narrow_ms
+    errors = dict.fromkeys(groups, 0.0)
+    for tensor in model.tensors:
+        errors[tensor.group] += tensor.predict(gains.of)[0]
+    for weights in model.weights:
+        if weights.source:
+            errors[weights.source] += weights.predict(gains.of)[0]
+    total = sum(errors.values())
+
+    widened = []
+    candidates = [group for group in groups if group.bits == 8 and errors[group] > _NEGLIGIBLE * total]
+    spare -= added_ms(wide)
+    while True:
+        costs = {group: added_ms(readers([group]) - wide) for group in candidates}
+        if not (candidates := [group for group in candidates if costs[group] <= spare]):
+            return widened
+        best = max(candidates, key=lambda group: errors[group] / (costs[group] + 1e-6))
+        best.bits = 16
+        candidates.remove(best)
+        spare -= costs[best]
+        reason = (
+            f"rounding its input {network.names[best.rounded[0]]!r}{' and weights' * bool(best.layers)} caused a "
+            f"predicted {errors[best] / total:.1%} of the output error; adds an estimated {costs[best]:.3f} ms"
+        )
+        named = [node for node in best.readers if not copies(node)] or best.readers
+        widened += [Widened(name, reason) for name in dict.fromkeys(node.name for node in named if node not in wide)]
+        wide |= readers([best])

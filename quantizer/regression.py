@@ -1,0 +1,111 @@
+"""Fits one layer's integer weights and its bias, so that from quantized inputs it gives the float layer's sums.
+
+Arrays are batched over a convolution's groups: inputs [G, rows, K], sums [G, rows, filters], weights [G, filters, K].
+Rows are in sample order, so that the last ones, which are held out, come from other samples than the first.
+"""
+
+import itertools
+import math
+
+import numpy as np
+
+from offramp.ir import Array
+
+_WIDEST_BLOCK = 1152  # longer filters are treated in independent blocks, which keeps the cost linear in their length
+_PANEL = 64
+_RIDGES = (0.02, 0.3, 5.0)  # times the inputs' mean power and the ratio of unknowns to rows
+_FEWEST_ROWS = 8
+
+
+def _t(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
+
+
+def _damped(gram: Array, share: float) -> Array:
+    power = np.einsum("gkk->g", gram, dtype=np.float64) / gram.shape[1]
+    return np.asarray(gram + np.eye(gram.shape[1]) * (share * power + 1e-9 * power.max() + 1e-30)[:, None, None])
+
+
+class Regression:
+    """`emphasis` [G, rows, filters] says how much an error in each of the `targets` matters."""
+
+    def __init__(self, inputs: Array, targets: Array, emphasis: Array) -> None:
+        self._inputs, self._targets, self._emphasis = inputs, targets, emphasis
+        self._rows, length = inputs.shape[1:]
+        self._split = self._rows * 3 // 4
+        edges = np.linspace(0, length, math.ceil(length / _WIDEST_BLOCK) + 1).astype(int).tolist()
+        self._blocks = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        # A group's filters share one Gram matrix, and so one weight per row.
+        shares = emphasis.sum(2, keepdims=True)
+        self._shares = shares / shares.mean(1, keepdims=True)
+        self._centred = self._centre(inputs)
+        parts = [np.split(self._centred[:, :, block], [self._split], 1) for block in self._blocks]
+        self._grams = [(_t(kept) @ kept, _t(held) @ held) for kept, held in parts]
+
+    def _centre(self, columns: Array) -> Array:
+        """Means are the bias's business."""
+        centred = columns - _t(self._shares) @ columns / self._rows
+        centred *= np.sqrt(self._shares)
+        return np.asarray(centred)
+
+    def refit(self, weights: Array) -> Array:
+        """Ridge regression toward `weights`, as strong as the held-out rows bear out, or none at all."""
+        if self._rows < _FEWEST_ROWS:
+            return weights
+        weights, importance = weights.copy(), self._emphasis.mean(1)
+        errors = self._centre(self._targets - self._inputs @ _t(weights))
+        for block, (kept, held) in zip(self._blocks, self._grams, strict=True):
+            inputs = self._centred[:, :, block]
+            from_kept = _t(inputs[:, : self._split]) @ errors[:, : self._split]
+            from_held = _t(inputs[:, self._split :]) @ errors[:, self._split :]
+            benefits = {}
+            for ridge in (ridge * inputs.shape[2] / self._rows for ridge in _RIDGES):
+                change = np.linalg.solve(_damped(kept, ridge), from_kept).astype(np.float32)
+                benefits[ridge] = float(((change * (2 * from_held - held @ change)).sum(1) * importance).sum())
+            if benefits[ridge := max(benefits, key=benefits.__getitem__)] > 0:
+                change = np.linalg.solve(_damped(kept + held, ridge), from_kept + from_held).astype(np.float32)
+                weights[:, :, block] += _t(change)
+                errors -= inputs @ change
+        return weights
+
+    def round(self, steps: Array, largest: int) -> Array:
+        """Rounds weights given in steps, one input at a time, letting the later ones make up for the error so far."""
+        codes = np.empty_like(steps)
+        for block, (kept, held) in zip(self._blocks, self._grams, strict=True):
+            gram = _damped(kept + held, 0.002 + 0.3 * kept.shape[1] / self._rows)
+            order = np.einsum("gkk->k", gram).argsort(kind="stable")  # the strongest inputs are rounded first
+            factor = np.linalg.cholesky(gram[:, order][:, :, order])
+            feedback = _t(factor / np.einsum("gkk->gk", factor)[:, None]).astype(np.float32, order="C")
+            columns = block.start + order
+            codes[:, :, columns] = _t(_round_with_feedback(_t(steps[:, :, columns]).copy(), feedback, largest))
+        return codes
+
+    def bias(self, weights: Array, prior: Array) -> Array:
+        """Moves `prior` [G, filters] by the mean error, as far as the two halves of the rows agree on it."""
+        if self._rows < 2:
+            return prior
+        errors = (self._targets - self._inputs @ _t(weights) - prior[:, None]) * self._emphasis
+        halves = zip(np.array_split(errors, 2, 1), np.array_split(self._emphasis, 2, 1), strict=True)
+        first, second = (error.sum(1, np.float64) / emphasis.sum(1, np.float64) for error, emphasis in halves)
+        mean, importance = (first + second) / 2, self._emphasis.mean(1)
+        trust = (first * second * importance).sum() / ((mean**2 * importance).sum() + 1e-300)
+        return np.asarray(prior + np.clip(trust, 0, 1) * mean)
+
+    def centre_of_inputs(self) -> Array:
+        return np.asarray(_t(self._shares) @ self._inputs / self._rows)
+
+    def input_power(self) -> Array:
+        return np.concatenate([np.einsum("gkk->gk", kept + held) for kept, held in self._grams], 1)
+
+
+def _round_with_feedback(steps: Array, feedback: Array, largest: int) -> Array:
+    """`steps` is [G, K, filters]. With the Gram matrix as L D L', `feedback` is L', and rounding runs from the end."""
+    codes, errors = np.empty_like(steps), np.zeros_like(steps)
+    for end in range(steps.shape[1], 0, -_PANEL):
+        start = max(end - _PANEL, 0)
+        wanted = steps[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
+        for k in reversed(range(start, end)):
+            nearby = (feedback[:, k, None, k + 1 : end] @ errors[:, k + 1 : end])[:, 0]
+            codes[:, k] = np.minimum(np.maximum(np.rint(wanted[:, k - start] + nearby), -largest), largest)
+            errors[:, k] = steps[:, k] - codes[:, k]
+    return codes

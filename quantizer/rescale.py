@@ -1,0 +1,108 @@
+"""Folds gains into the constants of a float network, which then computes the same outputs from rescaled tensors."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from offramp import ir
+from offramp.ir import Activation, Array, Node, Value
+from offramp.ir import builder as b
+from offramp.ir.window import NO_PADS
+from offramp.quantizer.channels import commutes_with_gain
+from offramp.quantizer.equalization import Gains
+from offramp.quantizer.network import WEIGHTED, Network
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """The new network, and what stands in it for each of the old one's offloaded results and layers."""
+
+    network: Network
+    values: dict[Value, Value]
+    layers: dict[Node, Node]
+
+
+def rescale(network: Network, gains: Gains) -> Rescaled:
+    layers: dict[Node, Node] = {}
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Value:
+        gain, label = gains.of(node.output), node.output.label
+        if node.op in WEIGHTED:
+            result = _layer(node, inputs[0], gains)
+            assert result.node
+            layers[node] = result.node
+            if not commutes_with_gain(node.attrs.get("activation")):
+                result = _times(result, gain)
+        elif node.op == "convert" and _changes_here(node, gains):
+            result = _entry(network, node.output, inputs[0], gains)
+            label = None if node.output in gains.offsets else node.inputs[0].label
+        else:
+            operands = [_constant_for(node, value, gains) if value.is_constant else value for value in inputs]
+            (result,) = ir.apply_all(node.op, operands, _attributes(node, gains), node.output.quant)
+        if label and (gain != 1).any():
+            result.label = replace(label, gains=tuple(gain.tolist()))
+        return result
+
+    module, values = network.rewrite(rule)
+    return Rescaled(Network(module), values, layers)
+
+
+def _changes_here(node: Node, gains: Gains) -> bool:
+    return node.output in gains.offsets or bool((gains.of(node.output) != gains.of(node.inputs[0])).any())
+
+
+def _times(x: Value, gain: Array) -> Value:
+    return x * gain.reshape(x.shape[-1:]) if (gain != 1).any() else x
+
+
+def _entry(network: Network, old: Value, x: Value, gains: Gains) -> Value:
+    if old not in gains.offsets:
+        return _times(x, gains.of(old))
+    if _pads_before_offset(network, old, gains):
+        x = b.pad(x, [(0, 0), *network.users[old][0].attrs["window"].pads, (0, 0)])
+    return _times(x, gains.of(old)) + gains.offsets[old].reshape(x.shape[-1:])
+
+
+def _pads_before_offset(network: Network, value: Value, gains: Gains) -> bool:
+    """A layer pads with zero, where an offset has moved each channel's zero elsewhere.
+
+    That is harmless if all channels moved alike, which is by half a code at most.
+    """
+    users, offsets = network.users[value], gains.offsets[value]
+    return len(users) == 1 and users[0].op == "conv2d" and bool(np.ptp(offsets) > 1e-3 * np.abs(offsets).max())
+
+
+def _attributes(node: Node, gains: Gains) -> dict[str, object]:
+    activation, gain = node.attrs.get("activation"), gains.clamp_of(node.output)
+    if activation and activation.kind == "clip":
+        return {**node.attrs, "activation": Activation("clip", activation.alpha * gain, activation.beta * gain)}
+    return dict(node.attrs)
+
+
+def _layer(node: Node, x: Value, gains: Gains) -> Value:
+    (source, weights, bias), attrs = node.inputs, _attributes(node, gains)
+    if not weights.quant:
+        groups, width = node.attrs.get("groups", 1), weights.shape[-1]
+        after = gains.of(node.output) if commutes_with_gain(node.attrs.get("activation")) else np.ones(bias.size)
+        ratios = after.reshape(groups, -1, 1, 1) / gains.of(source).reshape(groups, 1, 1, width)
+        scaled = weights.array.reshape(groups, bias.size // groups, -1, width) * ratios.astype(np.float32)
+        shifted = bias.array * after
+        if source in gains.offsets:
+            shifted -= (scaled * gains.offsets[source].reshape(groups, 1, 1, width)).sum((2, 3)).ravel()
+        weights, bias = ir.constant(scaled.reshape(weights.shape)), ir.constant(shifted, "float32")
+    if x.shape != source.shape:
+        attrs["window"] = replace(node.attrs["window"], pads=NO_PADS)
+    return ir.apply_all(node.op, [x, weights, bias], attrs, node.output.quant)[0]
+
+
+def _constant_for(node: Node, constant: Value, gains: Gains) -> Value:
+    if node.op in ("add", "sub", "minimum", "maximum"):
+        factor = gains.of(node.output)
+    elif node.op == "mul":
+        factor = gains.of(node.output) / gains.of(next(value for value in node.inputs if not value.is_constant))
+    else:
+        return constant
+    if (factor == 1).all():
+        return constant
+    limit = np.finfo(np.float32).max
+    return ir.constant((constant.array * factor.reshape(node.output.shape[-1:])).clip(-limit, limit), "float32")

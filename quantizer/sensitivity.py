@@ -1,0 +1,100 @@
+"""How much the outputs suffer from noise in each channel of each tensor.
+
+Random signs are sent back from the outputs. The mean square of what arrives at an element is the output error that
+unit noise there would cause, as a share of the outputs' power. One backward pass serves every tensor at once.
+"""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from offramp import ir
+from offramp.ir import Array, Node, Value
+from offramp.quantizer.gradients import gradient_rule, slope
+from offramp.quantizer.network import Network, Samples, channels, compute, only_moves, real
+from offramp.quantizer.options import Progress
+from offramp.quantizer.survey import Survey
+
+_PASSES = 12
+_FLOOR = 0.05  # a channel counts for at least this share of its tensor's average, however idle these passes found it
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Per channel, summed over the other axes. `sums` is for a layer's result before its activation."""
+
+    tensors: dict[Value, Array]
+    sums: dict[Node, Array]
+    inexact: dict[Value, float]  # the share of a tensor's sensitivity that is not at zeros, which round exactly
+
+
+def find_probes(network: Network) -> list[Value]:
+    """Where error is judged: each part of each output, before any last softmax, and wherever gradients stop."""
+    ends = set(network.results)
+    for node in reversed(network.nodes):
+        passes = only_moves(node) or node.op == "softmax"
+        if not gradient_rule(node) or (passes and node.output in ends):
+            ends.difference_update(node.outputs)
+            ends.update(network.operands(node))
+    return [value for node in network.nodes for value in node.outputs if value in ends and value.dtype == "float32"]
+
+
+def measure_sensitivity(network: Network, samples: Samples, survey: Survey, progress: Progress) -> Sensitivity:
+    random = np.random.default_rng(0)
+    weights = {value: (survey[value].power.mean() * value.size + 1e-30) ** -0.5 for value in find_probes(network)}
+    tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
+    at_nonzeros: dict[Value, Array] = defaultdict(lambda: np.zeros(1))
+    runs = itertools.islice(itertools.cycle(network.arguments(samples, _PASSES)), _PASSES)
+    for done, arguments in enumerate(runs, 1):
+        reals, unactivated = _trace(network, arguments)
+        gradients = {v: random.choice(np.array([-w, w], np.float32), v.shape) for v, w in weights.items()}
+        for node in reversed(network.nodes):
+            if not (rule := gradient_rule(node)) or (gradient := gradients.pop(node.output, None)) is None:
+                continue
+            value, operands = node.output, network.operands(node)
+            with np.errstate(all="ignore"):
+                if value in survey:
+                    tensors[value] = tensors[value] + _energy(gradient, value)
+                    at_nonzeros[value] = at_nonzeros[value] + _energy(gradient * (reals[value] != 0), value)
+                if node in unactivated:
+                    gradient = gradient * slope(node.attrs["activation"], unactivated[node])
+                tensors[node] = tensors[node] + _energy(gradient, value)
+                arrays = [operand.array if operand.is_constant else reals[operand] for operand in operands]
+                for slot, operand in enumerate(operands):
+                    if operand.node and operand.dtype == "float32":
+                        sent = rule(node, arrays, unactivated.get(node, reals[value]), gradient, slot)
+                        sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
+                        gradients[operand] = gradients[operand] + sent if operand in gradients else sent
+        progress("measuring sensitivity", done, _PASSES)
+
+    def floored(key: Value | Node, value: Value) -> Array:
+        spread = sum(survey[value].reach) ** 2 if value in survey else np.ones(channels(value))
+        return np.asarray((tensors[key] + (_FLOOR * np.mean(tensors[key] * spread) + 1e-12) / spread) / _PASSES)
+
+    return Sensitivity(
+        {value: floored(value, value) for value in survey},
+        {node: floored(node, node.output) for node in network.layers},
+        {value: float(max(at_nonzeros[value].sum() / (tensors[value].sum() + 1e-300), 0.1)) for value in survey},
+    )
+
+
+def _energy(gradient: Array, value: Value) -> Array:
+    rows = gradient.reshape(-1, channels(value))
+    return np.nan_to_num(np.einsum("rc,rc->c", rows, rows)).astype(np.float64)
+
+
+def _trace(network: Network, arguments: list[Array]) -> tuple[dict[Value, Array], dict[Node, Array]]:
+    """The reals of every tensor in one run, and what each fused activation was given."""
+    stored = dict(zip(network.module.main.params, arguments, strict=True))
+    unactivated = {}
+    for node in network.nodes:
+        operands = [stored[value] if value.data is None else value.data for value in network.operands(node)]
+        if "activation" in node.attrs and node.op != "activation":
+            unactivated[node] = compute(node, list(map(real, node.inputs, operands)), activate=False)
+            result = node.attrs["activation"](unactivated[node])
+            stored[node.output] = node.output.quant.encode(result) if node.output.quant else result
+        else:
+            stored.update(zip(node.outputs, ir.evaluate_node(node, operands), strict=True))
+    return {value: real(value, array) for value, array in stored.items()}, unactivated
