@@ -36,7 +36,7 @@ def import_model(path: str | os.PathLike[str], options: ImportOptions | None = N
     model = parse_model(data)
     if model is None:
         raise OfframpError(f"{path} {_diagnose(data)}")
-    return import_onnx(model, options, path.parent)
+    return import_onnx(model, options, path)
 
 
 def _read(path: Path) -> bytes:

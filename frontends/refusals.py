@@ -32,6 +32,9 @@ class Refusals:
     def __init__(self) -> None:
         self._found: dict[Refusal, None] = {}
 
+    def __iter__(self) -> Iterator[Refusal]:
+        return iter(self._found)
+
     def add(self, origin: Origin, reason: str) -> None:
         self._found[Refusal(origin.name, origin.op_type, reason)] = None
 
@@ -43,6 +46,8 @@ class Refusals:
                 yield
         except Unsupported as reason:
             self.add(origin, str(reason))
+        except UnsupportedError as inner:  # from the nodes of a body
+            self._found |= dict.fromkeys(inner.refusals)
         except (GraphError, *MALFORMED) as error:
             self.raise_if_any()
             detail = " ".join(str(error).split()) or type(error).__name__

@@ -1,0 +1,38 @@
+"""The converters, by family. Importing this package registers them all.
+
+An operator that is not here is imported through the function body that the ONNX standard gives it, if it has one.
+"""
+
+from offramp.frontends.onnx.ops import (
+    contrib,
+    control,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    normalization,
+    quantized,
+    recurrent,
+    reduction,
+    resize,
+    sequences,
+    shapes,
+    signal,
+)
+
+__all__ = [
+    "contrib",
+    "control",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layers",
+    "normalization",
+    "quantized",
+    "recurrent",
+    "reduction",
+    "resize",
+    "sequences",
+    "shapes",
+    "signal",
+]
