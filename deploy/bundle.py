@@ -46,6 +46,7 @@ class Port:
 @dataclass(frozen=True)
 class Bundle:
     folder: Path
+    graph: bytes  # the file, as it was read
     metadata: dict[str, Any]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -79,13 +80,13 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     if not path.is_dir():
         problem = "is a file" if path.exists() else "does not exist"
         raise OfframpError(f"{path} {problem}; a bundle is the folder that `offramp compile -o` writes")
-    metadata = read_metadata(path / GRAPH_FILE)
+    graph = _read_file(path / GRAPH_FILE)
+    metadata = _checked_metadata(path / GRAPH_FILE, graph)
     inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))
-    return Bundle(path.absolute(), metadata, inputs, outputs)
+    return Bundle(path.absolute(), graph, metadata, inputs, outputs)
 
 
-def read_metadata(path: Path) -> dict[str, Any]:
-    content = _read_file(path)
+def _checked_metadata(path: Path, content: bytes) -> dict[str, Any]:
     try:
         metadata: dict[str, Any] = json.loads(content)["metadata"]
         newer = metadata["format_version"] > FORMAT_VERSION

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.bundle import GRAPH_FILE, read_metadata
+from offramp.deploy.bundle import GRAPH_FILE, read_bundle
 from offramp.errors import OfframpError
 
 Origins = tuple[tuple[str, str], ...]  # the name and type of each source node behind a layer
@@ -154,7 +154,7 @@ def read_dump(folder: str | os.PathLike[str]) -> list[LayerTensor]:
     """Reads what `Model.dump` or `offramp-run --dump` wrote: an .npy for each tensor, and a copy of the graph."""
     if not Path(folder, GRAPH_FILE).is_file():
         raise OfframpError(f"{folder} is not a dump of layer tensors; write one with `offramp-run --dump`")
-    metadata = read_metadata(Path(folder, GRAPH_FILE))
+    metadata = read_bundle(folder).metadata
     arrays = {}
     for node_index, node in enumerate(metadata["nodes"]):
         for layer_index, layer in enumerate(node["layers"]):

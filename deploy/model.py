@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import shutil
 import struct
 import threading
 import weakref
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offramp.deploy.bundle import GRAPH_FILE, Bundle, Port, read_bundle
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle
 from offramp.deploy.feeds import checked_inputs
 from offramp.deploy.layers import LayerTensor, Profile, TensorKey, dump_name, layer_tensors, make_profile
 from offramp.deploy.library import Library, TapFunction, load_library
@@ -38,7 +37,7 @@ class Model:
         self.inputs = bundle.inputs
         self.outputs = bundle.outputs
         self.metadata = bundle.metadata
-        self._folder = bundle.folder
+        self._graph = bundle.graph
         self._input_layouts = [(port.name, port.shape, port.dtype) for port in self.inputs]
         self._output_layouts = [(port.shape, port.dtype) for port in self.outputs]
         self._pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack
@@ -133,10 +132,12 @@ class Model:
 
     def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
         """Writes what `tap` returns as `offramp-run --dump` does, for `offramp compare`."""
+        if Path(folder, LIBRARY_FILE).exists():
+            raise OfframpError(f"{folder} holds a bundle; dump into another folder")
         tensors = self.tap(inputs)
         try:
             os.makedirs(folder, exist_ok=True)
-            shutil.copyfile(self._folder / GRAPH_FILE, Path(folder, GRAPH_FILE))
+            Path(folder, GRAPH_FILE).write_bytes(self._graph)
             for tensor in tensors:
                 np.save(Path(folder, dump_name(tensor.node, tensor.layer, tensor.slot)), tensor.data)
         except OSError as error:

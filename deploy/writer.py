@@ -10,6 +10,7 @@ from typing import Any
 
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX
 from offramp.deploy.description import Json, describe
+from offramp.deploy.device.build import RUNTIME_FOLDER
 from offramp.deploy.graph import executor_graph, graph_file
 from offramp.deploy.layout import Layout, lay_out
 from offramp.deploy.staging import TEMP_DIR, staging
@@ -17,8 +18,6 @@ from offramp.deploy.table import BLOB_FILE, generate_table
 from offramp.deploy.weights import store_weights
 from offramp.targets.cpu.program import Program
 from offramp.targets.cpu.toolchain import INCLUDE_FOLDERS, Source, build_library, write_sources
-
-RUNTIME_FOLDER = Path(__file__).resolve().parent / "runtime"
 
 
 def write_bundle(

@@ -23,17 +23,13 @@ const offramp_tensor *offramp_output(const offramp_model *model, int index) {
     return ofr_fail("there is no output %d", index), NULL;
 }
 
-static bool same_shape(const offramp_tensor *given, const offramp_tensor *port) {
-    return given->rank == port->rank && (!port->rank || !memcmp(given->shape, port->shape, port->rank * sizeof(int64_t)));
-}
-
 static int check_tensor(const char *role, const offramp_tensor *given, const offramp_tensor *port) {
     if (given->dtype != port->dtype)
         return ofr_fail("%s '%s' has dtype %s, and the model needs %s", role, port->name,
                         (unsigned)given->dtype < OFR_DTYPES ? ofr_dtypes[given->dtype].name : "unknown",
                         ofr_dtypes[port->dtype].name);
     if (given->rank > 0 && !given->shape) return ofr_fail("%s '%s' has a null shape", role, port->name);
-    if (!same_shape(given, port))
+    if (!ofr_same_shape(given, port))
         return ofr_fail("%s '%s' has shape %s, and the model needs %s", role, port->name, ofr_shape_text(given).text,
                         ofr_shape_text(port).text);
     if (given->bytes < port->bytes)

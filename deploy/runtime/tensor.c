@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 const struct ofr_dtype ofr_dtypes[OFR_DTYPES] = {
     [OFFRAMP_FLOAT16] = {"float16", 'f', 2}, [OFFRAMP_FLOAT32] = {"float32", 'f', 4},
@@ -11,6 +12,10 @@ const struct ofr_dtype ofr_dtypes[OFR_DTYPES] = {
     [OFFRAMP_INT32] = {"int32", 'i', 4},     [OFFRAMP_UINT32] = {"uint32", 'u', 4},
     [OFFRAMP_INT64] = {"int64", 'i', 8},     [OFFRAMP_UINT64] = {"uint64", 'u', 8},
 };
+
+bool ofr_same_shape(const offramp_tensor *a, const offramp_tensor *b) {
+    return a->rank == b->rank && (!a->rank || !memcmp(a->shape, b->shape, a->rank * sizeof *a->shape));
+}
 
 struct ofr_text ofr_shape_text(const offramp_tensor *tensor) {
     struct ofr_text shape = {"("};

@@ -1,6 +1,8 @@
 #ifndef OFFRAMP_TENSOR_H
 #define OFFRAMP_TENSOR_H
 
+#include <stdbool.h>
+
 #include "offramp.h"
 
 #define OFR_DTYPES (OFFRAMP_BOOL + 1)
@@ -12,6 +14,8 @@ struct ofr_dtype {
 };
 
 extern const struct ofr_dtype ofr_dtypes[OFR_DTYPES];
+
+bool ofr_same_shape(const offramp_tensor *a, const offramp_tensor *b);
 
 struct ofr_text {
     char text[256];

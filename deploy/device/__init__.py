@@ -1,0 +1,1 @@
+"""Programs for the device, which `offramp package` builds or copies."""
