@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -123,7 +122,7 @@ class Importer:
             return live[tensor]
         if tensor.is_variable:
             return self.variables[tensor]
-        if tensor.data is None and not tensor.sparsity and math.prod(tensor.shape):
+        if tensor.data is None and not tensor.sparsity and 0 not in tensor.shape:
             raise damaged(f"{tensor.name!r} is read before anything writes it, as happens in a cyclic graph")
         if tensor not in self._constants:
             self._constants[tensor] = tensors.constant(tensor)
@@ -140,7 +139,7 @@ class Importer:
 
     def _attempt(self, operator: Operator, live: dict[Tensor, Operand]) -> list[Operand] | None:
         converter = _converter_for(operator)
-        operands = [tensor and self._read(tensor, live) for tensor in operator.inputs]
+        operands = [self._read(tensor, live) if tensor else None for tensor in operator.inputs]
         if any(isinstance(operand, _Unknown) for operand in operands):
             return None
         earlier = len(self._guesses)

@@ -18,7 +18,7 @@ class Handle(Virtual):
 
 
 @converts("VAR_HANDLE")
-def var_handle(*, container: bytes | None, shared_name: bytes | None) -> Handle:
+def var_handle(*, container: bytes | None = None, shared_name: bytes | None = None) -> Handle:
     return Handle(container or b"", shared_name or b"")
 
 
@@ -59,11 +59,14 @@ def composite(*operands: Value, decomposition_subgraph_index: int, op: Context) 
 
 def _changing_variables(op: Context) -> list[Hashable]:
     """The variables that have to pass through an operator's subgraphs, as extra results."""
-    writes = any(
-        inner.type == "ASSIGN_VARIABLE" or any(tensor and tensor.is_variable for tensor in inner.inputs)
-        for inner in op.importer.within([op.operator])
-    )
-    return list(op.importer.variables) if writes else []
+    inside = list(op.importer.within([op.operator]))
+    handles: dict[object, Handle] = {
+        inner.outputs[0]: var_handle(**inner.options) for inner in inside if inner.type == "VAR_HANDLE"
+    }
+    written: set[Hashable] = {tensor for inner in inside for tensor in inner.inputs if tensor and tensor.is_variable}
+    written |= {handles.get(inner.inputs[0]) for inner in inside if inner.type == "ASSIGN_VARIABLE"}
+    handed_in = None in written  # such a handle could be any variable's
+    return [key for key in op.importer.variables if handed_in or key in written]
 
 
 def _values(operands: Sequence[Operand]) -> list[Value]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from offramp import ir
 from offramp.errors import GraphError
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.graph import Context
@@ -139,4 +138,4 @@ def fake_quant(x: Value, *, min: float, max: float, num_bits: int, narrow_range:
     zero_point = np.clip(np.floor(lowest - min / scale + 0.5), lowest, highest)
     low, high = (lowest - zero_point) * scale, (highest - zero_point) * scale
     steps = b.elementwise("floor", (b.activate(x, "clip", low, high) - low) * (1 / scale) + 0.5)
-    return steps * ir.constant(scale) + low
+    return steps * float(scale) + float(low)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,7 @@ def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value)
 def _reduce_segments(reduction: str, x: Value, segments: Value, count: int) -> Value:
     """Rows with a negative segment go to one spare row, which is dropped."""
     bounds = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
-    neutral = {"add": 0, "mul": 1, "max": bounds.min, "min": bounds.max}[reduction]
+    neutral: Any = {"add": 0, "mul": 1, "max": bounds.min, "min": bounds.max}[reduction]
     row_shape = x.shape[segments.rank :]
     rows = b.reshape(b.maximum(segments, -1) + 1, (segments.size,))
     updates = b.reshape(x, (math.prod(x.shape[: segments.rank]), *row_shape))

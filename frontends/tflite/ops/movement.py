@@ -38,7 +38,7 @@ moves("UNPACK", ignores=("num",))(lambda x, *, axis: indexing.unstack(x, axis))
 def range_(start: Value, limit: Value, delta: Value) -> Value:
     first, last, step = (known(bound, "bounds").item() for bound in (start, limit, delta))
     count = math.ceil(np.array(last - first, start.dtype) / np.array(step, start.dtype))
-    return iota(max(count, 0), start.dtype) * step + first
+    return iota(max(count, 0), start.dtype) * b.reshape(delta, ()) + b.reshape(start, ())
 
 
 @moves("RESHAPE")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from offramp.errors import GraphError
+from offramp.frontends.refusals import Unsupported
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.activations import activate
 from offramp.frontends.tflite.graph import Context
@@ -88,6 +89,8 @@ def _both_ways(
 ) -> Value | list[Value]:
     """The auxiliary input is followed by its weights for each direction. Without those, it is the backward input."""
     other, outputs = slots.optional(auxiliary), []
+    if other and not time_major:
+        raise Unsupported("LiteRT's kernels misread a batch-major auxiliary input; make the layer time-major")
     per_cell = 1 if len(cells[0].state) == 1 else 4
     for backward, cell in enumerate(cells):
         first = auxiliary + 1 + backward * per_cell
