@@ -1,6 +1,6 @@
 """Partitions a module: judges each node, lets a policy place them, and outlines the subgraphs as functions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from offramp.errors import OfframpError
@@ -30,21 +30,12 @@ class Partition:
     soc: Soc
     policy: str
     bits: int
+    stages: Mapping[Node, int]  # nodes run in the order of these
     subgraph_of: Mapping[Node, str]
     fallbacks: Mapping[Node, Fallback]  # every node that is in no subgraph
     rewritten: Mapping[Node, Fallback]  # the offloaded nodes that were rewritten, with the limit that they broke
     notices: tuple[str, ...]
     problem: Problem
-
-    @property
-    def subgraphs(self) -> tuple[Function, ...]:
-        calls = (node for node in self.module.main.nodes if node.attrs.get("device") == "accelerator")
-        return tuple(node.attrs["function"] for node in calls)
-
-    def ms_if_allowed(self, nodes: Iterable[Node]) -> float:
-        """The lowest estimate that is found if these nodes too may be offloaded."""
-        allowed = {node: 0.0 if node.bodies else timing.layer_ms(node, self.soc, self.bits) for node in nodes}
-        return search.fastest(replace(self.problem, on_accelerator={**allowed, **self.problem.on_accelerator})).ms
 
 
 def partition(
@@ -81,9 +72,12 @@ def partition(
     subgraph_of = {node: names[stage] for node, stage in plan.stage.items() if stage in names}
     fallbacks = {node: verdict for node, verdict in verdicts.items() if isinstance(verdict, Fallback)}
     fallbacks |= _passed_over(plan, policy)
+    notices += _wanting_data(fallbacks)
     rewritten = {node: cause for node in subgraph_of if (cause := forms[node].cause)}
     outlined = replace(module, main=_outline(plan, names, forms)) if names else module
-    return Partition(outlined, module, soc, policy, bits, subgraph_of, fallbacks, rewritten, tuple(notices), problem)
+    return Partition(
+        outlined, module, soc, policy, bits, plan.stage, subgraph_of, fallbacks, rewritten, tuple(notices), problem
+    )
 
 
 def _judge(
@@ -100,6 +94,14 @@ def _judge(
         return delicate.get(node) or missing_scales(node, soc, calibrated, in_float=bits == 32) or form
 
     return {node: verdict(node) for node in main.nodes}
+
+
+def _wanting_data(fallbacks: Mapping[Node, Fallback]) -> Iterator[str]:
+    for rule, kind in (("calibration", "float"), ("pre-quantized", "pre-quantized")):
+        if names := [node.name for node, why in fallbacks.items() if why.rule == rule and computes(node)]:
+            count = len(set(names))
+            layers = f"{count} {kind} layers stay" if count > 1 else f"1 {kind} layer stays"
+            yield f"{layers} on the CPU because no calibration data was given (the first is {names[0]})"
 
 
 def _passed_over(plan: Plan, policy: str) -> dict[Node, Fallback]:

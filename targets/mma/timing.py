@@ -42,17 +42,19 @@ class Estimate:
 
 def estimate(module: Module, soc: Soc, bits: int = 8) -> Estimate:
     """One run of a partitioned module. `bits` is the width of the offloaded layers that are not quantized yet."""
-    offloaded, handovers, on_arm = {}, {}, {}
-    for node in module.main.nodes:
-        if node.attrs.get("device") == "accelerator":
-            offloaded.update(_subgraph_ms(node.attrs["function"], soc, bits))
-            crossings = sum(crossing_ms(value, soc) for value in (*node.inputs, *node.outputs))
-            handovers[node] = soc.accelerator.dispatch_ms + crossings
-        else:
-            on_arm[node] = arm_ms(node, soc)
+    offloaded, handovers = {}, {}
+    for call in subgraph_calls(module):
+        offloaded.update(_subgraph_ms(call.attrs["function"], soc, bits))
+        crossings = sum(crossing_ms(value, soc) for value in (*call.inputs, *call.outputs))
+        handovers[call] = soc.accelerator.dispatch_ms + crossings
+    on_arm = {node: arm_ms(node, soc) for node in module.main.nodes if node not in handovers}
     return Estimate(
         offloaded | handovers | on_arm, *(math.fsum(part.values()) for part in (offloaded, handovers, on_arm))
     )
+
+
+def subgraph_calls(module: Module) -> list[Node]:
+    return [node for node in module.main.nodes if node.attrs.get("device") == "accelerator"]
 
 
 def _subgraph_ms(function: Function, soc: Soc, bits: int) -> dict[Node, float]:
@@ -137,8 +139,7 @@ def _ddr_bytes(node: Node, soc: Soc, width: int) -> float:
     """Weights always come from DDR. So does the part of a layer's maps that on-chip memory cannot hold."""
     weights = sum(value.size for value in node.inputs if value.is_constant) * width
     maps = sum(value.size for value in (*node.inputs, *node.outputs) if not value.is_constant) * width
-    on_chip = (soc.memory.l2_kb + soc.memory.l3_kb) * 1024
-    return weights + max(maps - on_chip, 0)
+    return weights + max(maps - soc.memory.on_chip_bytes, 0)
 
 
 def _ddr_ms(count: float, soc: Soc) -> float:

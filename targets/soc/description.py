@@ -60,6 +60,10 @@ class Memory:
     ddr_gb_per_s: float
     ddr_efficiency: float
 
+    @property
+    def on_chip_bytes(self) -> int:
+        return (self.l2_kb + self.l3_kb) * 1024
+
 
 @dataclass(frozen=True)
 class Arm:

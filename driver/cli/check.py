@@ -1,0 +1,38 @@
+"""`offramp check`"""
+
+from typing import Any
+
+import click
+
+from offramp.cli.options import compile_keywords, model_options, partition_options
+from offramp.cli.terminal import notify, print_table, say
+
+
+@click.command("check")
+@click.argument("model")
+@model_options
+@partition_options
+@click.option("--brief", is_flag=True, help="Leave out the table of layers.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for scripts.")
+@click.option("--require-offload", is_flag=True, help="Fail if any layer would compute on the CPU.")
+def command(model: str, brief: bool, as_json: bool, require_offload: bool, **flags: Any) -> None:
+    """Show what would be offloaded, and estimate its latency.
+
+    Needs no calibration data, and builds nothing.
+    """
+    from offramp.checker import check, demand_offload
+    from offramp.report.summary import LAYER_HEADINGS, layer_rows, summary_lines
+
+    report = check(model, **compile_keywords(flags))
+    for notice in report.notices:
+        notify(notice)
+    if as_json:
+        click.echo(report.to_json(), nl=False)
+    else:
+        if report.layers and not brief:
+            print_table(LAYER_HEADINGS, layer_rows(report), names=4)
+            say()
+        for line in summary_lines(report):
+            say(*line)
+    if require_offload:
+        demand_offload(report)
