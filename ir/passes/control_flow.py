@@ -1,7 +1,8 @@
 """Resolves what is known about control flow at compile time.
 
-After, in bodies too: no call is left, no `if` has a constant flag, a loop carries only values that it changes, and
-constants stand inside the bodies that read them, where they can be folded and packed as weights.
+After, in bodies too: no `if` has a constant flag, a loop carries only values that it changes, and constants stand
+inside the bodies that read them, where they can be folded and packed as weights. An earlier partition is undone. A call
+on the CPU stays: it is how a user's operator is kept whole, and off the accelerator.
 """
 
 from collections.abc import Sequence
@@ -19,8 +20,11 @@ def resolve_control_flow(function: Function) -> Function:
 
 def _resolve(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
     match node.op:
-        case "call":
+        case "call" if node.attrs["device"] == "accelerator":
             return inline(node.attrs["function"], inputs, _resolve)
+        case "call":
+            operands, functions = _specialize({"function": node.attrs["function"]}, inputs, carried=())
+            return apply_all("call", operands, {**node.attrs, **functions})
         case "if" if inputs[0].is_constant:
             return inline(node.attrs["then" if inputs[0].array else "otherwise"], inputs[1:], _resolve)
         case "if":

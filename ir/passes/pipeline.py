@@ -46,6 +46,7 @@ FINISH: tuple[Pass, ...] = (
     make_lone_affine_depthwise,
     fold_affine_backward,
     fuse_into_producers,
+    merge_rearrangements,
     merge_subexpressions,
 )
 MAX_ROUNDS = 8  # real models settle in three; the bound keeps the time linear whatever the graph

@@ -50,8 +50,9 @@ def sweep(function: Function, *rules: Rule) -> Function:
             # After the first change every node is made again, so that nodes stay in their order.
             outputs = clone(node, [new.get(value, value) for value in node.inputs]) if new else node.outputs
             current = outputs[0].node if OPS[node.op].kind != "control" else None
-            if current and (built := next(filter(None, (rule(current, uses) for rule in rules)), None)):
-                outputs = (built,)
+            if current:
+                uses.record(node.output, current.output)
+                outputs = (next(filter(None, (rule(current, uses) for rule in rules)), current.output),)
         for old, output in zip(node.outputs, outputs, strict=True):
             uses.record(old, output)
             if output is not old:
