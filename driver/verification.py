@@ -1,7 +1,6 @@
 """The last step of a compile: run what was built against the source model, before it replaces the previous bundle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.compare.layers import LayerComparison, Pair
@@ -13,17 +12,10 @@ from offramp.deploy.model import load
 from offramp.errors import GraphError, OfframpError
 from offramp.ir import Module, evaluate_module
 from offramp.ir.cost import macs
+from offramp.report import Fidelity, OutputFidelity
 
 _MOST_SAMPLES, _MACS_TO_SPEND = 8, 4e9
 _FLOAT_DB, _QUANTIZED_DB, _QUANTIZED_NOISE_DB = 40, 15, 5  # below these, outputs are far off
-
-
-@dataclass(frozen=True)
-class Verification:
-    method: str  # what was run on what, or why nothing was
-    outputs: OutputComparison | None = None
-    pairs: Sequence[Pair] = ()  # each layer on the first sample, where they were asked for
-    warnings: tuple[str, ...] = ()
 
 
 def _feeds(source: Module, samples: Samples | None) -> tuple[Sequence[Feed], str]:
@@ -39,8 +31,11 @@ def _feeds(source: Module, samples: Samples | None) -> tuple[Sequence[Feed], str
 
 def verify_bundle(
     folder: Path, source: Module, built: Module, samples: Samples | None, quantized: bool, by_layer: bool
-) -> Verification:
-    """`built` is what the code was generated from. NumPy evaluates it in place of a bundle for another CPU."""
+) -> tuple[Fidelity, list[Pair]]:
+    """How close the outputs are and, with `by_layer`, each layer on the first sample.
+
+    `built` is what the code was generated from. NumPy evaluates it in place of a bundle for another CPU.
+    """
     feeds, data = _feeds(source, samples)
     try:
         expected = [evaluate_module(source, feed) for feed in feeds]
@@ -49,7 +44,7 @@ def verify_bundle(
             raise OfframpError(f"the model itself fails on its calibration data: {error}") from None
         feeds, data = [], "the model indexes by its inputs, and made-up data falls out of range"
     if not feeds:
-        return Verification(f"not run: {data}; give --calibration to have it checked")
+        return Fidelity(f"not run: {data}; give --calibration to have it checked"), []
     outputs, pairs = OutputComparison(output_ports(source)), []
     if runs_natively(folder):
         method = f"ran the bundle against the source model on {data}"
@@ -65,16 +60,17 @@ def verify_bundle(
         )
         for feed, wanted in zip(feeds, expected, strict=True):
             outputs.add(wanted, evaluate_module(built, feed))
-    return Verification(method, outputs, pairs, _warnings(outputs, quantized, samples is not None))
-
-
-def _warnings(outputs: OutputComparison, quantized: bool, real_data: bool) -> tuple[str, ...]:
-    floor = _FLOAT_DB if not quantized else _QUANTIZED_DB if real_data else _QUANTIZED_NOISE_DB
-    far = [
-        f"{port.name!r} ({difference.sqnr_db:.1f} dB)"
+    agreement = outputs.agreement if samples else None
+    closeness = tuple(
+        OutputFidelity(port.name, difference.sqnr_db, agreement)
         for port, difference in zip(outputs.ports, outputs.differences, strict=True)
-        if difference.sqnr_db < floor
-    ]
+    )
+    return Fidelity(method, closeness, _warnings(closeness, quantized, samples is not None)), pairs
+
+
+def _warnings(outputs: Sequence[OutputFidelity], quantized: bool, real_data: bool) -> tuple[str, ...]:
+    floor = _FLOAT_DB if not quantized else _QUANTIZED_DB if real_data else _QUANTIZED_NOISE_DB
+    far = [f"{output.name!r} ({output.sqnr_db:.1f} dB)" for output in outputs if output.sqnr_db < floor]
     if not far:
         return ()
     if not real_data:

@@ -1,0 +1,37 @@
+"""`offramp compile`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from offramp.cli.options import calibration_options, compile_keywords, model_options, partition_options
+from offramp.cli.terminal import notify, progress_bars, say
+from offramp.targets.cpu.target import TARGET_NAMES
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for the bundle.")
+@click.option("--target", metavar="CPU", help=f"What runs the bundle: {', '.join(TARGET_NAMES)}.")
+@click.option("--labels", metavar="FILE", help="Class names, to store in the bundle.")
+@model_options
+@partition_options
+@calibration_options
+@click.option("--debug-level", type=int, metavar="0..4", help="Log the stages, and keep more in tempDir/debug.")
+def command(model: str, folder: str, **flags: Any) -> None:
+    """Compile a model into a bundle.
+
+    MODEL is an ONNX, TFLite or IR text file. A float model needs --calibration, or else --no-offload.
+    """
+    from offramp.compiler import Compilation
+    from offramp.options import CompileOptions
+    from offramp.report.summary import summary_lines
+
+    options = CompileOptions(**compile_keywords(flags))
+    with progress_bars() as progress:
+        report = Compilation(model, options, notify, progress).write(folder)
+    for line in summary_lines(report):
+        say(*line)
+    say()
+    say(f"Wrote {folder}. The whole report is {Path(folder, 'tempDir', 'report.html')}")

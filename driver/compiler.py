@@ -1,0 +1,170 @@
+"""`offramp.compile`: the pipeline's stages in order, and what they leave in the bundle's folder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from offramp import __version__, pipeline
+from offramp.compare.provenance import record_source
+from offramp.data.labels import LabelSource, class_count, read_labels
+from offramp.data.ports import input_ports, output_ports
+from offramp.data.preprocess import Preprocess, recipe_for
+from offramp.data.samples import Samples, SampleSource
+from offramp.debugging import LAYERS, DebugLog
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
+from offramp.deploy.staging import TEMP_DIR, check_destination
+from offramp.deploy.writer import write_bundle
+from offramp.errors import OfframpError
+from offramp.ir import Module
+from offramp.ir.passes import simplify
+from offramp.ir.text import format_module
+from offramp.options import CompileOptions
+from offramp.partitioner import Partition
+from offramp.pipeline import Notify, Progress, Source, silent
+from offramp.quantizer import Quantized
+from offramp.report import LayerError, Report, Widening, build_report, write_report
+from offramp.targets.cpu.codegen import generate
+from offramp.verification import verify_bundle
+
+
+def compile(
+    model: Source,
+    folder: str | os.PathLike[str],
+    *,
+    calibration: SampleSource | None = None,
+    preprocess: Preprocess | None = None,
+    labels: LabelSource | None = None,
+    soc: str | os.PathLike[str] = "am68a",
+    target: str = "host",
+    bits: int = 8,
+    latency_budget: float | None = None,
+    offload: bool = True,
+    policy: str = "latency",
+    max_subgraphs: int = 16,
+    deny: Sequence[str] = (),
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    effort: str = "full",
+    widen: Sequence[str] = (),
+    saved_calibration: str | os.PathLike[str] | None = None,
+    debug_level: int | None = None,
+) -> Report:
+    """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
+
+    `model` is an ONNX, TFLite or IR text file, or what a `Builder` built. A float model needs `calibration`, some of its
+    real inputs, unless `offload` is False. Nothing is printed: the report holds the notices and warnings. On any
+    failure the previous bundle stays whole. docs/reference.md explains each keyword.
+    """
+    keywords = {name: value for name, value in locals().items() if name not in ("model", "folder")}
+    return Compilation(model, CompileOptions(**keywords)).write(folder)
+
+
+@dataclass
+class Compilation:
+    """One compile. `listener` hears each notice as it arises, and `progress` each step of the long stages."""
+
+    source: Source
+    options: CompileOptions
+    listener: Notify = silent
+    progress: Progress = silent
+    _notices: list[str] = field(default_factory=list)
+
+    def write(self, folder: str | os.PathLike[str]) -> Report:
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise OfframpError(f"the bundle's folder must be a path, not {folder!r}")
+        check_destination(folder)
+        options, debug = self.options, DebugLog(self.options.verbosity)
+
+        self.progress("importing", 0, 1)
+        imported = pipeline.import_source(self.source, options, self._notify)
+        samples = pipeline.load_samples(imported, options, self._notify)
+        metadata = self._metadata(imported, samples)
+        debug.finished("import", imported)
+
+        self.progress("partitioning", 0, 1)
+        module = simplify(imported)
+        debug.finished("simplify", module)
+        parts = pipeline.partition_to_build(module, options, samples is not None)
+        debug.finished("partition", parts.module)
+        quantized = pipeline.quantize_model(parts, samples, options, self.progress)
+        debug.finished("quantize", quantized.module)
+
+        self.progress("compiling C", 0, 1)
+        program = generate(quantized.module, options.cpu)
+        debug.finished("generate")
+        reports = []
+
+        def finish(staged: Path) -> None:
+            debug.finished("build")
+            reports.append(self._check_and_report(staged, imported, parts, quantized, samples, debug))
+            self._keep_for_people(staged, quantized, samples)
+            debug.finished("report")
+
+        write_bundle(program, folder, metadata, finish)
+        return reports[0]
+
+    @property
+    def _name(self) -> str:
+        """A file's name may hold bytes that are not text."""
+        return (
+            "model" if isinstance(self.source, Module) else os.fsencode(Path(self.source).name).decode(errors="replace")
+        )
+
+    def _notify(self, notice: str) -> None:
+        if notice not in self._notices:
+            self._notices.append(notice)
+            self.listener(notice)
+
+    def _metadata(self, module: Module, samples: Samples | None) -> dict[str, Any]:
+        options = self.options
+        metadata: dict[str, Any] = {"model": self._name, "offramp_version": __version__}
+        metadata |= {"soc": options.chip.name, "bits": int(options.bits)}
+        if options.preprocess:
+            metadata["preprocess"] = recipe_for(options.preprocess, input_ports(module), self._notify)
+        elif samples and samples.recipe:
+            metadata["preprocess"] = samples.recipe
+        if options.labels is not None:
+            metadata["labels"] = read_labels(options.labels, class_count(output_ports(module)), self._notify)
+        return metadata
+
+    def _check_and_report(
+        self,
+        staged: Path,
+        imported: Module,
+        parts: Partition,
+        quantized: Quantized,
+        samples: Samples | None,
+        debug: DebugLog,
+    ) -> Report:
+        self.progress("checking the bundle", 0, 1)
+        lossy = pipeline.is_quantized(quantized.module)
+        by_layer = (lossy and samples is not None) or self.options.verbosity >= LAYERS
+        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, lossy, by_layer)
+        debug.save(staged / TEMP_DIR / "debug", pairs)
+        debug.finished("verify")
+
+        self.progress("writing the report", 0, 1)
+        report = build_report(
+            parts,
+            model=self._name,
+            notices=self._notices,
+            target=self.options.cpu.name,
+            quantized=quantized.module,
+            widened=[Widening(one.layer, one.reason) for one in quantized.widened],
+            fidelity=fidelity,
+            layer_errors=[LayerError(p.layer.tensor, p.layer.total.sqnr_db, p.layer.added.sqnr_db) for p in pairs],
+            memory=read_bundle(staged).metadata["memory"],
+            files={name: (staged / name).stat().st_size for name in (GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE)},
+        )
+        write_report(report, staged / TEMP_DIR)
+        for notice in report.notices:
+            self._notify(notice)
+        return report
+
+    def _keep_for_people(self, staged: Path, quantized: Quantized, samples: Samples | None) -> None:
+        (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
+        if quantized.calibration:
+            quantized.calibration.save(staged / TEMP_DIR / "calibration.json")
+        record_source(staged, self.source, self.options, samples[0] if samples else None)
