@@ -1,0 +1,127 @@
+"""From a module to routines: finds each node a kernel, and each value a place."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from offramp.ir import Function, Module, Node, Value
+from offramp.ir.ops.control import Device
+from offramp.targets.cpu.codegen.fusion import fuse
+from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
+from offramp.targets.cpu.codegen.sequence import control_kernel, sequence_kernel
+from offramp.targets.cpu.codegen.sources import Sources
+from offramp.targets.cpu.kernel import Kernel
+from offramp.targets.cpu.program import Program, Routine, Step
+from offramp.targets.cpu.target import Target
+from offramp.targets.cpu.tuned import tuned_kernels
+
+_NAMED_OPS = 4
+
+
+def generate(module: Module, target: Target) -> Program:
+    generator = Generator(target)
+    routines, results = generator.routines(module.main)
+    return Program(module, target, routines, results, generator.sources.files())
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """A function's kernels in order. Each of `results` is written by one of them, and appears once."""
+
+    kernels: list[Kernel]
+    results: tuple[Value, ...]
+    homes: dict[Value, Value]
+
+    def home(self, value: Value) -> Value:
+        return self.homes.get(value, value)
+
+
+class Generator:
+    """Functions that go through one generator share their kernels' code."""
+
+    def __init__(self, target: Target) -> None:
+        self.sources = Sources(target)
+        self._subgraphs: dict[Node, Sequence[Kernel]] = {}  # the steps of main's calls to the accelerator
+
+    def routines(self, main: Function) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
+        self._subgraphs = {node: () for node in main.nodes if node.attrs.get("device") == "accelerator"}
+        layout, names = self._lay_out(main), _subgraph_names(list(self._subgraphs))
+        routines = []
+        for number, kernel in enumerate(layout.kernels):
+            inputs, outputs = (tuple(map(layout.home, values)) for values in (kernel.inputs, kernel.outputs))
+            if kernel.nodes and (call := kernel.nodes[0]) in names:
+                whole = replace(kernel, inputs=inputs, outputs=outputs)
+                routines.append(self._routine(names[call], "accelerator", whole, self._subgraphs[call]))
+            else:
+                live = [value for value in dict.fromkeys(inputs) if not value.is_constant]
+                whole = sequence_kernel([kernel], live, outputs, layout.home, self.sources, reports=True)
+                ops = list(dict.fromkeys(node.op for node in kernel.nodes))[:_NAMED_OPS] or ["copy"]
+                routines.append(self._routine("_".join(["fused", *ops, str(number)]), "cpu", whole, [kernel]))
+        return tuple(routines), layout.results
+
+    def _routine(self, name: str, device: Device, whole: Kernel, steps: Sequence[Kernel]) -> Routine:
+        return Routine(
+            name,
+            self.sources.symbol(whole.source),
+            device,
+            whole.inputs,
+            whole.outputs,
+            whole.weights,
+            whole.scratch_bytes,
+            whole.workspace_bytes,
+            tuple(Step(step.nodes, step.outputs) for step in steps),
+        )
+
+    def _lay_out(self, function: Function, constants: dict[Value, Value] | None = None) -> _Layout:
+        """`constants` stand in for some of the parameters."""
+        kernels = list(tuned_kernels(function, self.sources.target))
+        kernels += [self._control(node) for node in function.nodes if node.bodies]
+        groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
+        kernels += map(group_kernel, groups)
+        kernels.sort(key=lambda kernel: max(node.serial for node in kernel.nodes))
+
+        roots = dict(constants or {})
+        for node in aliases:
+            roots[node.output] = roots.get(node.inputs[0], node.inputs[0])
+        unclaimed = {value for kernel in kernels for value in kernel.outputs}
+        results, renamed = [], {}
+        for result in function.results:
+            root = roots.get(result, result)
+            if root in unclaimed:
+                unclaimed.remove(root)
+                renamed[root] = result
+                results.append(result)
+            else:
+                results.append(Value(result.type))
+                kernels.append(copy_kernel(result, results[-1]))
+        homes = {value: renamed.get(root, root) for value, root in roots.items()}
+        return _Layout(kernels, tuple(results), homes | renamed)
+
+    def _body(self, function: Function) -> Kernel:
+        layout = self._lay_out(function)
+        return sequence_kernel(layout.kernels, function.params, layout.results, layout.home, self.sources)
+
+    def _control(self, node: Node) -> Kernel:
+        if node.op == "call":
+            return self._call(node, node.attrs["function"])
+        names = ("then", "otherwise") if node.op == "if" else ("condition", "body")
+        first, second = (self._body(node.attrs[name]) for name in names)
+        return control_kernel(node, first, second, self.sources)
+
+    def _call(self, node: Node, function: Function) -> Kernel:
+        arguments = dict(zip(function.params, node.inputs, strict=True))
+        layout = self._lay_out(function, {param: value for param, value in arguments.items() if value.is_constant})
+        live = {param: value for param, value in arguments.items() if not value.is_constant}
+        if reports := node in self._subgraphs:
+            self._subgraphs[node] = layout.kernels
+        kernel = sequence_kernel(layout.kernels, list(live), layout.results, layout.home, self.sources, reports)
+        return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
+
+
+def _subgraph_names(calls: Sequence[Node]) -> dict[Node, str]:
+    """The functions' own names, unless one repeats or was not made by the partitioner."""
+    owners = {call.attrs["function"].name: call for call in reversed(calls)}
+    kept = {call: name for name, call in owners.items() if re.fullmatch(r"tidl_[0-9]+", name)}
+    unused = (name for number in itertools.count() if (name := f"tidl_{number}") not in owners)
+    return {call: kept.get(call) or next(unused) for call in calls}

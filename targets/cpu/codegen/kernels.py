@@ -1,0 +1,89 @@
+"""The kernels that are not tuned: fused groups of tensor expressions, sorting and copying."""
+
+import math
+
+import numpy as np
+
+from offramp.ir import Node, Value
+from offramp.ir.te.affine import ravel
+from offramp.ir.te.expr import Expr
+from offramp.ir.te.nodes import express
+from offramp.ir.te.storage import constant_tensor
+from offramp.ir.te.tensor import Buffer, Tensor, buffers_behind, indices_of, reshaped, stored
+from offramp.targets.cpu.codegen.autoschedule import stages_of
+from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
+from offramp.targets.cpu.codegen.fusion import Group
+from offramp.targets.cpu.codegen.scalars import c_type
+from offramp.targets.cpu.kernel import Kernel, aligned
+
+
+class Weights:
+    """Constant data, each piece aligned and stored once."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[bytes, int] = {}
+        self._size = 0
+
+    def add(self, data: bytes) -> int:
+        if data not in self._offsets:
+            self._offsets[data] = self._size
+            self._size += aligned(len(data))
+        return self._offsets[data]
+
+    def pack(self) -> bytes:
+        return b"".join(data.ljust(aligned(len(data)), b"\0") for data in self._offsets)
+
+
+def group_kernel(group: Group) -> Kernel:
+    root = group.nodes[-1]
+    if root.op == "argsort":
+        return _argsort_kernel(root)
+    tensors: dict[Value, Tensor] = {}
+    inputs: dict[Value, Buffer] = {}
+    for node in group.nodes:
+        for value in node.inputs:
+            if value not in tensors and value.data is not None:
+                tensors[value] = constant_tensor(value.data)
+            elif value not in tensors:
+                tensors[value] = inputs[value] = Buffer(value.shape, value.type.storage)
+        tensors[node.output] = express(node, [tensors[value] for value in node.inputs])
+    shape = (group.anchor or root).output.shape
+    result = _without_copy(stored(shape, reshaped(tensors[root.output], shape).at))
+
+    places: dict[Buffer | Expr, str] = {
+        b: f"frame->tensors[{slot}]" for slot, b in enumerate([*inputs.values(), result])
+    }
+    buffers, weights, scratch = buffers_behind([result]), Weights(), 0
+    for buffer in buffers:
+        if buffer.data is not None:
+            places[buffer] = f"(const void *)(frame->weights + {weights.add(buffer.data.tobytes())})"
+        elif buffer not in places:
+            places[buffer] = f"(void *)(frame->scratch + {scratch})"
+            scratch += aligned(math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize)
+    source = emit_kernel([stage for buffer in buffers for stage in stages_of(buffer)], places)
+    return Kernel(tuple(group.nodes), tuple(inputs), root.outputs, source, weights.pack(), scratch)
+
+
+def _without_copy(result: Buffer) -> Buffer:
+    """A result that only copies a computed buffer is that buffer."""
+    value = result.assignments[0].value
+    copies = value.op == "load" and value.args[0] is ravel(indices_of(result.axes), result.shape)
+    original: Buffer = value.value
+    return original if copies and original.assignments and original.size == result.size else result
+
+
+def _argsort_kernel(node: Node) -> Kernel:
+    (x,), axis = node.inputs, node.attrs["axis"]
+    length, stride = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    source = (
+        f"typedef {c_type(x.type.storage)} KERNEL(key);\n"
+        f"enum {{ KERNEL(lines) = {x.size // length}, KERNEL(length) = {length}, KERNEL(stride) = {stride}, "
+        f"KERNEL(descending) = {int(node.attrs['descending'])} }};\n"
+        '#include "argsort.inc"\n'
+    )
+    return Kernel((node,), node.inputs, node.outputs, source, workspace_bytes=aligned(16 * length))
+
+
+def copy_kernel(source: Value, copy: Value) -> Kernel:
+    body = routine([f"ofr_copy(frame->tensors[1], frame->tensors[0], {copy.type.nbytes});"])
+    return Kernel((), (source,), (copy,), f'#include "sequence.h"\n\n{body}')

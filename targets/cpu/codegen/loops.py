@@ -1,0 +1,68 @@
+"""Loop nests: what a schedule makes of an assignment, and what the emitter prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from offramp.ir.te.algebra import substitute
+from offramp.ir.te.expr import Axis, Expr
+from offramp.ir.te.tensor import Buffer
+
+Mark = Literal["vectorize", "unroll"]
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: Axis
+    stop: Expr  # less than the axis's extent in the last part of a split
+    body: Sequence[Statement]
+    mark: Mark | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Local:
+    """A small buffer that exists while `body` runs."""
+
+    buffer: Buffer
+    body: Sequence[Statement]
+
+
+Statement = Store | Loop | Local
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Writes `buffer`. If it is `parallel`, the body is one loop, which threads share."""
+
+    buffer: Buffer
+    body: Sequence[Statement]
+    parallel: bool = False
+
+
+def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
+    for statement in body:
+        if isinstance(statement, Store):
+            yield from (statement.offset, statement.value)
+        else:
+            yield from [statement.stop] if isinstance(statement, Loop) else []
+            yield from expressions(statement.body)
+
+
+def substituted(body: Sequence[Statement], replacements: Mapping[Axis, Expr]) -> list[Statement]:
+    def change(statement: Statement) -> Statement:
+        if isinstance(statement, Store):
+            return Store(statement.buffer, *substitute([statement.offset, statement.value], replacements))
+        if isinstance(statement, Loop):
+            statement = replace(statement, stop=substitute([statement.stop], replacements)[0])
+        return replace(statement, body=substituted(statement.body, replacements))
+
+    return list(map(change, body))

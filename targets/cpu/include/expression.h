@@ -1,0 +1,33 @@
+/* What the loops printed from tensor expressions need. */
+#ifndef OFFRAMP_EXPRESSION_H
+#define OFFRAMP_EXPRESSION_H
+
+#include "frame.h"
+#include "scalar.h"
+
+#ifdef __clang__
+/* A loop that cannot be vectorized is still right. */
+#pragma clang diagnostic ignored "-Wpass-failed"
+/* This would let Clang reorder a float reduction, so it is never put on a loop that carries one. */
+#define OFR_VECTORIZE _Pragma("clang loop vectorize(enable) interleave_count(2)")
+#define OFR_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define OFR_VECTORIZE
+#define OFR_UNROLL
+#endif
+
+OFR_SCALAR int64_t ofr_check(int64_t index, int64_t extent, int *failed) {
+    const int outside = (uint64_t)index >= (uint64_t)extent;
+    *failed |= outside;
+    return outside ? 0 : index;
+}
+
+OFR_SCALAR void ofr_report(const struct ofr_frame *frame, int failed) {
+    if (failed) frame->context->error = "an index is out of range for the tensor that it addresses";
+}
+
+OFR_SCALAR void ofr_share(const struct ofr_frame *frame, ofr_task task, int64_t count) {
+    if (count > 0) frame->context->parallel(frame->context, task, frame, (int)count);
+}
+
+#endif
