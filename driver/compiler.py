@@ -53,8 +53,8 @@ def compile(
 ) -> Report:
     """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
 
-    `model` is an ONNX, TFLite or IR text file, or what a `Builder` built. A float model needs `calibration`, some of its
-    real inputs, unless `offload` is False. Nothing is printed: the report holds the notices and warnings. On any
+    `model` is an ONNX, TFLite or IR text file, or what a `Builder` built. A float model needs `calibration`, some of
+    its real inputs, unless `offload` is False. Nothing is printed: the report holds the notices and warnings. On any
     failure the previous bundle stays whole. docs/reference.md explains each keyword.
     """
     keywords = {name: value for name, value in locals().items() if name not in ("model", "folder")}

@@ -27,7 +27,7 @@ def silent(*_: object) -> None:
 
 def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
     """The model as its author wrote it: from ONNX, TFLite, the IR's text form, or a builder."""
-    if not isinstance(source, Source):
+    if not isinstance(source, str | os.PathLike | Module):
         raise OfframpError(f"the model must be a file's path or what a Builder built, not {type(source).__name__}")
     importing = ImportOptions(options.input_shapes, options.outputs, notify)
     if not isinstance(source, Module):
@@ -81,7 +81,7 @@ def partition_to_build(module: Module, options: CompileOptions, has_samples: boo
     """A float model is never left on the CPU, for want of calibration, without a word."""
     calibrated = has_samples or options.saved_calibration is not None or options.bits == 32
     needs_data = options.offload and not calibrated and not is_quantized(module)
-    if needs_data and partition_model(module, replace(options, policy="coverage"), calibrated=True).subgraphs:
+    if needs_data and partition_model(module, replace(options, policy="coverage"), calibrated=True).subgraph_of:
         raise OfframpError(
             "a float model needs calibration data to be offloaded: give some of its real inputs with "
             "--calibration (calibration=), or keep it all on the CPU with --no-offload (offload=False)"
