@@ -79,7 +79,9 @@ def _words(limit: object) -> str:
 @_constraint(remedy="replace it with an operator that the accelerator has, or cut it off the end with --outputs")
 def _operator(node: Node, limits: Limits) -> str | None:
     """The accelerator has the operator."""
-    if node.op in ("if", "while", "call"):
+    if node.op == "call":
+        return "a user-defined operator runs on the CPU"
+    if node.bodies:
         return f"control flow ({node.op}) and all that is inside it runs on the CPU"
     if node.op in limits.operators or node.op == "convert":
         return None

@@ -70,7 +70,7 @@ def _masks(function: Function) -> dict[Node, Fallback]:
 
 def _claim_producers(node: Node, found: dict[Node, float], masked: dict[Value, float]) -> None:
     """The masked operands, and whatever computes the zeros and ones that a huge constant multiplies."""
-    makes_mask = node.op != "softmax" and (node.output not in masked or node.op == "mul") and _carries(node)
+    makes_mask = _carries(node) and (node.output not in masked or node.op == "mul")
     for value in node.inputs:
         if value.node and (value in masked or (makes_mask and _carries(value.node))):
             found.setdefault(value.node, found[node])

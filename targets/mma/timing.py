@@ -15,7 +15,7 @@ from offramp.targets.soc import Soc
 Bound = Literal["matrix unit", "depthwise", "vector unit", "DDR"]
 
 _WEIGHTED = ("conv2d", "conv2d_transpose", "dense")
-_VECTOR_PASSES = {"softmax": 12, "normalize": 6, "div": 8, "activation": 2, "resize2d": 2, "transpose": 2}
+_VECTOR_PASSES = {"softmax": 4, "normalize": 3, "div": 3}  # over the data; other layers make one
 
 # The Arm side. These are assumptions: only the convolution rate in the description has a published source.
 _ARM_CALL_MS = 0.002
@@ -81,17 +81,18 @@ def layer_ms(node: Node, soc: Soc, bits: int = 8) -> float:
 
 def layer_terms(node: Node, soc: Soc, bits: int = 8) -> dict[Bound, float]:
     """The milliseconds for which a layer keeps each resource busy. Empty for a node that is no layer of its own."""
-    if _is_view(node) or node.op == "convert":  # a conversion is part of a crossing, or of the layer before it
+    # A conversion is part of a crossing or of the layer before it, and a concatenation's parts are written in place.
+    if _is_view(node) or node.op in ("convert", "concat"):
         return {}
-    unit = soc.accelerator
-    width = operand_bytes(node, bits)
-    slowdown = 1 if width == 1 else unit.matrix_size**2 / unit.macs_per_cycle_16bit
-    cycles: dict[Bound, float] = {"vector unit": _vector_elements(node) * width / unit.vector_bytes}
+    unit, width = soc.accelerator, operand_bytes(node, bits)
+    lanes = unit.vector_bytes / width
+    cycles: dict[Bound, float] = {"vector unit": _vector_elements(node) / lanes / unit.vector_efficiency}
     if is_depthwise(node):
-        lanes = unit.matrix_size**2 * unit.depthwise_efficiency
-        cycles["depthwise"] = macs(node) / lanes * width
+        cycles["depthwise"] = macs(node) / lanes / unit.depthwise_efficiency
     elif macs(node):
-        cycles["matrix unit"] = _matrix_rows(node, unit.matrix_size) * slowdown / unit.matrix_efficiency
+        slowdown = 1 if width == 1 else unit.matrix_size**2 / unit.macs_per_cycle_16bit
+        regrouping = (node.attrs.get("groups", 1) - 1) * unit.group_setup_us * 1e3 * unit.clock_ghz
+        cycles["matrix unit"] = _matrix_rows(node, unit.matrix_size) * slowdown / unit.matrix_efficiency + regrouping
     terms = {bound: count / unit.clock_ghz / 1e6 for bound, count in cycles.items()}
     return terms | {"DDR": _ddr_ms(_ddr_bytes(node, soc, width), soc)}
 
@@ -117,7 +118,7 @@ def _matrix_rows(node: Node, size: int) -> int:
     positions = node.output.size // filters
     depth = -(-macs(node) // node.output.size)
     if node.op == "matmul":
-        groups, positions, filters = positions // node.output.shape[-2], node.output.shape[-2], filters
+        groups, positions = positions // node.output.shape[-2], node.output.shape[-2]
     elif groups > 1:  # narrow groups share a tile, along its diagonal
         together = min(max(size // (filters // groups), 1), groups)
         groups, filters, depth = -(-groups // together), filters // groups * together, depth * together
@@ -129,7 +130,7 @@ def _vector_elements(node: Node) -> int:
     """How many elements pass through the vector unit: each operand is loaded, and each result stored."""
     loaded = sum(value.size for value in node.inputs if not value.is_constant)
     if node.op in ("max_pool2d", "avg_pool2d"):
-        loaded = node.output.size * node.attrs["window"].taps
+        loaded = max(loaded, node.output.size * sum(node.attrs["window"].kernel))  # rows, then columns
     elif node.op == "slice":
         loaded = node.output.size
     return (loaded + node.output.size) * _VECTOR_PASSES.get(node.op, 1)
@@ -143,7 +144,7 @@ def _ddr_bytes(node: Node, soc: Soc, width: int) -> float:
 
 
 def _ddr_ms(count: float, soc: Soc) -> float:
-    return count / (soc.memory.ddr_gb_per_s * soc.memory.ddr_efficiency) / 1e6
+    return count / min(soc.memory.ddr_gb_per_s, soc.accelerator.dma_gb_per_s) / 1e6
 
 
 def arm_ms(node: Node, soc: Soc) -> float:

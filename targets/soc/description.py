@@ -50,7 +50,10 @@ class Accelerator:
     dispatch_ms: float
     matrix_efficiency: float
     depthwise_efficiency: float
+    vector_efficiency: float
+    dma_gb_per_s: float
     layer_setup_us: float
+    group_setup_us: float
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,6 @@ class Memory:
     l2_kb: int
     l3_kb: int
     ddr_gb_per_s: float
-    ddr_efficiency: float
 
     @property
     def on_chip_bytes(self) -> int:

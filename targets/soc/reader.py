@@ -17,7 +17,7 @@ from offramp.targets.soc.description import Soc
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent
 _RANGE = (1e-6, 1e9)  # keeps every estimate finite
-_MAY_BE_ZERO = ("dispatch_ms", "layer_setup_us", "l3_kb")
+_MAY_BE_ZERO = ("dispatch_ms", "setup_us", "l3_kb")
 
 
 def built_in_socs() -> list[str]:
