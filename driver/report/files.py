@@ -26,7 +26,7 @@ def _page(report: Report, picture: str) -> str:
         "title": html.escape(report.model),
         "style": (_PAGE / "report.css").read_text("utf-8"),
         "script": (_PAGE / "report.js").read_text("utf-8"),
-        "picture": picture[picture.index("<svg") :],
+        "picture": picture,
         "data": json.dumps(report.to_dict(), separators=(",", ":")).replace("<", "\\u003c"),
     }
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], (_PAGE / "report.html").read_text("utf-8"))
