@@ -47,10 +47,10 @@ ROUTINE(copy_bytes) {
     done(context, 0, tensors[1]);
 }
 
-/* Copies, but only while another routine is here too. Arrivals pair up in order. */
+/* Copies, but a positive number only while another routine is here too. Arrivals pair up in order. */
 ROUTINE(meet) {
     static atomic_int arrivals;
-    int pair_complete = (arrivals++ | 1) + 1;
+    int pair_complete = *(const float *)tensors[0] > 0 ? (arrivals++ | 1) + 1 : 0;
     for (int waited = 0; arrivals < pair_complete && waited < 10000; waited++) nanosleep(&(struct timespec){0, 1000000}, NULL);
     if (arrivals < pair_complete) context->error = "nobody came";
     copy_bytes(context, tensors, weights, scratch);

@@ -1,0 +1,69 @@
+import platform
+import subprocess
+
+import numpy as np
+import pytest
+
+import offramp
+from offramp.deploy.bundle import read_bundle
+from offramp.deploy.emulation import EmulatedModel, emulator_command, load_anywhere, runs_natively
+from offramp.deploy.writer import write_bundle
+from offramp.device_kit import write_device_kit
+from support.programs import FACTORS, SIZE, assert_same, split_feed, split_program, split_result, summing_program
+from support.tools import require
+
+FOREIGN = "aarch64" if platform.machine() == "x86_64" else "x86-64-avx2"
+
+
+def emulator_for(folder):
+    try:
+        return emulator_command(read_bundle(folder).metadata["target"])
+    except offramp.OfframpError:
+        return require(False, "qemu-user with a C library for the target")
+
+
+@pytest.fixture(scope="module")
+def arm_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+    write_bundle(split_program(target="aarch64"), folder)
+    return folder
+
+
+def test_an_arm_bundle_runs_under_qemu(arm_bundle, bundle):
+    assert "cortex-a72" in emulator_for(arm_bundle)
+    feed, tiny = split_feed(), np.full(SIZE, 1e-40, np.float32)
+    with EmulatedModel(read_bundle(arm_bundle), threads=2) as model:
+        assert_same(model.run(feed), split_result(feed))
+        assert not model.run({"x": tiny, "y": tiny})[1].any()
+        with pytest.raises(offramp.OfframpError, match=r'^layer "3".*not a number$'):
+            model.run(feed | {"x": feed["x"] * np.nan})
+        assert_same(model.run(feed), split_result(feed))
+        assert_same([t.data for t in model.tap(feed)], [t.data for t in offramp.load(bundle).tap(feed)])
+
+
+def test_a_foreign_bundle_is_emulated_with_a_notice_or_refused_with_a_remedy(tmp_path, monkeypatch):
+    write_bundle(summing_program(FOREIGN), tmp_path)
+    assert not runs_natively(tmp_path)
+    with pytest.raises(offramp.OfframpError, match=f"target {FOREIGN}.*`offramp run`"):
+        offramp.load(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(offramp.OfframpError, match="apt install qemu-user"):
+        patch.setenv("PATH", "")
+        load_anywhere(tmp_path)
+    emulator_for(tmp_path)
+    notices, feed = [], {"x": np.ones(SIZE, np.float32)}
+    with load_anywhere(tmp_path, notify=notices.append) as model:
+        assert_same(model.run(feed) + model.run(feed), [FACTORS, FACTORS + 1])
+    assert len(notices) == 1 and "QEMU" in notices[0]
+
+
+def test_the_packaged_runner_and_example_pass_under_qemu(arm_bundle, tmp_path):
+    emulator = emulator_for(arm_bundle)
+    write_device_kit(arm_bundle, tmp_path)
+    for name, array in split_feed().items():
+        np.save(tmp_path / f"{name}.npy", array)
+    subprocess.run([*emulator, "./offramp-run", "bundle", "x.npy", "y.npy", "-o", ".", "-p"], cwd=tmp_path, check=True)
+    assert_same([np.load(tmp_path / f"output_{index}.npy") for index in (0, 1)], split_result(split_feed()))
+
+    shown = subprocess.check_output([*emulator, "./example", "bundle"], cwd=tmp_path, text=True).splitlines()
+    frames = [dict.fromkeys("xy", np.full(SIZE, frame / 8, np.float32)) for frame in range(8)]
+    assert [np.float32(line.split()[-1]) for line in shown] == [split_result(feed)[0][0] for feed in frames]
