@@ -11,7 +11,7 @@ from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 PINNED = 0  # the class of channels whose gain is one
-CEILING_MARGIN = 1.25  # a channel this far below a ReLU6's ceiling does not need it to stay where it is
+_CEILING_SPREADS = 6.0  # a channel this far below a ReLU6's ceiling does not need it to stay where it is
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def find_classes(
             if activation.alpha not in (0, -np.inf) or activation.beta <= 0 or node in uniform:
                 pairs.append((result, result[0]))
             elif activation.beta < np.inf:
-                levels = survey[node.output].reach[1] * CEILING_MARGIN / activation.beta
+                levels = survey[node.output].reach(_CEILING_SPREADS)[1] / activation.beta
                 ceilings.append(Ceiling(node, tied := levels >= 1, levels))
                 pairs.append((result[tied], result[tied][:1]))
     kept, classes = np.unique(components(count, pairs), return_inverse=True)

@@ -35,7 +35,7 @@ class Pull:
 class TensorNoise:
     def __init__(self, group: Group, survey: Survey, sensitivity: Sensitivity, numerics: Numerics) -> None:
         self.group = group
-        reaches = [survey[value].reach for value in group.rounded]
+        reaches = [survey[value].reach() for value in group.rounded]
         self._unit = max(side.max() for reach in reaches for side in reach)
         sides = [[reach[side] / self._unit for reach in reaches] for side in (0, 1)]
         if not any(map(np.any, sides[0])):

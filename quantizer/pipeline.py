@@ -18,7 +18,7 @@ from offramp.quantizer.noise import NoiseModel
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.pixels import recover_pixels
 from offramp.quantizer.precision import widen_by_name, widen_within_budget
-from offramp.quantizer.ranges import nearer_power_of_two, observed_range, trim_ranges, with_headroom
+from offramp.quantizer.ranges import nearer_power_of_two, reached_range, trim_ranges
 from offramp.quantizer.rescale import Rescaled, rescale
 from offramp.quantizer.sensitivity import find_probes, measure_sensitivity
 from offramp.quantizer.storage import find_groups, find_sources
@@ -90,10 +90,12 @@ def calibrate(
         offsets={value: found.offsets for value, found in pixels.items() if found.offsets.any()},
     )
 
-    ranges = {group: observed_range(group, seen, gains) for group in inexact}
-    if recipe.trim_ranges and (narrow := {group: span for group, span in ranges.items() if span.bits == 8}):
-        ranges |= trim_ranges(network, samples, narrow, gains, sensitivity, numerics, progress)
-    ranges = {group: with_headroom(span, group, seen, gains) for group, span in ranges.items()}
+    ranges = {
+        group: reached_range(group, seen, gains, 1.0 if recipe.equalize or len(samples) < 8 else 0.0)
+        for group in inexact
+    }
+    if recipe.trim_ranges and (narrow := [group for group in inexact if group.bits == 8]):
+        ranges |= trim_ranges(network, samples, narrow, seen, gains, sensitivity, numerics, progress)
     if numerics.power_of_two and recipe.equalize:
         gains, ranges = fill_powers_of_two(gains, classes, ranges, model, numerics)
         ranges = {group: nearer_power_of_two(span, numerics) for group, span in ranges.items()}

@@ -1,7 +1,6 @@
 """Chooses the range of each group of tensors: all that was seen, or less where a finer step is worth some clipping."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,33 +15,18 @@ from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 _WIDE_HEADROOM = 2.0
-_BINS = 128
-_SHORTEST = 0.25  # of the observed range; only what lies beyond this goes into a histogram
+_BINS = 256
+_UNSEEN = np.arange(0.5, 5)
+_CLUSTER = 3
+_SHORTEST = 0.2  # of the observed range; only what lies beyond this goes into a histogram
 _CLIPPING_PENALTY = 4.0  # clipped neighbours err the same way, and so add up faster than rounding noise
 
 
-def observed_range(group: Group, survey: Survey, gains: Gains) -> Range:
-    low = min((survey[value].low * gains.of(value)).min() for value in group.rounded)
-    high = max((survey[value].high * gains.of(value)).max() for value in group.rounded)
-    return Range(min(float(low), 0.0), max(float(high), 0.0), group.bits)
-
-
-def with_headroom(span: Range, group: Group, survey: Survey, gains: Gains) -> Range:
-    """Room for what the samples did not show, as far as the tensors can go at all."""
-    factor = (_WIDE_HEADROOM if span.bits == 16 else 1) * (1 + 0.5 / survey[group.rounded[0]].samples)
-    lows, highs = zip(*(_bounds(value, gains) for value in group.rounded), strict=True)
-    low, high = max(span.low * factor, min(*lows, 0)), min(span.high * factor, max(*highs, 0))
-    return Range(low, high, span.bits) if low < high else span
-
-
-def _bounds(value: Value, gains: Gains) -> tuple[float, float]:
-    assert value.node
-    activation = value.node.attrs.get("activation")
-    if value.node.op == "softmax" or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
-        return 0, 1
-    if activation and activation.kind == "clip":
-        return activation.alpha * gains.clamp_of(value), activation.beta * gains.clamp_of(value)
-    return -math.inf, math.inf
+def reached_range(group: Group, survey: Survey, gains: Gains, spreads: float) -> Range:
+    """With no `spreads`, just what the samples showed."""
+    reaches = [(survey[value].reach(spreads) * gains.of(value)).max(1) for value in group.rounded]
+    below, above = np.max(reaches, 0) * (_WIDE_HEADROOM if group.bits == 16 else 1)
+    return Range(-float(below), float(above), group.bits)
 
 
 class Tails:
@@ -68,7 +52,7 @@ class Tails:
     def best(self, numerics: Numerics) -> Range:
         """The range with the least squared error, from rounding and clipping together."""
         low, high, bits = self._observed.low, self._observed.high, self._observed.bits
-        shares = np.linspace(1, _SHORTEST, 49)
+        shares = np.linspace(1, _SHORTEST, 81)
         below, above = -low * shares, high * shares
         spans = np.add.outer(below, above)
         if low and not numerics.asymmetric_activations:
@@ -83,12 +67,14 @@ class Tails:
 def trim_ranges(
     network: Network,
     samples: Samples,
-    observed: Mapping[Group, Range],
+    groups: Sequence[Group],
+    survey: Survey,
     gains: Gains,
     sensitivity: Sensitivity,
     numerics: Numerics,
     progress: Progress,
 ) -> dict[Group, Range]:
+    observed = {group: reached_range(group, survey, gains, _UNSEEN[-1]) for group in groups}
     weights = {value: sensitivity.tensors[value] / gains.of(value) ** 2 for g in observed for value in g.rounded}
     tails = {
         group: Tails(span, sum(weights[value].sum() * sensitivity.inexact[value] for value in group.rounded))
@@ -100,6 +86,14 @@ def trim_ranges(
         rows = reals.reshape(-1, channels(value))
         tails_of[value].add(rows, gains.of(value), weights[value] / (len(rows) * len(samples)))
 
+    # The gains were fitted to these samples' extremes. One more sample in as many would have gone beyond them.
+    for value, histogram in tails_of.items():
+        rows = value.size // channels(value)
+        for spreads, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
+            extremes = survey[value].reach(spreads) * [[-1], [1]]
+            histogram.add(
+                extremes, gains.of(value), weights[value] * chance * min(rows, _CLUSTER) / (rows * len(samples))
+            )
     for done, arguments in enumerate(network.arguments(samples), 1):
         network.watch(arguments, tails_of, see)
         progress("trimming ranges", done, len(samples))

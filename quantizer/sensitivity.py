@@ -70,7 +70,7 @@ def measure_sensitivity(network: Network, samples: Samples, survey: Survey, prog
         progress("measuring sensitivity", done, _PASSES)
 
     def floored(key: Value | Node, value: Value) -> Array:
-        spread = sum(survey[value].reach) ** 2 if value in survey else np.ones(channels(value))
+        spread = survey[value].reach().sum(0) ** 2 if value in survey else np.ones(channels(value))
         return np.asarray((tensors[key] + (_FLOOR * np.mean(tensors[key] * spread) + 1e-12) / spread) / _PASSES)
 
     return Sensitivity(

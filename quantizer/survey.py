@@ -10,9 +10,13 @@ from offramp.errors import OfframpError
 from offramp.ir import Array, Value
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress
-from offramp.quantizer.storage import softmax_after
+from offramp.quantizer.storage import copies, softmax_after
 
 _HUGE = 1e30
+_SPREADS = 2.0
+_POOL = 0.3
+_ROWS = 0.3
+_FEW = 0.12
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
@@ -21,15 +25,17 @@ _SILENT_RANGE = 2.0**-6  # stands in for the range of a tensor that is always ze
 
 @dataclass
 class Statistics:
-    """Each array runs along the last axis. Nothing below `floor` can be told from `floor` downstream."""
+    """Each array runs along the last axis. Beyond `bounds` the tensor cannot go, or it makes no difference."""
 
     low: Array
     high: Array
+    usual_low: Array  # the mean of each sample's own extreme
+    usual_high: Array
     mean: Array
     power: Array
     rows: int
     samples: int = 1
-    floor: float = -math.inf
+    bounds: tuple[float, float] = (-math.inf, math.inf)
 
     @staticmethod
     def of(reals: Array) -> "Statistics":
@@ -40,15 +46,17 @@ class Statistics:
         with np.errstate(all="ignore"):
             moments = np.ones(len(some), np.float32) @ some, np.einsum("rc,rc->c", some, some)
         mean, power = (np.nan_to_num(sums).clip(-_HUGE, _HUGE).astype(np.float64) / len(some) for sums in moments)
-        low, high = lines.min(0).reshape(-1, count).min(0), lines.max(0).reshape(-1, count).max(0)
-        return Statistics(low.astype(np.float64), high.astype(np.float64), mean, power, len(rows))
+        low = lines.min(0).reshape(-1, count).min(0).astype(np.float64).clip(-_HUGE, None)
+        high = lines.max(0).reshape(-1, count).max(0).astype(np.float64).clip(-_HUGE, None)
+        return Statistics(low, high, low.copy(), high.copy(), mean, power, len(rows))
 
     def merge(self, other: "Statistics") -> None:
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.samples += 1
         self.rows += other.rows
-        self.mean += (other.mean - self.mean) / self.samples
-        self.power += (other.power - self.power) / self.samples
+        for name in ("usual_low", "usual_high", "mean", "power"):
+            average = getattr(self, name)
+            average += (getattr(other, name) - average) / self.samples
 
     @property
     def extent(self) -> float:
@@ -57,15 +65,21 @@ class Statistics:
     @property
     def variance(self) -> Array:
         """Never quite zero, since a channel that was constant in calibration need not stay so."""
-        below, above = self.reach
-        return np.asarray(np.maximum(self.power - self.mean**2, 0) + 1e-4 * (below + above) ** 2)
+        return np.asarray(np.maximum(self.power - self.mean**2, 0) + 1e-4 * self.reach().sum(0) ** 2)
 
-    @property
-    def reach(self) -> tuple[Array, Array]:
-        """How far below and above zero each channel may go. The less was seen, the more it is like the widest."""
-        doubt = 1 / math.sqrt(self.rows) + 0.25 / self.samples
-        below, above = np.maximum(-self.low, 0), np.maximum(self.high, 0)
-        return below + doubt * below.max(), above + doubt * above.max()
+    def reach(self, spreads: float | None = None) -> Array:
+        """How far below (row 0) and above (row 1) zero each channel may go on other inputs.
+
+        A sample's extreme has a roughly exponential tail, whose spread shows in how far the most extreme sample
+        stands from the average one. The less was seen, the more a channel is taken to be like its neighbours.
+        """
+        spreads = _SPREADS if spreads is None else spreads
+        ends = np.maximum([-self.low, self.high], 0)
+        own = np.maximum([self.usual_low - self.low, self.high - self.usual_high], 0) / math.log(self.samples + 1)
+        spread = own + _POOL * np.median(own, 1, keepdims=True)
+        spread += (_ROWS / math.sqrt(self.rows) + _FEW / self.samples**2) * ends.max(1, keepdims=True)
+        limits = np.maximum([[-self.bounds[0]], [self.bounds[1]]], 0)
+        return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + spreads * spread, limits), 0))
 
 
 Survey = dict[Value, Statistics]
@@ -99,12 +113,23 @@ def survey(network: Network, samples: Samples, values: Iterable[Value], progress
         network.watch(arguments, watched, see)
         progress("measuring ranges", index + 1, len(samples))
     for value, statistics in found.items():
+        statistics.bounds = _bounds(value)
         if (softmax := softmax_after(network, value)) and (
             peak := lowest_peak[network.operands(softmax)[0]]
         ) < math.inf:
-            statistics.floor = _lowest_useful_score(network, value, peak, found)
+            statistics.bounds = _lowest_useful_score(network, value, peak, found), math.inf
         _settle(statistics, channels(value))
     return found
+
+
+def _bounds(value: Value) -> tuple[float, float]:
+    node = value.node
+    while node and copies(node) and node.op != "pad" and node.inputs[0].node:
+        node = node.inputs[0].node
+    activation = node.attrs.get("activation") if node else None
+    if (node and node.op == "softmax") or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
+        return 0, 1
+    return (activation.alpha, activation.beta) if activation and activation.kind == "clip" else (-math.inf, math.inf)
 
 
 def _lowest_useful_score(network: Network, value: Value, peak: float, found: Survey) -> float:
@@ -120,7 +145,7 @@ def _lowest_useful_score(network: Network, value: Value, peak: float, found: Sur
 
 
 def _settle(statistics: Statistics, count: int) -> None:
-    lowest = max(statistics.floor, -_HUGE)
+    lowest = max(statistics.bounds[0], -_HUGE)
     statistics.low, statistics.high = statistics.low.clip(lowest, _HUGE), statistics.high.clip(lowest, _HUGE)
     statistics.mean = statistics.mean.clip(statistics.low, statistics.high)
     statistics.power = np.minimum(statistics.power, np.maximum(statistics.low**2, statistics.high**2))
