@@ -5,7 +5,7 @@ After: such arithmetic is left only where no layer beside it can take it exactly
 never rescaled, and nothing is folded across a rounding.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import constant
 from offramp.ir.passes.matching import WEIGHTED, channels_of, is_plain, split_constant
 from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.views import REARRANGING
 from offramp.ir.rewrite import clone
 from offramp.ir.types import Array
 from offramp.ir.window import Window
 
 _AFFINE = ("add", "sub", "mul", "div")
+_REACH = 5  # linear steps between a layer and a factor that folds into it
 
 
 @dataclass(frozen=True)
@@ -73,15 +75,35 @@ def fold_affine_backward(function: Function) -> Function:
 
 
 def _into_producer(node: Node, uses: Uses) -> Value | None:
-    if not (affine := _affine_of(node)) or not (layer := uses.sole_producer(affine.source, *WEIGHTED)):
+    affine = _affine_of(node)
+    return affine and _applied_by_layer(affine, affine.source, uses, _REACH)
+
+
+def _applied_by_layer(affine: _Affine, value: Value, uses: Uses, reach: int) -> Value | None:
+    """`affine` of `value`, done by the layer behind it. A bare factor, as in attention, gets past linear steps."""
+    producer = uses.sole_producer(value)
+    if not producer or not is_plain(producer):
         return None
+    if producer.op in WEIGHTED:
+        return _rescaled(producer, affine)
+    if not reach or producer.op not in (*REARRANGING, "matmul") or affine.offset.any() or np.ptp(affine.scale):
+        return None
+    factor = replace(affine, scale=affine.scale[:1], offset=affine.offset[:1])
+    for slot, operand in enumerate(producer.inputs):
+        if scaled := _applied_by_layer(factor, operand, uses, reach - 1):
+            with merging(producer):
+                return clone(producer, [*producer.inputs[:slot], scaled, *producer.inputs[slot + 1 :]])[0]
+    return None
+
+
+def _rescaled(layer: Node, affine: _Affine) -> Value | None:
     x, weights, bias = layer.inputs
-    if not is_plain(layer) or not _can_take(layer, x, affine.scales):
+    if not _can_take(layer, x, affine.scales):
         return None
     per_filter = affine.scale.reshape(-1, *[1] * (weights.rank - 1))
     new_weights = _float32(weights.array * per_filter) if affine.scales else weights
     new_bias = _float32(bias.array * affine.scale + affine.offset)
-    with merging(layer, node):
+    with merging(layer, affine.node):
         return clone(layer, [x, new_weights, new_bias])[0] if new_weights and new_bias else None
 
 

@@ -4,6 +4,8 @@ Before: common subexpressions are merged, and squares are products.
 After: each is one `normalize` or `softmax` node.
 """
 
+from dataclasses import dataclass
+
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.passes.matching import is_plain, plain_producer, scalar_of, split_constant
@@ -11,7 +13,7 @@ from offramp.ir.passes.sweep import Uses, merging, sweep
 
 
 def recognize_normalizations(function: Function) -> Function:
-    return sweep(function, _normalize, _softmax)
+    return sweep(function, _normalize, _normalize_as_keras, _softmax)
 
 
 def _reduction(value: Value, kind: str) -> Node | None:
@@ -38,23 +40,63 @@ def _shifted(value: Value, kind: str) -> tuple[Node, Node] | None:
     return (difference, reduction) if difference and reduction and reduction.inputs[0] is difference.inputs[0] else None
 
 
+@dataclass(frozen=True)
+class _Spread:
+    """The nodes of sqrt(mean((x - mean) ** 2) + epsilon)."""
+
+    centred: Value
+    x: Value
+    mean: Value
+    axes: tuple[int, ...]
+    epsilon: float
+    steps: tuple[Node, ...]
+
+
+def _spread(deviation: Value) -> _Spread | None:
+    root = plain_producer(deviation, "sqrt")
+    guard = root and plain_producer(root.inputs[0], "add")
+    if not root or not guard or not (operands := split_constant(guard)):
+        return None
+    variance, epsilon = _reduction(operands[0], "mean"), scalar_of(operands[1])
+    square = variance and plain_producer(variance.inputs[0], "mul")
+    if not variance or epsilon is None or not square or square.inputs[0] is not square.inputs[1]:
+        return None
+    centring, axes = _shifted(square.inputs[0], "mean"), variance.attrs["axes"]
+    if not centring or centring[1].attrs["axes"] != axes:
+        return None
+    difference, mean = centring
+    steps = (mean, difference, square, variance, guard, root)
+    return _Spread(difference.output, mean.inputs[0], mean.output, axes, epsilon, steps)
+
+
 def _normalize(node: Node, uses: Uses) -> Value | None:
-    """(x - mean) / sqrt(mean((x - mean) ** 2) + epsilon)"""
-    if not (quotient := _quotient(node)):
+    """(x - mean) / spread"""
+    quotient = _quotient(node)
+    spread = quotient and _spread(quotient[1])
+    if not quotient or not spread or quotient[0] is not spread.centred or spread.x.shape != node.output.shape:
         return None
-    centred, deviation, steps = quotient
-    if not (centring := _shifted(centred, "mean")) or not (root := plain_producer(deviation, "sqrt")):
+    with merging(*spread.steps, *quotient[2]):
+        return b.normalize(spread.x, spread.axes, spread.epsilon)
+
+
+def _normalize_as_keras(node: Node, uses: Uses) -> Value | None:
+    """x * gain + (beta - mean * gain), where gain is gamma / spread"""
+    if node.op != "add" or not is_plain(node):
         return None
-    if not (guard := plain_producer(root.inputs[0], "add")) or not (operands := split_constant(guard)):
-        return None
-    variance, epsilon, axes = _reduction(operands[0], "mean"), scalar_of(operands[1]), centring[1].attrs["axes"]
-    if not variance or variance.attrs["axes"] != axes or epsilon is None or centred.shape != node.output.shape:
-        return None
-    square = plain_producer(variance.inputs[0], "mul")
-    if not square or square.inputs != (centred, centred):
-        return None
-    with merging(*reversed(centring), square, variance, guard, root, *steps):
-        return b.normalize(centring[0].inputs[0], axes, epsilon)
+    for scaled, shifted in (node.inputs, node.inputs[::-1]):
+        product, shift = plain_producer(scaled, "mul"), plain_producer(shifted, "sub")
+        correction = shift and plain_producer(shift.inputs[1], "mul")
+        if not product or not shift or not correction:
+            continue
+        gain = next((value for value in product.inputs if value in correction.inputs), None)
+        quotient = _quotient(gain.node) if gain and gain.node else None
+        spread = quotient and _spread(quotient[1])
+        if not quotient or not spread or spread.x.shape != node.output.shape:
+            continue
+        if {*product.inputs} == {spread.x, gain} and {*correction.inputs} == {spread.mean, gain}:
+            with merging(*spread.steps, *quotient[2], product, correction, shift, node):
+                return b.normalize(spread.x, spread.axes, spread.epsilon) * quotient[0] + shift.inputs[0]
+    return None
 
 
 def _softmax(node: Node, uses: Uses) -> Value | None:

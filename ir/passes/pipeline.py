@@ -7,9 +7,11 @@ from offramp.ir.graph import Function, Module
 from offramp.ir.passes.activations import recognize_activations
 from offramp.ir.passes.affine import fold_affine_backward, fold_affine_forward, make_lone_affine_depthwise
 from offramp.ir.passes.control_flow import resolve_control_flow
+from offramp.ir.passes.dilations import recover_dilations
 from offramp.ir.passes.focus import fold_focus_stems
 from offramp.ir.passes.fusion import fuse_into_producers
 from offramp.ir.passes.identities import remove_identities
+from offramp.ir.passes.labels import label_through_reshapes
 from offramp.ir.passes.layout import choose_layouts
 from offramp.ir.passes.normalizations import recognize_normalizations
 from offramp.ir.passes.pools import make_global_pools
@@ -29,6 +31,7 @@ CANONICALIZE: tuple[Pass, ...] = (
     remove_identities,
     merge_rearrangements,
     merge_subexpressions,
+    recover_dilations,
     recognize_normalizations,
     recognize_activations,
     choose_layouts,
@@ -48,6 +51,7 @@ FINISH: tuple[Pass, ...] = (
     fuse_into_producers,
     merge_rearrangements,
     merge_subexpressions,
+    label_through_reshapes,
 )
 MAX_ROUNDS = 8  # real models settle in three; the bound keeps the time linear whatever the graph
 

@@ -1,7 +1,8 @@
 """Merges chains of reshapes, transposes and slices.
 
 After: a chain of reshapes and transposes has at most one transpose wherever one is enough, and none that moves only
-axes of extent 1 or only shuffles the inputs of a dense layer. No slice reads a slice, or one part of a concat.
+axes of extent 1 or only shuffles the inputs of a dense layer. No slice reads a slice, or one part of a concat, and a
+gather of evenly spaced constant positions is a slice.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ from offramp.ir.rewrite import clone
 
 
 def merge_rearrangements(function: Function) -> Function:
-    return sweep(function, _merge_chain, _shuffle_dense_weights, _merge_slices, _slice_one_part)
+    return sweep(function, _merge_chain, _shuffle_dense_weights, _merge_slices, _slice_one_part, _gather_as_slice)
 
 
 def _merge_chain(node: Node, uses: Uses) -> Value | None:
@@ -70,3 +71,19 @@ def _slice_one_part(node: Node, uses: Uses) -> Value | None:
             return clone(node, [part], starts=tuple(starts))[0] if inside else None
         starts[axis] -= part.shape[axis]
     return None
+
+
+def _gather_as_slice(node: Node, uses: Uses) -> Value | None:
+    if node.op != "gather" or not node.inputs[1].is_constant or node.inputs[0].quant != node.output.quant:
+        return None
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    positions, extent = indices.array.astype(np.int64).ravel(), x.shape[axis]
+    if positions.min() < -extent or positions.max() >= extent:
+        return None
+    positions %= extent
+    steps = np.diff(positions)
+    step = int(steps[0]) if steps.size else 1
+    if not step or (steps != step).any():
+        return None
+    stop = int(positions[-1]) + step
+    return b.reshape(b.slice_axis(x, axis, int(positions[0]), stop if stop >= 0 else None, step), node.output.shape)

@@ -27,7 +27,9 @@ class _Names:
         self._tries: Counter[str] = Counter()
 
     def new(self, wish: str | None) -> str:
-        stem = "" if wish is None else re.sub(r"[^\w.]+", "_", wish, flags=re.ASCII)[-_NAME_LENGTH:].strip("_")
+        stem = "" if wish is None else re.sub(r"[^\w.]+", "_", wish, flags=re.ASCII).strip("_")
+        if len(stem) > _NAME_LENGTH:
+            stem = re.sub(r"^[^_.]*[_.]", "", stem[-_NAME_LENGTH:])
         if wish is not None and not stem[:1].isalpha():
             stem = f"t{stem}"
         while True:

@@ -78,6 +78,15 @@ def test_scalar_steps_before_padded_layers_are_one_step():
     assert ops(simplified(x, y)) == "conv2d conv2d:clip conv2d conv2d"
 
 
+def test_the_scale_of_attention_scores_folds_into_the_queries():
+    x = tensor(1, 6, 8)
+    queries, keys = (b.reshape(b.dense(x, numbers(8, 8) * gain), (1, 6, 2, 4)) for gain in (1, 0.5))
+    scores = b.matmul(b.transpose(queries, (0, 2, 1, 3)), b.transpose(keys, (0, 2, 3, 1)))
+    assert ops(simplified(x, scores / 2)).endswith("matmul")
+    assert ops(simplified(x, scores + 2)).endswith("matmul add")
+    assert ops(simplified(x, scores * numbers(6))).endswith("matmul mul")
+
+
 def test_a_result_is_not_folded_away():
     x = tensor(1, 5, 5, 4)
     y = conv(x)
@@ -167,3 +176,14 @@ def test_a_focus_stem_is_one_convolution(height, folds):
     function = simplified(x, channels_first(conv, b.concat(phases, 1), pad=1))
     assert (ops(function) == "transpose conv2d transpose") == folds
     assert function.nodes[-2].attrs["window"].kernel == ((6, 6) if folds else (3, 3))
+
+
+@pytest.mark.parametrize(("batch", "down", "across"), [(1, 2, 2), (2, 3, 2), (1, 1, 4)])
+def test_space_to_batch_around_a_convolution_is_a_dilation(batch, down, across):
+    x = tensor(batch, 10, 10, 3)
+    split = b.reshape(b.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (batch, 12 // down, down, 12 // across, across, 3))
+    y = conv(b.reshape(b.transpose(split, (2, 4, 0, 1, 3, 5)), (-1, 12 // down, 12 // across, 3)))
+    joined = b.transpose(b.reshape(y, (down, across, batch, *y.shape[1:])), (2, 3, 0, 4, 1, 5))
+    y = b.reshape(joined, (batch, y.shape[1] * down, y.shape[2] * across, 4))
+    function = simplified(x, b.activate(batch_norm(y), ir.RELU))
+    assert (ops(function), function.nodes[0].attrs["window"].dilations) == ("conv2d:clip", (down, across))

@@ -102,6 +102,29 @@ def test_slices_merge_and_see_through_a_concat():
     assert function.results[1] is y
 
 
+@pytest.mark.parametrize(
+    ("indices", "left"),
+    [
+        (-1, "slice reshape"),
+        ([4, 2, 0], "slice"),
+        ([[0, 1], [2, 3]], "slice reshape"),
+        ([1, 1], "gather"),
+        ([0, 1, 3], "gather"),
+    ],
+)
+def test_evenly_spaced_gathers_are_slices(indices, left):
+    x = tensor(2, 5, 3)
+    assert ops(simplified(x, b.gather(x, indices, 1))) == left
+
+
+def test_a_layer_behind_a_reshape_keeps_its_name():
+    x = tensor(1, 3, 9, 2)
+    y = ir.set_label(relu(b.squeeze(b.transpose(conv(x), (0, 3, 1, 2)), 2)), "out")
+    label, stored = simplified(x, y).nodes[0].output.label, np.arange(28).reshape(1, 1, 7, 4)
+    assert label.name == "out"
+    assert np.array_equal(label.restore(stored), stored[0].transpose(0, 2, 1))
+
+
 @pytest.mark.parametrize("seed", range(100))
 def test_a_view_is_the_chain_that_made_it(seed):
     rng = np.random.default_rng(seed)

@@ -101,6 +101,20 @@ def test_layer_norm(found, spelling):
     assert (ops(simplified(x, spelling(x))) == "normalize") == found
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_layer_norm_as_keras_writes_it(scaled):
+    x = tensor(3, 4, 5)
+    gain = 1 / sqrt(mean((x - mean(x)) ** 2) + 1e-3) * (numbers(5) if scaled else 1)
+    y = x * gain + (numbers(1, 5) - mean(x) * gain)
+    assert ops(simplified(x, y)) == ("normalize mul add" if scaled else "normalize add")
+
+
+def test_a_mean_over_a_flattened_map_is_a_pool():
+    x = tensor(2, 4, 5, 3)
+    flat = b.reshape(b.transpose(conv(x), (0, 3, 1, 2)), (2, 4, -1))
+    assert ops(simplified(x, b.reduce("mean", flat, 2))) == "conv2d avg_pool2d reshape"
+
+
 @pytest.mark.parametrize("shifted", [False, True])
 def test_softmax(shifted):
     x = tensor(3, 4, 5)
