@@ -14,7 +14,7 @@ from offramp.ir import Module, evaluate_module
 from offramp.ir.cost import macs
 from offramp.report import Fidelity, OutputFidelity
 
-_MOST_SAMPLES, _MACS_TO_SPEND = 8, 4e9
+_MOST_SAMPLES, _MACS_TO_SPEND = 8, 2.5e9
 _FLOAT_DB, _QUANTIZED_DB, _QUANTIZED_NOISE_DB = 40, 15, 5  # below these, outputs are far off
 
 

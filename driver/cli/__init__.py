@@ -1,6 +1,7 @@
 """The `offramp` command. Each subcommand is the `command` of the module of its name, imported when it is used."""
 
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -66,3 +67,5 @@ def _explain(error: BaseException) -> tuple[str, int]:
 )
 def main(show_traceback: bool) -> None:
     """Compile ONNX and TFLite models for an Arm CPU and a simulated DSP/matrix accelerator."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the locale cannot show

@@ -9,6 +9,8 @@ from offramp.cli.terminal import print_table, say
 from offramp.data.ports import Port, describe
 from offramp.deploy.bundle import Bundle, read_bundle
 
+_MEMORY = ("arena", "scratch", "workspace", "state")
+
 
 @click.command("inspect")
 @click.argument("folder", metavar="BUNDLE")
@@ -38,7 +40,7 @@ def command(folder: str, as_json: bool) -> None:
         ("Images", recipe and ", ".join(f"{key} {_short(value)}" for key, value in recipe.items() if value)),
         ("Labels", labels and f"{len(labels)}: {', '.join(labels[:3])}" + ", ..." * (len(labels) > 3)),
         ("Nodes", f"{len(facts['subgraphs'])} on the accelerator, {facts['cpu_nodes']} on the CPU"),
-        ("Arena", f"{facts['arena_bytes']:,} bytes"),
+        ("Memory", ", ".join(f"{part} {facts[f'{part}_bytes']:,}" for part in _MEMORY) + " bytes"),
         *(("File", f"{name}, {size:,} bytes") for name, size in facts["files"].items()),
     ]
     for heading, text in lines:
@@ -75,7 +77,7 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "outputs": list(map(_port, bundle.outputs)),
         "subgraphs": subgraphs,
         "cpu_nodes": len(metadata["nodes"]) - len(subgraphs),
-        "arena_bytes": metadata["memory"]["arena_bytes"],
+        **{f"{part}_bytes": metadata["memory"][f"{part}_bytes"] for part in _MEMORY},
         "files": {path.name: path.stat().st_size for path in sorted(bundle.folder.glob("deploy_*"))},
     }
 

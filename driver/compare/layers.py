@@ -79,8 +79,13 @@ class LayerComparison:
         actual = {value: _real_like(value, tap) for value, (_, tap) in tapped.items()}
         arguments = [*(feed[name] for name in self._source.input_names), *self._source.state]
         given = dict(zip(self._source.main.params, arguments, strict=True))
-        clean = self._evaluate(given, lambda _, computed: computed)
+        clean: Tensors = {}
         added: Tensors = {}
+
+        def keep(value: Value, computed: Array) -> Array:
+            if trace or value in tapped:
+                clean[value] = computed
+            return computed
 
         def substitute(value: Value, computed: Array) -> Array:
             if value not in tapped:
@@ -94,6 +99,7 @@ class LayerComparison:
                 added[value] = np.subtract(actual[value], local, out=np.zeros_like(local), where=np.isfinite(local))
             return _stored(value, actual[value])
 
+        self._evaluate(given, keep)
         self._evaluate(given, substitute)
         pairs = [Pair(layer, _real(value, clean[value]), actual[value]) for value, (layer, _) in tapped.items()]
         for pair in pairs:
@@ -114,13 +120,16 @@ class LayerComparison:
             layer = Layer(*origin, name, tap.node, tap.layer, tap.device, tap.data.dtype.name)
             yield value, (self._layers.setdefault(name, layer), tap)
 
-    def _evaluate(self, given: Tensors, replace: Callable[[Value, Array], Array]) -> Tensors:
-        """Every tensor of the source model, with `replace` deciding what later layers see of each."""
+    def _evaluate(self, given: Tensors, replace: Callable[[Value, Array], Array]) -> None:
+        """Runs the source model, with `replace` deciding what later layers see of each tensor."""
+        main = self._source.main
         known = {value: replace(value, array) for value, array in given.items()}
-        for node in self._source.main.nodes:
+        for node in main.nodes:
             results = evaluate_node(node, [known[v] if v.data is None else v.data for v in node.inputs])
             known |= {value: replace(value, array) for value, array in zip(node.outputs, results, strict=True)}
-        return known
+            for value in node.inputs:
+                if main.users[value][-1] is node:
+                    known.pop(value, None)
 
     def _trace(self, layer: Layer, value: Value, disturbed: Array, clean: Tensors) -> None:
         changed = {value: _stored(value, disturbed)}

@@ -80,10 +80,11 @@ def _histograms(column: int, title: str, span: Span, series: dict[str, Array]) -
 
 
 def _scatter(column: int, title: str, span: Span, expected: Array, actual: Array) -> list[str]:
-    """A seeded sample of the elements, together with the worst of them."""
+    """A seeded sample of the elements, together with the worst of them and some from every part of the range."""
     panel = _Panel(column, span, span)
     worst = np.argsort(np.abs(actual - expected))[-_POINTS // 20 :]
-    chosen = np.union1d(np.random.default_rng(0).permutation(len(expected))[:_POINTS], worst)
+    spread = np.unique(np.digitize(expected, np.linspace(*span, _SIDE)), return_index=True)[1]
+    chosen = np.unique([*np.random.default_rng(0).permutation(len(expected))[:_POINTS], *worst, *spread])
     dots = "".join("M{} {}h0".format(*panel.at(expected[at], actual[at])) for at in chosen)
     return [
         *panel.frame(title, counts=False),

@@ -38,7 +38,7 @@ def read_labels(source: LabelSource, classes: int | None, notify: Callable[[str]
         )
         return ["background", *names]
     if classes and len(names) != classes:
-        raise OfframpError(f"{where} names {len(names)} classes, from {names[0]!r} on, but the model scores {classes}")
+        raise OfframpError(f"the model scores {classes} classes, but {where} names {len(names)}, from {names[0]!r} on")
     return names
 
 
@@ -46,7 +46,7 @@ def _read_file(path: Path, classes: int | None) -> list[str]:
     text = read_text(path)
     if path.suffix.lower() == ".json":
         return _from_json(path, text)
-    lines = numbered_lines(text)
+    lines = numbered_lines(text.replace("\N{NO-BREAK SPACE}", " "))
     if indexed := _indexed([line for _, line in lines]):
         return _by_index(path, indexed, classes)
     names = [_unquoted(line) for _, line in lines]
@@ -69,10 +69,19 @@ def _indexed(lines: list[str]) -> list[tuple[int, str]] | None:
             # Names such as "1 euro" follow no header, and are told from indices by not counting from 0.
             plausible = start < min(4, len(rows) / 2) and (separator != " " or 0 in indices)
             if plausible and None not in indices[start:]:
-                joint = " " if separator == " " else f"{separator} "
-                names = [joint.join(row[1:] if column == 0 else row[:-1]) for row in rows]
+                headings = rows[start - 1] if start else []
+                names = [_name_in(row, column, headings, separator) for row in rows]
                 return [(index, name) for index, name in zip(indices, names, strict=True) if index is not None]
     return None
+
+
+def _name_in(row: list[str], index_column: int, headings: list[str], separator: str) -> str:
+    """All but the index, unless a header of more than two columns says which of them holds the name."""
+    others = [at for at in range(len(row)) if at != index_column % len(row)]
+    named = [at for at in others if at < len(headings) and _HEADING.fullmatch(headings[at])]
+    if named and len(headings) > 2 and separator != " ":
+        return row[named[0]]
+    return (" " if separator == " " else f"{separator} ").join(row[at] for at in others)
 
 
 def _by_index(path: Path, entries: list[tuple[int, str]], classes: int | None) -> list[str]:

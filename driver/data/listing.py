@@ -66,7 +66,7 @@ def read_list(path: Path) -> list[Entry]:
         elif not line.startswith("#"):
             raise OfframpError(f"{path}, line {number}: no file under {path.parent.resolve()} matches {line[:200]!r}")
     if not entries:
-        raise OfframpError(f"{path} lists no images or arrays: it {'names no such file' if header else 'is empty'}")
+        raise OfframpError(f"{path} lists no images or arrays: it {'has only a header' if header else 'is empty'}")
     return entries
 
 
@@ -104,5 +104,6 @@ def _find(folder: Path, name: str) -> Path | None:
         return None
     forward = name.replace("\\", "/")
     spellings = dict.fromkeys([name, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))])
+    spellings = dict.fromkeys(os.fsdecode(spelling.encode()) for spelling in spellings)  # UTF-8 in any locale
     candidates = (base / spelling for base in (folder, folder / "images", Path()) for spelling in spellings)
     return next(filter(os.path.isfile, candidates), None)

@@ -28,12 +28,12 @@ def read_text(path: Path) -> str:
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The lines that hold something, but for comments and Excel's `sep=` hint."""
+    """The lines that hold something, but for comments, Markdown's fences and Excel's `sep=` hint."""
     lines = (line.strip() for line in re.split(r"\r\n|\r|\n", text))
     return [
         (number, line)
         for number, line in enumerate(lines, 1)
-        if line.strip(SEPARATORS + ' "') and not re.match(r"#(\s|$)|sep=.$", line)
+        if line.strip(SEPARATORS + ' "') and not re.match(r"#(\s|$)|```|sep=.$", line)
     ]
 
 
@@ -48,6 +48,8 @@ def split_cells(line: str, separator: str) -> list[str]:
 
 
 def whole_number(cell: str) -> int | None:
-    """A spreadsheet may write 3 as 3.0."""
-    match = re.fullmatch(r"\+?([0-9]{1,9})([.,]0+)?", cell)
-    return int(match[1]) if match else None
+    """A spreadsheet may write 3 as 3.0, 3,00 or 3E+00."""
+    if not re.fullmatch(r"\+?\d{1,9}(\.\d+|,00?)?([eE]\+\d\d)?", cell):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() else None

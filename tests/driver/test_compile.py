@@ -101,7 +101,7 @@ def test_made_up_data_never_enters_a_loop_or_fails_a_compile(tmp_path):
         ({"deny": [1]}, "deny must be a list of names"),
         ({"debug_level": 5}, "debug_level must be"),
         ({"preprocess": {"mean": 0}}, "must be an offramp.Preprocess"),
-        ({"labels": ["a", "b"], "offload": False}, "names 2 classes"),
+        ({"labels": ["a", "b"], "offload": False}, "labels names 2"),
         ({"input_shapes": {"img": (1,)}}, "not an input"),
     ],
 )

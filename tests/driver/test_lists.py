@@ -63,6 +63,7 @@ def test_a_bad_list_is_refused_by_line(listing, text, message):
         ("indexed.txt", "0 tabby cat\n1  tench, Tinca tinca\n2 crème"),
         ("shuffled.csv", 'id,name\n2,crème\n0,tabby cat\n1,"tench, Tinca tinca"'),
         ("from-one.csv", "tabby cat;1\ntench, Tinca tinca;2\ncrème;3"),
+        ("wide.csv", 'index,mid,display_name\n0.0,/m/1,tabby\xa0cat\n1E+00,/m/2,"tench, Tinca tinca"\n2,/m/3,crème'),
         ("tabs.tsv", "0\ttabby cat\n1\ttench, Tinca tinca\n2\tcrème"),
         ("keras.json", '{"0": ["n1", "tabby cat"], "1": ["n2", "tench, Tinca tinca"], "2": ["n3", "crème"]}'),
     ],
@@ -79,7 +80,7 @@ def test_names_that_look_like_indices_or_a_header_are_kept(tmp_path, names):
 
 
 def test_labels_must_match_the_scores_but_for_a_background_class():
-    with pytest.raises(OfframpError, match=r"names 3 classes.* scores 4"):
+    with pytest.raises(OfframpError, match="scores 4 classes, but labels names 3"):
         read_labels(NAMES, 4, print)
     notices = []
     assert read_labels(map(str, range(1000)), 1001, notices.append)[:2] == ["background", "0"] and notices
