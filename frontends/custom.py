@@ -32,7 +32,7 @@ def run(convert: Converter, operands: Sequence[Value | None], attributes: Mappin
         raise Unsupported(f"its registered converter failed: {error}") from error
     except Exception as error:
         raise Unsupported(f"its registered converter raised {type(error).__name__}: {error}") from error
-    results = list(built) if isinstance(built, tuple | list) else [built]
+    results: list[Any] = list(built) if isinstance(built, tuple | list) else [built]
     if not all(isinstance(result, Value) for result in results):
         raise Unsupported(f"its registered converter returned {built!r}, not tensors")
     return results

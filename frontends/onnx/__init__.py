@@ -8,9 +8,9 @@ import onnx
 
 from offramp.errors import OfframpError
 from offramp.frontends.limits import check_tensor
-from offramp.frontends.onnx import ops
+from offramp.frontends.onnx import ops  # noqa: F401 (fills the table)
 from offramp.frontends.onnx.model import check_model, opsets_of, parse_model
-from offramp.frontends.onnx.registry import CONVERTERS, Item
+from offramp.frontends.onnx.registry import Item
 from offramp.frontends.onnx.scope import Importer, Scope
 from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, computed
 from offramp.frontends.options import DeclaredShape, ImportOptions
@@ -19,7 +19,7 @@ from offramp.ir import Function, Module, Origin, TensorType, Value, parameter
 from offramp.ir import builder as b
 from offramp.ir.compose.loops import plain
 
-__all__ = ["CONVERTERS", "import_onnx", "ops", "parse_model"]
+__all__ = ["import_onnx", "parse_model"]
 
 
 def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | None = None) -> Module:

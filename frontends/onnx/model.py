@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from offramp.errors import OfframpError
 from offramp.frontends.limits import check_nesting, check_node_count

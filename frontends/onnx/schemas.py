@@ -36,7 +36,8 @@ def check_signature(schema: defs.OpSchema, node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
         if attribute.name not in declared:
             raise Unsupported(f"its attribute {attribute.name!r} is not one that this opset defines")
-        if attribute.type != (wanted := declared[attribute.name].type).value:
+        wanted: Any = declared[attribute.name].type
+        if attribute.type != wanted.value:
             raise ValueError(f"its attribute {attribute.name!r} must be of type {wanted.name}")
     given = {attribute.name for attribute in node.attribute}
     if missing := [name for name, attribute in declared.items() if attribute.required and name not in given]:
@@ -70,7 +71,7 @@ def function_body(schema: defs.OpSchema, node: onnx.NodeProto, operands: Sequenc
             raise ValueError(str(error)) from error
     else:
         serialized = native.get_function_with_opset_version(max(native.function_opset_versions))
-    body = onnx.FunctionProto.FromString(serialized)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(serialized)
     if not body.node:
         raise ValueError("its attributes and operands do not fit together")
     body.attribute_proto.extend(item.default_value for item in schema.attributes.values() if item.default_value.type)

@@ -18,12 +18,15 @@ from offramp.frontends.onnx import schemas
 from offramp.frontends.onnx.model import domain_of, needed_nodes, opsets_of, origin_of, subgraphs
 from offramp.frontends.onnx.registry import CONVERTERS, REFUSED, Converter, Item, NodeInfo, TensorSequence
 from offramp.frontends.onnx.tensors import TensorReader, computed
-from offramp.frontends.refusals import UNKNOWN_OPERATOR, Refusals, Unsupported
+from offramp.frontends.refusals import DATA_DEPENDENT_SHAPE, UNKNOWN_OPERATOR, Refusals, Unsupported
 from offramp.ir import Origin, Value, originating_from, set_label
 from offramp.ir.compose.loops import plain
 
 Operands = Sequence[Item | None]
-Build = Callable[[Operands], Sequence[Item | None]]
+Build = Callable[[Operands], Operands]
+
+# These compile only if their last input is a constant, which one behind a refused node will not be.
+SELECTORS = ("Compress", "NonZero")
 
 
 @dataclass
@@ -33,7 +36,12 @@ class Importer:
     reader: TensorReader
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     notify: Callable[[str], None]
-    converted: int = 0
+    visited: int = 0
+
+    def count_node(self) -> None:
+        """Functions and unrolled loops can make far more nodes than the file holds."""
+        self.visited += 1
+        check_node_count(self.visited)
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Call:
 
 @dataclass
 class Scope:
-    """In `tensors`, None stands for a tensor that is omitted or, if it is in `refused`, that could not be computed."""
+    """The names of one graph. None in `tensors` is an omitted operand; `refused` could not be computed."""
 
     importer: Importer
     opsets: Mapping[str, int]
@@ -71,8 +79,7 @@ class Scope:
         """The named tensors, with None for each that lies behind a refusal."""
         check_nesting(self.depth)
         for node in needed_nodes(nodes, outputs):
-            self.importer.converted += 1
-            check_node_count(self.importer.converted)
+            self.importer.count_node()
             self._convert(node)
         results: dict[str, Item | None] = {}
         for name in filter(None, outputs):
@@ -102,14 +109,17 @@ class Scope:
         self.refused.update(names)
         with self.refusals.converting(origins[0]), originating_from(*origins):
             build = self._resolve(node)
+            if node.op_type in SELECTORS and not self.refused.isdisjoint(node.input[-1:]):
+                raise Unsupported(DATA_DEPENDENT_SHAPE)
             results = build([self._lookup(name) for name in node.input])
             for slot, name in enumerate(node.output):
                 if not name:
                     continue
                 if slot >= len(results) or (result := results[slot]) is None:
                     raise Unsupported(f"its output {name!r} is not supported")
-                labelled = isinstance(result, Value) and not self.call.opaque
-                self.tensors[name] = set_label(result, self.call.prefix + name) if labelled else result  # type: ignore[arg-type]
+                if isinstance(result, Value) and not self.call.opaque:
+                    set_label(result, self.call.prefix + name)
+                self.tensors[name] = result
             self.refused.difference_update(names)
             return
         self._survey_bodies(node)
@@ -125,8 +135,7 @@ class Scope:
         for scope, nodes in bodies:
             check_nesting(scope.depth)
             for inner in nodes:
-                self.importer.converted += 1
-                check_node_count(self.importer.converted)
+                self.importer.count_node()
                 with self.refusals.converting(scope._origins(inner)[0]):
                     scope._resolve(inner)
                 scope._survey_bodies(inner)
@@ -157,7 +166,7 @@ class Scope:
             return partial(self._apply, converter, node, opset)
         if schema and schemas.has_body(schema):
             return lambda operands: self._inline(node, schemas.function_body(schema, node, operands), True, operands)
-        raise Unsupported(UNKNOWN_OPERATOR + (f" (its domain is {domain!r})" if domain else ""))
+        raise Unsupported(f"in the domain {domain!r}, {UNKNOWN_OPERATOR}" if domain else UNKNOWN_OPERATOR)
 
     def _with_call_attributes(self, node: onnx.NodeProto) -> onnx.NodeProto:
         """Inside a function, an attribute may refer to one of the caller's, and is absent if that one is."""

@@ -95,7 +95,7 @@ class TensorReader:
         where = f"the tensor {tensor.name!r} keeps its data in {location!r}"
         if self._model_path is None:
             raise OfframpError(f"{where}; load the model with its external data, or pass its path")
-        file = (self._model_path.parent / location).resolve()
+        file: Path = (self._model_path.parent / location).resolve()
         # Where the model is itself a link, as in download caches, its data may lie beside what it links to.
         if not any(map(file.is_relative_to, (self._model_path.parent.resolve(), self._model_path.resolve().parent))):
             raise OfframpError(f"{where}, outside the model's folder; put the data beside the model and save it again")

@@ -46,13 +46,15 @@ def _scatter_rows(x: Value, rows: Value, at: Value, updates: Value, reduction: s
         return x
     if reduction != "mean":
         return b.reshape(b.scatter(rows, at, updates, reduction), x.shape)
-    totals = b.scatter(rows, at, updates, "add")
-    counts = b.scatter(full(rows.shape[:1], 1, x.dtype), at, full(at.shape, 1, x.dtype), "add")
-    return b.reshape(totals / along(counts, 0, rows.rank), x.shape)
+    wide = x.dtype if x.dtype in FLOATS else "int64"
+    totals = b.scatter(b.cast(rows, wide), at, b.cast(updates, wide), "add")
+    counts = along(b.scatter(full(rows.shape[:1], 1, wide), at, full(at.shape, 1, wide), "add"), 0, rows.rank)
+    means = (totals if wide in FLOATS else totals - totals % counts) / counts
+    return b.reshape(b.cast(means, x.dtype), x.shape)
 
 
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "replace") -> Value:
-    """`reduction` is one of the scatter primitive's, or the mean of an element and its updates."""
+    """`reduction` is the scatter primitive's, or the mean of an element and its updates (integers round down)."""
     return _scatter_rows(x, b.reshape(x, (x.size,)), _element_index(x, indices, axis), updates, reduction)
 
 

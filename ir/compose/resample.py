@@ -12,11 +12,13 @@ from offramp.ir.graph import Value
 from offramp.ir.make import constant
 from offramp.ir.types import FLOATS, Array
 
+_TIE = 1e-6  # a coordinate this near to a half is one, as in ONNX Runtime
+
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
 }
 
 
@@ -28,14 +30,15 @@ def source_coordinates(
     The arithmetic is float32, as in the runtimes: which way a tie rounds to its nearest cell depends on it.
     """
     require_fits(size)
-    at, zoom, (start, end) = np.arange(size, dtype=np.float32), np.float32(scale), np.array(region, np.float32)
+    at: Array = np.arange(size, dtype=np.float32)
+    zoom, (start, end) = np.float32(scale), np.array(region, np.float32)
     match mode:
         case "asymmetric":
             at = at / zoom
         case "half_pixel" | "pytorch_half_pixel":
             at = at if size == 1 and mode != "half_pixel" else (at + 0.5) / zoom - 0.5
         case "half_pixel_symmetric":
-            at = extent / 2 * (1 - size / (zoom * extent)) + (at + 0.5) / zoom - 0.5
+            at = extent / 2 * (1 - size / (zoom * extent)) + (at.astype(np.float64) + 0.5) / zoom - 0.5
         case "tf_half_pixel_for_nn":
             at = (at + 0.5) / zoom
         case "align_corners":
@@ -46,7 +49,7 @@ def source_coordinates(
             at = start * (extent - 1) + at * (end - start) * (extent - 1) / (size - 1)
         case _:
             raise GraphError(f"unknown coordinate mode {mode!r}")
-    return at.astype(np.float64)
+    return at.astype(np.float32).astype(np.float64)
 
 
 def sample(x: Value, coordinates: Mapping[int, Array]) -> Value:

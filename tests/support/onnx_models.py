@@ -82,7 +82,10 @@ class Net:
 
 
 def run_onnxruntime(model, feed):
-    """`model` is a path or a ModelProto. Graph optimizations are off, so each node means what the standard says."""
+    """`model` is a path or a ModelProto. Graph optimizations are off, so each node means what the standard says.
+
+    Without VNNI its uint8 x int8 kernels saturate, so keep int8 weights within 7 bits.
+    """
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
@@ -90,7 +93,6 @@ def run_onnxruntime(model, feed):
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.x64quantprecision", "1")  # no saturating kernels
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feed)
 

@@ -1,6 +1,6 @@
 """The operators that ONNX Runtime's quantizers and optimizers write, mostly in its own domain."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +16,11 @@ from offramp.frontends.onnx.ops.quantized import (
     quantize,
     real_bias,
 )
+from offramp.frontends.onnx.ops.recurrent import activation_named, lstm
 from offramp.frontends.onnx.ops.reduction import softmax_family
 from offramp.frontends.onnx.registry import MICROSOFT, NodeInfo, converts
-from offramp.ir import Value
+from offramp.frontends.refusals import Unsupported
+from offramp.ir import Value, constant
 from offramp.ir import builder as b
 
 contrib = partial(converts, domain=MICROSOFT)
@@ -119,6 +121,93 @@ def dynamic_quantize_matmul(
 ) -> Value:
     codes, scale, zero = dynamic_quantize(x)
     return matmul_integer_to_float(codes, w, scale, w_scale, zero, w_zero, bias)
+
+
+@contrib("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *operands: Value, **attributes: Any) -> list[Value]:
+    *optional, w_scale, w_zero, r_scale, r_zero = operands
+
+    def dense(scale: Value, zero: Value, direction: int, x: Value, weights: Value, bias: Value) -> Value:
+        own = b.gather(scale, direction), b.gather(zero, direction)
+        return dynamic_quantize_matmul(x, b.transpose(weights, (1, 0)), *own, bias)
+
+    products = partial(dense, w_scale, w_zero), partial(dense, r_scale, r_zero)
+    return lstm(x, b.move_axis(w, 1, 2), b.move_axis(r, 1, 2), *optional, products=products, **attributes)
+
+
+@contrib("MatMulNBits", note="computed in float")
+def matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """`accuracy_level` only permits less precision."""
+    if groups is not None or bits not in (2, 4, 8):
+        raise Unsupported("only 2, 4 and 8 bits are supported, and no g_idx")
+
+    def rows(data: Value, count: int) -> Value:
+        if data.dtype == "uint8":
+            data = b.elementwise("shift_right", b.expand_dims(data, -1), range(0, 8, bits)) & (2**bits - 1)
+        return b.slice_axis(b.reshape(data, (N, -1)), 1, 0, count)
+
+    blocks = -(-K // block_size)
+    zeros = constant(2 ** (bits - 1)) if zeros is None else rows(zeros, blocks)
+    return b.dense(x, dequantize(rows(packed, K), rows(scales, blocks), zeros, 1, block_size), bias)
+
+
+@contrib("FusedConv")
+def fused_conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    addend: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **window: Any,
+) -> Value:
+    y, parameters = layers.conv(x, weights, bias, **window), iter(activation_params)
+    y = y if addend is None else y + addend
+    return activation_named(activation, parameters, parameters)(y) if activation else y
+
+
+@contrib("FusedGemm")
+def fused_gemm(
+    *operands: Value,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    **attributes: Any,
+) -> Value:
+    parameters = (iter([] if given is None else [given]) for given in (activation_alpha, activation_beta))
+    return activation_named(activation, *parameters)(layers.gemm(*operands, **attributes))
+
+
+@contrib("FusedMatMul")
+def fused_matmul(
+    x: Value,
+    y: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def arranged(operand: Value, transposed: int, rows_first: int) -> Value:
+        operand = b.move_axis(operand, 0, -2) if rows_first else operand
+        return b.move_axis(operand, -1, -2) if transposed and operand.rank > 1 else operand
+
+    return b.matmul(arranged(x, transA, transBatchA), arranged(y, transB, transBatchB)) * alpha
 
 
 @contrib("SkipLayerNormalization")

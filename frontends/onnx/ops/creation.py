@@ -45,7 +45,7 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (known(*pair).item() for pair in ((start, "start"), (limit, "limit"), (delta, "delta")))
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
-    return b.cast(iota(max(count, 0)), start.dtype) * step + first
+    return b.cast(iota(max(count, 0)), start.dtype) * b.reshape(delta, ()) + b.reshape(start, ())
 
 
 @converts("EyeLike")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from offramp.frontends.onnx.registry import NodeInfo, choice, converts, integers
+from offramp.frontends.refusals import Unsupported
 from offramp.ir import Shape, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing, sampling, windows
@@ -134,11 +135,12 @@ def gemm(
             return term
         return term * factor if term.dtype in FLOATS else b.cast(b.cast(term, "float64") * factor, term.dtype)
 
-    x, weights = b.transpose(x, (1, 0) if transA else (0, 1)), b.transpose(weights, (1, 0) if transB else (0, 1))
+    x = b.move_axis(x, -1, -2) if transA and x.rank > 1 else x
+    weights = b.transpose(weights, (1, 0) if transB else (0, 1))
     if addend is None or beta == 0:
         return scaled(b.matmul(x, weights), alpha)
     addend, columns = scaled(addend, beta), weights.shape[1]
-    is_bias = addend.is_constant and addend.shape in ((), (1,), (1, 1), (columns,), (1, columns))
+    is_bias = addend.is_constant and math.prod(addend.shape[:-1]) == 1
     if is_bias and weights.is_constant and alpha == 1 and x.dtype == "float32":
         return b.dense(x, b.transpose(weights, (1, 0)), b.broadcast(b.reshape(addend, (-1,)), (columns,)))
     return scaled(b.matmul(x, weights), alpha) + addend
@@ -150,9 +152,18 @@ def _pool_slidings(x: Value, ceil_mode: int = 0, **window: Any) -> tuple[Sliding
     return stated, stated.ceiled(x.shape[2:]) if ceil_mode else stated
 
 
-@converts("AveragePool")
+@converts("AveragePool", note="not dilations, ceil_mode and count_include_pad at once")
 def average_pool(x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
+    """The cells that `ceil_mode` adds never count, as in ONNX Runtime and in PyTorch, which exports this form.
+
+    ONNX's reference evaluator counts them. PyTorch has no dilated average, so there nothing tells which was meant.
+    """
     stated, sliding = _pool_slidings(x, **window)
+    if count_include_pad and sliding != stated and max(sliding.dilations) > 1:
+        raise Unsupported(
+            "with dilations, ceil_mode and count_include_pad, ONNX and ONNX Runtime disagree on the last window's "
+            "divisor; state the padding in pads and turn ceil_mode off"
+        )
     return channels_first(windows.average_pool(channels_last(x), sliding, stated.pads if count_include_pad else None))
 
 

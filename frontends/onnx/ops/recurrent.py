@@ -13,6 +13,7 @@ from offramp.ir.compose.arithmetic import along, full, softplus
 from offramp.ir.compose.loops import scan
 
 Activation = Callable[[Value], Value]
+Dense = Callable[[int, Value, Value, Value], Value]  # (direction, x, weights, bias)
 
 # Each takes x, and then the defaults of as many of alpha and beta as it has.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -24,13 +25,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "leakyrelu": (lambda x, alpha: b.activate(x, "leaky_relu", alpha), (0.01,)),
     "thresholdedrelu": (lambda x, alpha: b.where(x > alpha, x, 0), (1.0,)),
     "elu": (lambda x, alpha: b.activate(x, "elu", alpha), (1.0,)),
+    "clip": (lambda x, low, high: b.activate(x, "clip", low, high), (-math.inf, math.inf)),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: b.activate(x * beta, "tanh") * alpha, (1.0, 1.0)),
     "hardsigmoid": (lambda x, alpha, beta: b.activate(x, "hard_sigmoid", alpha, beta), (0.2, 0.5)),
 }
 
 
-def _activation(name: str, *parameters: Iterator[float]) -> Activation:
+def activation_named(name: str, *parameters: Iterator[float]) -> Activation:
     """The lists of alphas and betas hold a value only for the activations that take one."""
     function, defaults = _ACTIVATIONS[choice("an activation", name.lower(), *_ACTIVATIONS)]
     values = [next(given, default) for given, default in zip(parameters, defaults, strict=False)]
@@ -46,9 +48,12 @@ class Direction:
     bias: Value
     activations: Sequence[Activation]
     clip: float
+    dense: Dense
 
     def project(self, hidden: Value, gates: slice = slice(None)) -> Value:
-        return b.dense(hidden, b.strided_slice(self.weights, [gates]), b.strided_slice(self.bias, [gates]))
+        return self.dense(
+            self.index, hidden, b.strided_slice(self.weights, [gates]), b.strided_slice(self.bias, [gates])
+        )
 
     def gate(self, activation: int, x: Value) -> Value:
         bounded = x if self.clip == math.inf else b.activate(x, "clip", -self.clip, self.clip)
@@ -58,12 +63,17 @@ class Direction:
 Cell = Callable[[Direction, Value, Sequence[Value]], list[Value]]  # (direction, projected input, state) -> state
 
 
+def _float_dense(_: int, x: Value, weights: Value, bias: Value) -> Value:
+    return b.dense(x, weights, bias)
+
+
 def _run(
     cell: Cell,
     default_activations: list[str],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     *,
+    products: tuple[Dense, Dense] = (_float_dense, _float_dense),
     hidden_size: int | None = None,
     direction: str = "forward",
     layout: int = 0,
@@ -72,7 +82,10 @@ def _run(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
-    """Returns the hidden state of every step, and then each state after the last step."""
+    """Returns the hidden state of every step, and then each state after the last step.
+
+    `products` multiplies by the input weights and by the recurrent weights.
+    """
     x, input_weights, hidden_weights, biases, lengths = operands
     both = choice("direction", direction, "forward", "reverse", "bidirectional") == "bidirectional"
     backwards = [False, True] if both else [direction == "reverse"]
@@ -84,7 +97,7 @@ def _run(
     states = [full((count, batch, size), 0, x.dtype) if s is None else b.move_axis(s, layout, 0) for s in initial]
     biases = full((count, 2 * width), 0, x.dtype) if biases is None else biases
     alphas, betas, per_direction = iter(activation_alpha), iter(activation_beta), len(default_activations)
-    functions = [_activation(name, alphas, betas) for name in activations or default_activations * count]
+    functions = [activation_named(name, alphas, betas) for name in activations or default_activations * count]
     valid_steps = None if lengths is None else along(b.cast(lengths, "int64"), 0, 2)
 
     def run_direction(index: int) -> list[Value]:
@@ -92,8 +105,10 @@ def _run(
             return b.squeeze(b.slice_axis(stacked, 0, index, index + 1), 0)
 
         input_bias, hidden_bias = indexing.split(own(biases), [width, width], 0)
-        projected = b.dense(x, own(input_weights), input_bias)
-        recurrence = Direction(index, own(hidden_weights), hidden_bias, functions[index * per_direction :], clip)
+        projected = products[0](index, x, own(input_weights), input_bias)
+        recurrence = Direction(
+            index, own(hidden_weights), hidden_bias, functions[index * per_direction :], clip, products[1]
+        )
 
         def step(time: Value, state: Sequence[Value]) -> tuple[list[Value], list[Value]]:
             new = cell(recurrence, b.gather(projected, time), state)

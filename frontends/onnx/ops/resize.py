@@ -1,6 +1,6 @@
 """Resizing and sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -28,7 +28,7 @@ def _sizes_and_scales(
         raise ValueError("it needs either scales or sizes")
     if sizes is None:
         assert scales is not None
-        zooms = known(scales, "scales").astype(np.float32)
+        zooms: Array = known(scales, "scales").astype(np.float32)
         if zooms.shape != extents.shape or not (zooms > 0).all():
             raise ValueError(f"the scales {zooms.tolist()} are not {len(extents)} positive numbers")
         return [int(size) for size in zooms * extents], zooms.tolist()
@@ -53,14 +53,19 @@ def upsample(x: Value, scales: Value | list[float], *, mode: str = "nearest") ->
         coordinates[axis] = (np.ceil(at) if zoom < 1 else np.floor(at)) if mode == "nearest" else at
     if choice("mode", mode, "nearest", "linear", "bilinear") == "nearest":
         return resample.sample(x, coordinates)
-    return _stored_like(resample.sample(_real(x), coordinates), x)
+    return _linear(x, coordinates)
+
+
+def _linear(x: Value, coordinates: Mapping[int, Array]) -> Value:
+    """Integers are truncated, as ONNX Runtime does here and nowhere else."""
+    return b.cast(resample.sample(_real(x), coordinates), x.dtype)
 
 
 def _real(x: Value) -> Value:
     return x if x.dtype in FLOATS else b.cast(x, "float32" if x.dtype.endswith("int8") else "float64")
 
 
-def _stored_like(y: Value, x: Value) -> Value:
+def _rounded_like(y: Value, x: Value) -> Value:
     if x.dtype in FLOATS:
         return y
     limits = np.iinfo(x.dtype)
@@ -90,7 +95,8 @@ def resize(
     listed = [b.axis_of(x, axis) for axis in axes or range(x.rank)]
     counts, zooms = _sizes_and_scales(np.take(x.shape, listed), _given(scales), _given(sizes), keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
-    region = known(roi, "roi").reshape(2, -1).T if crops and roi is not None and roi.size else [(0, 1)] * len(listed)
+    bounds = known(roi, "roi") if crops and roi is not None and roi.size else np.repeat([0, 1], len(listed))
+    region = bounds.reshape(2, -1).T.tolist()
     coordinates, stretches = {}, {}
     for axis, size, zoom, (start, end) in zip(listed, counts, zooms, region, strict=True):
         if (size, zoom, start, end) != (x.shape[axis], 1, 0, 1):
@@ -100,14 +106,14 @@ def resize(
     if choice("mode", mode, "nearest", "linear", "cubic") == "nearest":
         rounding = resample.ROUNDINGS[choice("nearest_mode", nearest_mode, *resample.ROUNDINGS)]
         y = resample.sample(x, {axis: rounding(at) for axis, at in coordinates.items()})
-    elif mode == "linear" and set(stretches.values()) <= {1.0}:
-        y = _stored_like(resample.sample(_real(x), coordinates), x)
+    elif mode == "linear" and set(stretches.values()) <= {1.0} and (x.dtype in FLOATS or not antialias):
+        y = _linear(x, coordinates)
     else:
         kernel, radius = (resample.triangle, 1) if mode == "linear" else (partial(resample.cubic, a=cubic_coeff_a), 2)
         y = _real(x)
         for axis, at in coordinates.items():
             y = resample.filter_axis(y, axis, at, kernel, radius, stretches[axis], bool(exclude_outside))
-        y = _stored_like(y, x)
+        y = _rounded_like(y, x)
     for axis, at in coordinates.items() if crops else ():
         y = resample.fill_outside(y, axis, at, x.shape[axis], extrapolation_value)
     return y

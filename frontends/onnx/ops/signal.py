@@ -60,7 +60,7 @@ def mel_weight_matrix(*operands: Value, output_datatype: int = 1) -> Value:
     """Triangles whose corners are evenly spaced in mels, each corner rounded down to a whole bin."""
     bands, length, rate, lowest, highest = (known(operand, "operands").item() for operand in operands)
     require_fits(length // 2 + 1, bands + 2)
-    mels = np.linspace(*np.log10(1 + np.array([lowest, highest]) / 700), bands + 2, endpoint=False)
+    mels = np.linspace(np.log10(1 + lowest / 700), np.log10(1 + highest / 700), bands + 2, endpoint=False)
     corners = (length + 1) * 700 * (10**mels - 1) // rate
     left, peak, right, bins = corners[:-2], corners[1:-1], corners[2:], np.arange(length // 2 + 1)[:, None]
     rising, falling = (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)
