@@ -8,15 +8,16 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from offramp.deploy.bundle import GRAPH_FILE, read_bundle
 from offramp.errors import OfframpError
 
-Origins = tuple[tuple[str, str], ...]  # the name and type of each source node behind a layer
-TensorKey = tuple[int, int, int]  # node, layer and output
+if TYPE_CHECKING:  # a device's Python may be too old to evaluate these
+    Origins = tuple[tuple[str, str], ...]  # the name and type of each source node behind a layer
+    TensorKey = tuple[int, int, int]  # node, layer and output
 
 
 @dataclass(frozen=True)

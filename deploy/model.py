@@ -15,7 +15,7 @@ import numpy as np
 
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle
 from offramp.deploy.feeds import checked_inputs
-from offramp.deploy.layers import LayerTensor, Profile, TensorKey, dump_name, layer_tensors, make_profile
+from offramp.deploy.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
 from offramp.deploy.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
 
@@ -114,7 +114,7 @@ class Model:
 
     def tap(self, inputs: Mapping[str, Any]) -> list[LayerTensor]:
         """Runs once, and returns the outputs of every layer in order."""
-        copies: dict[TensorKey, np.ndarray[Any, Any]] = {}
+        copies = {}
         for node_index, node in enumerate(self.metadata["nodes"]):
             for layer_index, layer in enumerate(node["layers"]):
                 for slot, port in enumerate(map(Port.from_json, layer["outputs"])):
