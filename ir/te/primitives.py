@@ -12,6 +12,7 @@ import numpy as np
 from offramp.ir.activation import Activation
 from offramp.ir.ops.layers import neighbours, pool_divisors
 from offramp.ir.te.algebra import accumulate, apply, axes_over, check, identity, reduce, where
+from offramp.ir.te.definition import instantiate
 from offramp.ir.te.expr import INDEX, Expr, const
 from offramp.ir.te.storage import broadcast_at, constant_tensor
 from offramp.ir.te.tensor import Element, Tensor, indices_of, reshaped, stored, table
@@ -149,7 +150,7 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> 
         place, value = (_position(indices.at(at[0]), x.shape[0]), *at[1:]), updates.at(*at)
         if reduction != "replace":
             value = accumulate({"add": "sum", "mul": "prod"}.get(reduction, reduction), result.at(*place), value)
-        result.assign(axes, place, value)
+        result.assign(axes, place, value, in_order=True)
     return result.at
 
 
@@ -196,7 +197,7 @@ def _cumulate(x: Tensor, *, kind: str, axis: int) -> Element:
         axes = axes_over([extent - (position == axis) for position, extent in enumerate(x.shape)])
         before = indices_of(axes)
         after = _replaced(before, [axis], [before[axis] + 1])
-        result.assign(axes, after, accumulate(kind, result.at(*before), result.at(*after)))
+        result.assign(axes, after, accumulate(kind, result.at(*before), result.at(*after)), in_order=True)
     return result.at
 
 
@@ -305,3 +306,8 @@ def _resample(source: Element, axis: int, coordinates: tuple[float, ...]) -> Ele
 @rule
 def _resize2d(x: Tensor, *, rows: tuple[float, ...], columns: tuple[float, ...]) -> Element:
     return _resample(_resample(x.at, 1, rows), 2, columns)
+
+
+@rule
+def _compute(*operands: Tensor, definition: str) -> Element:
+    return instantiate(definition, operands).at

@@ -92,11 +92,12 @@ def reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Assignment:
-    """`buffer[offset] = value` for every point of `axes`. If it reads the buffer itself, the points go in order."""
+    """`buffer[offset] = value` for every point of `axes`. Unless `in_order`, the points are independent."""
 
     axes: tuple[Axis, ...]
     offset: Expr
     value: Expr
+    in_order: bool = False
 
 
 class Buffer(Tensor):
@@ -116,8 +117,8 @@ class Buffer(Tensor):
     def flat(self, offset: Expr) -> Expr:
         return algebra.load(self, offset)
 
-    def assign(self, axes: Sequence[Axis], indices: Sequence[Expr], value: Expr) -> None:
-        self.assignments.append(Assignment(tuple(axes), affine.ravel(indices, self.shape), value))
+    def assign(self, axes: Sequence[Axis], indices: Sequence[Expr], value: Expr, in_order: bool = False) -> None:
+        self.assignments.append(Assignment(tuple(axes), affine.ravel(indices, self.shape), value, in_order))
 
     def reads(self) -> list[Buffer]:
         roots = [expr for assignment in self.assignments for expr in (assignment.offset, assignment.value)]

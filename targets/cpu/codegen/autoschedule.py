@@ -18,20 +18,20 @@ _COSTLY = {"exp", "expm1", "log", "tanh", "erf", "pow", "sin", "cos"}
 
 
 def stages_of(buffer: Buffer) -> list[Stage]:
-    nests = (nest for assignment in buffer.assignments for nest in simplified(Nest.of(buffer, assignment)))
-    return [_schedule(nest).lower() for nest in nests]
+    return [
+        (Loops(nest) if assignment.in_order else _schedule(nest)).lower()
+        for assignment in buffer.assignments
+        for nest in simplified(Nest.of(buffer, assignment))
+    ]
 
 
 def _schedule(nest: Nest) -> Loops:
     loops = Loops(nest)
-    # Such an assignment updates what an earlier one left, and its points may depend on each other.
-    in_order = len(nest.buffer.assignments) > 1 and (nest.offset.risky or nest.buffer in _loads(nest.value).values())
-    if not in_order:
-        outer = _reduction(nest, loops) if nest.reduced else _map(nest, loops)
-        cost = sum(16 if expr.op in _COSTLY else 1 for expr in nest.parts)
-        if outer and cost * math.prod(axis.length for axis in (*nest.axes, *nest.reduced)) >= PARALLEL_WORK:
-            enough = (n for n in range(1, len(outer)) if _points(outer[:n]) >= PARALLEL_ITEMS)
-            loops.parallel(*outer[: next(enough, len(outer))])
+    outer = _reduction(nest, loops) if nest.reduced else _map(nest, loops)
+    cost = sum(16 if expr.op in _COSTLY else 1 for expr in nest.parts)
+    if outer and cost * _points([*nest.axes, *nest.reduced]) >= PARALLEL_WORK:
+        enough = (count for count in range(1, len(outer)) if _points(outer[:count]) >= PARALLEL_ITEMS)
+        loops.parallel(*outer[: next(enough, len(outer))])
     return loops
 
 
@@ -39,8 +39,8 @@ def _points(axes: list[Axis]) -> int:
     return math.prod(axis.length for axis in axes)
 
 
-def _loads(root: Expr) -> dict[Expr, Buffer]:
-    return {expr: expr.value for expr in walk([root]) if expr.op == "load"}
+def _loads(root: Expr) -> list[Expr]:
+    return [expr for expr in walk([root]) if expr.op == "load"]
 
 
 def _stride(load: Expr, axis: Axis) -> int | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from offramp.ir.te.algebra import accumulate, identity, is_branch
 from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Buffer
-from offramp.targets.cpu.codegen.loops import Local, Loop, Stage, Statement, Store, expressions
+from offramp.targets.cpu.codegen.loops import Local, Loop, Stage, Statement, Store, expressions, sizes_in
 from offramp.targets.cpu.codegen.scalars import c_type, literal, operation
 
 _HINTS = {"vectorize": "OFR_VECTORIZE ", "unroll": "OFR_UNROLL ", None: ""}
@@ -55,7 +55,7 @@ def _share(stage: Stage, number: int, places: Mapping[Buffer | Expr, str]) -> li
 
 @dataclass
 class _Scope:
-    """A block. `conditional` ones hold a side of a branch, out of which nothing risky may move."""
+    """A block. Nothing risky may move out of a `conditional` one."""
 
     conditional: bool = False
     names: dict[Expr, str] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class _Printer:
         self.parameters: list[Buffer | Expr] = []
 
     def function(self, name: str) -> list[str]:
-        sizes = [expr for expr in walk(expressions(self._stage.body), _with_extent) if expr.op == "size"]
+        sizes = sizes_in(expressions(self._stage.body))
         self._scopes[0].names = {size: f"n{number}" for number, size in enumerate(sizes)}
         self._statements(self._stage.body, self._stage.parallel)
         passed = {buffer: name for buffer, name in self._buffers.items() if name.startswith("b")}
@@ -103,12 +103,18 @@ class _Printer:
         self._scopes[-1].lines += [f"{opening} {{".lstrip(), *(_INDENT + line for line in scope.lines), "}"]
 
     @contextlib.contextmanager
-    def _loop(self, axis: Expr, start: str, stop: str, hint: str = "") -> Iterator[None]:
+    def _loop(self, axis: Expr, stop: Expr, hint: str = "", shared: bool = False) -> Iterator[None]:
+        start, end = ("begin", "end") if shared else ("0", self._value(stop))
         name, shadowed = f"i{next(self._numbers)}", self._depths
-        with self._block(f"{hint}for (int64_t {name} = {start}; {name} < {stop}; {name}++)") as scope:
+        # What is risky may leave a loop that might not run only as far as a test of whether it does.
+        self._scopes.append(_Scope(conditional=stop.low <= 0 and not shared))
+        with self._block(f"{hint}for (int64_t {name} = {start}; {name} < {end}; {name}++)") as scope:
             scope.names[axis], self._depths = name, shadowed | {axis: len(self._scopes) - 1}
             yield
             self._depths = shadowed
+        entry = self._scopes.pop()
+        tested = [f"if ({end} > 0) {{", *(_INDENT + line for line in entry.lines), "}"]
+        self._scopes[-1].lines += tested if entry.names else entry.lines
 
     def _statements(self, body: Sequence[Statement], shared: bool = False) -> None:
         for statement in body:
@@ -117,8 +123,7 @@ class _Printer:
                     element, at = self._value(value), self._value(offset)
                     self._write(f"{self._buffer(buffer)}[{at}] = {element};")
                 case Loop(axis, stop, inside, mark):
-                    start, end = ("begin", "end") if shared else ("0", self._value(stop))
-                    with self._loop(axis, start, end, _HINTS[mark]):
+                    with self._loop(axis, stop, _HINTS[mark], shared):
                         self._statements(inside)
                 case Local(buffer, inside):
                     self._written.add(buffer)
@@ -189,10 +194,6 @@ class _Printer:
         with contextlib.ExitStack() as loops:
             for axis in axes:
                 assert isinstance(axis, Axis)
-                loops.enter_context(self._loop(axis, "0", self._value(axis.extent)))
+                loops.enter_context(self._loop(axis, axis.extent))
             step = accumulate(expr.value, Expr("total", expr.dtype), Expr("total", expr.dtype))
             self._write(f"{name} = {operation(step, [name, self._value(term)])};")
-
-
-def _with_extent(expr: Expr) -> Sequence[Expr]:
-    return [expr.extent] if isinstance(expr, Axis) else expr.args

@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.ops.control import Device
 from offramp.targets.cpu.codegen.fusion import fuse
 from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
-from offramp.targets.cpu.codegen.sequence import control_kernel, sequence_kernel
+from offramp.targets.cpu.codegen.sequence import if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.program import Program, Routine, Step
@@ -73,12 +73,14 @@ class Generator:
             tuple(Step(step.nodes, step.outputs) for step in steps),
         )
 
-    def _lay_out(self, function: Function, constants: dict[Value, Value] | None = None) -> _Layout:
-        """`constants` stand in for some of the parameters."""
+    def _lay_out(
+        self, function: Function, constants: dict[Value, Value] | None = None, in_place: Container[Value] = ()
+    ) -> _Layout:
+        """`constants` stand in for some of the parameters. Results that are `in_place` are updated, not written."""
         kernels = list(tuned_kernels(function, self.sources.target))
         kernels += [self._control(node) for node in function.nodes if node.bodies]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
-        kernels += map(group_kernel, groups)
+        kernels += [group_kernel(group, group.nodes[-1].output in in_place) for group in groups]
         kernels.sort(key=lambda kernel: max(node.serial for node in kernel.nodes))
 
         roots = dict(constants or {})
@@ -98,16 +100,19 @@ class Generator:
         homes = {value: renamed.get(root, root) for value, root in roots.items()}
         return _Layout(kernels, tuple(results), homes | renamed)
 
-    def _body(self, function: Function) -> Kernel:
-        layout = self._lay_out(function)
+    def _body(self, function: Function, in_place: Container[Value] = ()) -> Kernel:
+        layout = self._lay_out(function, in_place=in_place)
         return sequence_kernel(layout.kernels, function.params, layout.results, layout.home, self.sources)
 
     def _control(self, node: Node) -> Kernel:
         if node.op == "call":
             return self._call(node, node.attrs["function"])
-        names = ("then", "otherwise") if node.op == "if" else ("condition", "body")
-        first, second = (self._body(node.attrs[name]) for name in names)
-        return control_kernel(node, first, second, self.sources)
+        if node.op == "if":
+            return if_kernel(node, self._body(node.attrs["then"]), self._body(node.attrs["otherwise"]), self.sources)
+        body: Function = node.attrs["body"]
+        stacks = _stacks(body)
+        in_place = [result in stacks for result in body.results]
+        return while_kernel(node, self._body(node.attrs["condition"]), self._body(body, stacks), in_place, self.sources)
 
     def _call(self, node: Node, function: Function) -> Kernel:
         arguments = dict(zip(function.params, node.inputs, strict=True))
@@ -117,6 +122,21 @@ class Generator:
             self._subgraphs[node] = layout.kernels
         kernel = sequence_kernel(layout.kernels, list(live), layout.results, layout.home, self.sources, reports)
         return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
+
+
+def _stacks(body: Function) -> set[Value]:
+    """The results that are their own parameter with some rows changed. Copying them would make a scan quadratic."""
+    return {
+        result
+        for param, result in zip(body.params, body.results, strict=False)
+        if (node := result.producer("scatter"))
+        and body.sole_user(param) is node
+        and [value is param for value in node.inputs] == [True, False, False]
+        and not body.users[result]
+        and body.results.count(result) == 1
+        and not result.quant
+        and result.dtype != "float16"
+    }
 
 
 def _subgraph_names(calls: Sequence[Node]) -> dict[Node, str]:

@@ -34,7 +34,8 @@ class Weights:
         return b"".join(data.ljust(aligned(len(data)), b"\0") for data in self._offsets)
 
 
-def group_kernel(group: Group) -> Kernel:
+def group_kernel(group: Group, in_place: bool = False) -> Kernel:
+    """A scatter that works `in_place` finds its first operand already in its output."""
     root = group.nodes[-1]
     if root.op == "argsort":
         return _argsort_kernel(root)
@@ -49,6 +50,8 @@ def group_kernel(group: Group) -> Kernel:
         tensors[node.output] = express(node, [tensors[value] for value in node.inputs])
     shape = (group.anchor or root).output.shape
     result = _without_copy(stored(shape, reshaped(tensors[root.output], shape).at))
+    if in_place:
+        del result.assignments[0], inputs[root.inputs[0]]
 
     places: dict[Buffer | Expr, str] = {
         b: f"frame->tensors[{slot}]" for slot, b in enumerate([*inputs.values(), result])

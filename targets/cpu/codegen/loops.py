@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from offramp.ir.te.algebra import substitute
-from offramp.ir.te.expr import Axis, Expr
+from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Buffer
 
 Mark = Literal["vectorize", "unroll"]
@@ -55,6 +55,11 @@ def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
         else:
             yield from [statement.stop] if isinstance(statement, Loop) else []
             yield from expressions(statement.body)
+
+
+def sizes_in(roots: Iterable[Expr]) -> list[Expr]:
+    parts = walk(roots, lambda expr: [expr.extent] if isinstance(expr, Axis) else expr.args)
+    return [expr for expr in parts if expr.op == "size"]
 
 
 def substituted(body: Sequence[Statement], replacements: Mapping[Axis, Expr]) -> list[Statement]:

@@ -1,7 +1,7 @@
 """Kernels that run other kernels: one after another, as a branch, or in a loop. `sequence.h` does the running."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate
+from dataclasses import replace
 
 from offramp.ir import Node, Value
 from offramp.targets import memory
@@ -56,17 +56,25 @@ def sequence_kernel(
     return Kernel(nodes, tuple(inputs), tuple(outputs), source, weights.pack(), plan.size, workspace)
 
 
-def control_kernel(node: Node, first: Kernel, second: Kernel, sources: Sources) -> Kernel:
-    """An `if` of two branches, or a `while` of a condition and a body, which take turns with the same scratch."""
-    weights, scratch = Weights(), aligned(max(first.scratch_bytes, second.scratch_bytes))
-    callees = [f"{{{sources.symbol(body.source)}, {weights.add(body.weights)}, 0}}" for body in (first, second)]
-    tables = _array("struct ofr_callee KERNEL(bodies)", callees)
-    if node.op == "if":
-        call = "ofr_run_if(frame, KERNEL(bodies))"
-    else:
-        sizes = [value.type.nbytes for value in node.outputs]
-        *spares, scratch = accumulate(map(aligned, sizes), initial=scratch)
-        tables += _array("struct ofr_carried KERNEL(carried)", map("{{{}, {}}}".format, sizes, spares))
-        call = f"ofr_run_while(frame, KERNEL(bodies), {len(node.inputs)}, KERNEL(carried), {len(sizes)})"
-    workspace = max(first.workspace_bytes, second.workspace_bytes)
-    return Kernel((node,), node.inputs, node.outputs, _source(tables, call), weights.pack(), scratch, workspace)
+def _control_kernel(node: Node, bodies: Sequence[Kernel], sources: Sources, call: str, tables: str = "") -> Kernel:
+    """The bodies take turns with the same scratch."""
+    weights = Weights()
+    callees = [f"{{{sources.symbol(body.source)}, {weights.add(body.weights)}, 0}}" for body in bodies]
+    source = _source(tables + _array("struct ofr_callee KERNEL(bodies)", callees), call)
+    scratch, workspace = max(body.scratch_bytes for body in bodies), max(body.workspace_bytes for body in bodies)
+    return Kernel((node,), node.inputs, node.outputs, source, weights.pack(), scratch, workspace)
+
+
+def if_kernel(node: Node, then: Kernel, otherwise: Kernel, sources: Sources) -> Kernel:
+    return _control_kernel(node, [then, otherwise], sources, "ofr_run_if(frame, KERNEL(bodies))")
+
+
+def while_kernel(node: Node, condition: Kernel, body: Kernel, in_place: Sequence[bool], sources: Sources) -> Kernel:
+    """Each carried value has a spare copy in scratch, unless the body updates it `in_place`."""
+    scratch, carried = aligned(max(condition.scratch_bytes, body.scratch_bytes)), []
+    for value, updated in zip(node.outputs, in_place, strict=True):
+        carried.append(f"{{{value.type.nbytes}, {scratch}, {int(updated)}}}")
+        scratch += 0 if updated else aligned(value.type.nbytes)
+    call = f"ofr_run_while(frame, KERNEL(bodies), {len(node.inputs)}, KERNEL(carried), {len(carried)})"
+    tables = _array("struct ofr_carried KERNEL(carried)", carried)
+    return replace(_control_kernel(node, [condition, body], sources, call, tables), scratch_bytes=scratch)

@@ -9,6 +9,13 @@ _TEMPLATE_WEIGHT = 4000  # an included kernel costs the compiler about as much a
 _SMALL = 10_000  # less than this compiles sooner than a second compiler starts
 
 
+def _weight(source: str) -> int:
+    """Roughly how long the compiler takes. Tables cost next to nothing, and a tuned kernel more than its few lines."""
+    if '"sequence.h"' in source:
+        return len(source) // 10
+    return len(source) if '"expression.h"' in source else _TEMPLATE_WEIGHT
+
+
 class Sources:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -21,7 +28,7 @@ class Sources:
         return f"{self._prefixes[source]}_run"
 
     def files(self) -> dict[str, str]:
-        weights = {source: len(source) + _TEMPLATE_WEIGHT * source.count('.inc"') for source in self._prefixes}
+        weights = {source: _weight(source) for source in self._prefixes}
         units: list[list[str]] = [[] for _ in range(UNITS if sum(weights.values()) > _SMALL else 1)]
         loads = [0] * len(units)
         for source in sorted(weights, key=weights.__getitem__, reverse=True):

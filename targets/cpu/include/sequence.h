@@ -26,9 +26,10 @@ struct ofr_slot {
     size_t offset;
 };
 
-/* A value that a loop carries, and the offset in scratch of its second copy. */
+/* A value that a loop carries, and the offset in scratch of its second copy, unless the body updates it in place. */
 struct ofr_carried {
     size_t bytes, spare;
+    int in_place;
 };
 
 /* A routine with no weights or scratch may be given a null pointer, to which C forbids adding even zero. */
@@ -69,13 +70,20 @@ OFR_RUNNER void ofr_run_while(const struct ofr_frame *frame, const struct ofr_ca
     void *const *outputs = frame->tensors + inputs;
     void *tensors[inputs + count + 1];
     for (int i = 0; i < inputs; i++) tensors[i] = frame->tensors[i];
+    for (int i = 0; i < count; i++) {
+        if (!carried[i].in_place) continue;
+        ofr_copy(outputs[i], tensors[i], carried[i].bytes);
+        tensors[i] = outputs[i];
+    }
     for (int to_spares = 0;; to_spares = !to_spares) {
         uint8_t again = 0;
         tensors[inputs] = &again;
         ofr_call(frame, &bodies[0], tensors);
         if (!again || frame->context->error) break;
-        for (int i = 0; i < count; i++)
-            tensors[inputs + i] = to_spares ? ofr_offset(frame->scratch, carried[i].spare) : outputs[i];
+        for (int i = 0; i < count; i++) {
+            const int spare = to_spares && !carried[i].in_place;
+            tensors[inputs + i] = spare ? ofr_offset(frame->scratch, carried[i].spare) : outputs[i];
+        }
         ofr_call(frame, &bodies[1], tensors);
         if (frame->context->error) break;
         for (int i = 0; i < count; i++) tensors[i] = tensors[inputs + i];

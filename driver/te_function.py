@@ -1,0 +1,110 @@
+"""A function built from tensor expressions, as Python calls it."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import tempfile
+import uuid
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offramp.errors import OfframpError
+from offramp.targets.cpu.standalone import Argument, unseal
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_char_p),
+        ("rank", ctypes.c_int),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+class Function:
+    """What `te.build` and `te.load` return. Any number of threads may call it at once."""
+
+    def __init__(self, library: bytes, origin: object) -> None:
+        self._library = library
+        self._signature = unseal(library, origin)
+        self.name, self.target, self.arguments = self._signature.name, self._signature.target, self._signature.arguments
+
+    def get_source(self) -> str:
+        """The generated C."""
+        return self._signature.source
+
+    def export_library(self, path: str | os.PathLike[str]) -> None:
+        """Writes a shared library, which `te.load` reads and C calls through `offramp_te.h`."""
+        staged = Path(path).parent / f".{uuid.uuid4().hex}.tmp"
+        try:
+            staged.write_bytes(self._library)
+            staged.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                staged.unlink()
+            raise OfframpError(f"cannot write {path}: {error.strerror}") from None
+
+    @cached_property
+    def _entry(self) -> Any:
+        self._signature.require_runnable()
+        try:
+            # The dynamic loader remembers libraries by path, so the path must follow the content.
+            with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
+                copy = Path(folder, f"{hashlib.sha256(self._library).hexdigest()}.so")
+                copy.write_bytes(self._library)
+                return ctypes.CDLL(str(copy)).offramp_te_call
+        except OSError as error:
+            raise OfframpError(
+                f"cannot load {self.name} ({error}); set TMPDIR to a folder that may hold code"
+            ) from None
+
+    def __call__(self, *tensors: Any, threads: int = 1) -> None:
+        """Takes a NumPy array or DLPack tensor for each of `arguments`, and fills in those that are outputs."""
+        if len(tensors) != len(self.arguments):
+            names = ", ".join(argument.name for argument in self.arguments)
+            raise OfframpError(f"{self.name} takes {len(self.arguments)} tensors ({names}), not {len(tensors)}")
+        if not isinstance(threads, Integral) or not 0 < int(threads) < 2**31:
+            raise OfframpError(f"threads must be a positive integer, not {threads!r}")
+        given = list(map(self._view, self.arguments, tensors))
+        dense = [np.require(x, x.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED"]) for x in given]
+        packed = [
+            _Tensor(x.ctypes.data, x.dtype.name.encode(), x.ndim, (ctypes.c_int64 * x.ndim)(*x.shape)) for x in dense
+        ]
+        message = ctypes.create_string_buffer(512)
+        array = (_Tensor * len(packed))(*packed)
+        if self._entry(array, len(packed), int(threads), message, ctypes.c_size_t(len(message))):
+            raise OfframpError(f"{self.name}: {message.value.decode()}")
+        for argument, original, computed in zip(self.arguments, given, dense, strict=True):
+            if argument.is_output and computed.ctypes.data != original.ctypes.data:
+                original[...] = computed
+
+    def _view(self, argument: Argument, tensor: Any) -> NDArray[Any]:
+        try:
+            is_numpy = isinstance(tensor, np.ndarray | np.generic)
+            array = np.asarray(tensor) if is_numpy else np.from_dlpack(tensor)
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+            kind = type(tensor).__name__
+            raise OfframpError(
+                f"{self.name}: {argument.name} must be a NumPy array or a DLPack tensor on the CPU, not {kind} ({error})"
+            ) from None
+        if argument.is_output and (isinstance(tensor, np.generic) or not array.flags.writeable):
+            if is_numpy or not (array.flags.c_contiguous and _predates_read_only(tensor)):
+                raise OfframpError(f"{self.name}: {argument.name} is an output, so it must be writable")
+        return array
+
+    def __repr__(self) -> str:
+        return f"<function {self.name}({', '.join(argument.name for argument in self.arguments)}) for {self.target}>"
+
+
+def _predates_read_only(tensor: Any) -> bool:
+    """Before DLPack 1.0 a tensor could not say whether it is writable, and NumPy assumes that it is not."""
+    try:
+        return "versioned" not in repr(tensor.__dlpack__(max_version=(1, 0)))
+    except TypeError:
+        return True

@@ -1,0 +1,80 @@
+"""The file that holds one function built from tensor expressions.
+
+It is a shared library followed by its signature as JSON, that text's length, a checksum of all before it, and a tag.
+So a damaged file, or one for another CPU, is refused before any of it is loaded.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import struct
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from offramp.errors import OfframpError
+from offramp.targets.cpu.target import host_features
+
+VERSION = 1
+_TAG = b"offramp.te"
+_LENGTH = struct.Struct("<Q")
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # a symbolic extent is its text
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    target: str
+    machine: str
+    features: tuple[str, ...]
+    arguments: tuple[Argument, ...]
+    source: str = field(repr=False)
+
+    def require_runnable(self) -> None:
+        missing = sorted(set(self.features) - host_features())
+        if self.machine != platform.machine() or missing:
+            lack = f"is {platform.machine()}" if self.machine != platform.machine() else f"lacks {', '.join(missing)}"
+            raise OfframpError(
+                f"{self.name} was built for the target {self.target} ({self.machine}), and this CPU {lack}; "
+                'run it there, or build it with target="host"'
+            )
+
+
+def seal(library: bytes, signature: Signature) -> bytes:
+    text = json.dumps({"version": VERSION, **asdict(signature)}).encode()
+    content = library + text + _LENGTH.pack(len(text))
+    return content + hashlib.sha256(content).digest() + _TAG
+
+
+def unseal(data: bytes, what: object) -> Signature:
+    """`what` names the data in messages."""
+    if not data.endswith(_TAG):
+        raise OfframpError(f"{what} was not written by export_library, or has been cut short or stripped since")
+    content, digest = data[: -len(_TAG) - _DIGEST_BYTES], data[-len(_TAG) - _DIGEST_BYTES : -len(_TAG)]
+    if hashlib.sha256(content).digest() != digest:
+        raise OfframpError(f"{what} is damaged: its checksum does not match; export it again")
+    (length,) = _LENGTH.unpack(content[-_LENGTH.size :])
+    fields = json.loads(content[-_LENGTH.size - length : -_LENGTH.size])
+    if (version := fields.pop("version")) > VERSION:
+        raise OfframpError(f"{what} has format {version}, and this Offramp reads up to {VERSION}; upgrade Offramp")
+    arguments = tuple(Argument(**item | {"shape": tuple(item["shape"])}) for item in fields["arguments"])
+    return Signature(**fields | {"features": tuple(fields["features"]), "arguments": arguments})
+
+
+def read_library(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise OfframpError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_signature(path: str | os.PathLike[str]) -> Signature:
+    return unseal(read_library(path), path)
