@@ -1,0 +1,111 @@
+/* Depthwise convolution, a block of channels at a time.
+ *
+ * Each input row is widened to 32-bit lanes once, into a ring of padded rows that stays in the first-level cache.
+ * Sums of 8-bit products stay below 2^24, so they are computed exactly by the float multiply-add units. */
+#ifndef OFFRAMP_DEPTHWISE_H
+#define OFFRAMP_DEPTHWISE_H
+
+#include "gemm.h"
+#include "launch.h"
+#include "sums.h"
+
+struct depthwise {
+    enum element type;
+    int flip, padding; /* added to each code; the zero point with that added */
+    struct epilogue epilogue;
+    int batch, height, width, channels, out_height, out_width;
+    int kernel[2], strides[2], dilations[2], top, left;
+    int ring_width;
+    int pixels, vectors; /* of a tile */
+    int band;            /* output rows that go through every block before the next ones */
+    int splits_blocks;
+};
+
+INLINE int depthwise_in_floats(const struct depthwise *s) { return s->epilogue.sums == REAL_SUMS || s->epilogue.sums == WHOLE_SUMS; }
+INLINE int depthwise_columns(const struct depthwise *s) { return lesser(s->channels, s->vectors * LANES); }
+INLINE int depthwise_span(const struct depthwise *s) { return (s->kernel[0] - 1) * s->dilations[0] + 1; }
+
+INLINE u32v depthwise_padding(const struct depthwise *s) {
+    return depthwise_in_floats(s) ? (u32v)splat((float)s->padding) : (u32v){0} + (uint32_t)s->padding;
+}
+
+/* Row `y` of the input, or padding, into the middle of a ring row. */
+INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, int y, u32v *to) {
+    const ptrdiff_t size = size_of(s->type);
+    to += s->left * s->vectors;
+    if (y < 0 || y >= s->height) {
+        ROLLED for (int i = 0; i < s->width * s->vectors; i++) to[i] = depthwise_padding(s);
+        return;
+    }
+    input += (ptrdiff_t)y * s->width * s->channels * size;
+    ROLLED for (int x = 0; x < s->width; x++, input += s->channels * size, to += s->vectors) {
+        UNROLL for (int vector = 0; vector < s->vectors; vector++) {
+            const u32v lanes = load_lanes(s->type, input + vector * LANES * size, lanes_of(vector, depthwise_columns(s))) + (uint32_t)s->flip;
+            to[vector] = s->epilogue.sums == WHOLE_SUMS ? (u32v)to_float(lanes) : lanes;
+        }
+    }
+}
+
+INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, int start, const uint8_t *constants, uint8_t *output) {
+    const int count = s->pixels * s->vectors, wide = s->epilogue.sums == WIDE_SUMS;
+    const u32v *weights = (const u32v *)(constants + constants_size(&s->epilogue, s->vectors));
+    u32v sums[MAX_TILE], high[MAX_TILE];
+    UNROLL for (int i = 0; i < count; i++) sums[i] = wide ? (u32v){0} : channel_constant(&s->epilogue, constants, i % s->vectors, BIAS);
+    int slot = first_slot;
+    ROLLED for (int y = 0; y < s->kernel[0]; y++, weights += s->kernel[1] * s->vectors) {
+        const u32v *row = ring + ((ptrdiff_t)slot * s->ring_width + start * s->strides[1]) * s->vectors;
+        /* In the order of the input columns, so that each is loaded once and then dropped. */
+        UNROLL for (int vector = 0; vector < s->vectors; vector++) {
+            UNROLL for (int tap = 0; tap < s->pixels * s->kernel[1]; tap++) {
+                const int pixel = tap / s->kernel[1], x = tap % s->kernel[1];
+                const u32v value = row[(pixel * s->strides[1] + x * s->dilations[1]) * s->vectors + vector], weight = weights[x * s->vectors + vector];
+                u32v *sum = &sums[pixel * s->vectors + vector];
+                *sum = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)*sum) : *sum + multiply_halves(value, weight);
+            }
+        }
+        slot += s->dilations[0];
+        if (slot >= depthwise_span(s)) slot -= depthwise_span(s);
+    }
+    UNROLL for (int i = 0; i < count * wide; i++) {
+        const u32v part = sums[i];
+        sums[i] = channel_constant(&s->epilogue, constants, i % s->vectors, BIAS);
+        high[i] = channel_constant(&s->epilogue, constants, i % s->vectors, BIAS_HIGH);
+        add_to_wide(&sums[i], &high[i], part);
+    }
+    uint8_t *to[MAX_ROWS];
+    UNROLL for (int pixel = 0; pixel < s->pixels; pixel++) to[pixel] = output + (ptrdiff_t)(start + pixel) * s->channels * size_of(s->epilogue.output.type);
+    store_sums(&s->epilogue, constants, sums, high, s->pixels, depthwise_columns(s), NULL, to);
+}
+
+/* The last block of channels, like the last tile of a row, steps back to stay whole. */
+INLINE void depthwise_block(const struct depthwise *s, const struct job *job, int image, struct range rows, int block) {
+    const int channel = lesser(block * s->vectors * LANES, s->channels - depthwise_columns(s)), span = depthwise_span(s);
+    const uint8_t *constants = job->weights + block * (constants_size(&s->epilogue, s->vectors) + s->kernel[0] * s->kernel[1] * s->vectors * VECTOR_BYTES);
+    const uint8_t *input = job->tensors[0] + ((ptrdiff_t)image * s->height * s->width * s->channels + channel) * size_of(s->type);
+    u32v *ring = (u32v *)job->workspace;
+    int staged = 0;
+    ROLLED for (int y = rows.begin; y < rows.end; y++) {
+        const int top = y * s->strides[0];
+        ROLLED for (staged = greater(staged, top); staged < top + span; staged++)
+            depthwise_stage(s, input, staged - s->top, ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
+        uint8_t *output = job->tensors[1] + (((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel) * size_of(s->epilogue.output.type);
+        ROLLED for (int x = 0; x < s->out_width; x += s->pixels) depthwise_tile(s, ring, top % span, lesser(x, s->out_width - s->pixels), constants, output);
+    }
+}
+
+INLINE void depthwise(const struct depthwise *s, const struct job *job) {
+    const struct range all = share_of(job, !s->splits_blocks, s->batch * s->out_height);
+    const struct range blocks = share_of(job, s->splits_blocks, divide_up(s->channels, s->vectors * LANES));
+    ROLLED for (int slot = 0; slot < depthwise_span(s); slot++) {
+        u32v *row = (u32v *)job->workspace + (ptrdiff_t)slot * s->ring_width * s->vectors;
+        ROLLED for (int i = 0; i < s->left * s->vectors; i++) row[i] = depthwise_padding(s);
+        ROLLED for (int i = (s->left + s->width) * s->vectors; i < s->ring_width * s->vectors; i++) row[i] = depthwise_padding(s);
+    }
+    for (int next = all.begin; next < all.end;) {
+        const int first = next % s->out_height, count = lesser(s->band, lesser(s->out_height - first, all.end - next));
+        ROLLED for (int block = blocks.begin; block < blocks.end; block++) depthwise_block(s, job, next / s->out_height, (struct range){first, first + count}, block);
+        next += count;
+    }
+}
+
+#endif

@@ -1,0 +1,63 @@
+/* Tensor elements in memory, and loading them into 32-bit lanes. */
+#ifndef OFFRAMP_ELEMENTS_H
+#define OFFRAMP_ELEMENTS_H
+
+#include "vector.h"
+
+enum element { FLOAT32, UINT8, INT8, UINT16, INT16, INT32 };
+
+/* How a tensor stores reals. Floats have a scale of 1 and a zero point of 0. */
+struct encoding {
+    enum element type;
+    float scale;
+    int zero_point;
+};
+
+INLINE ptrdiff_t size_of(enum element type) { return type == UINT8 || type == INT8 ? 1 : type == UINT16 || type == INT16 ? 2 : 4; }
+
+INLINE int load_code(enum element type, const uint8_t *from, ptrdiff_t index) {
+    switch (type) {
+    case UINT8: return from[index];
+    case INT8: return ((const int8_t *)from)[index];
+    case UINT16: return ((const uint16_t *)from)[index];
+    case INT16: return ((const int16_t *)from)[index];
+    default: return (int)load_word(from + 4 * index);
+    }
+}
+
+#define RETURN_WIDENED(narrow, wide, lanes)                              \
+    do {                                                                 \
+        narrow __attribute__((vector_size(sizeof(narrow) * (lanes)))) x = {0}; \
+        copy_bytes(&x, from, sizeof(narrow) * (size_t)count);            \
+        return (u32v) __builtin_convertvector(x, wide);                  \
+    } while (0)
+
+/* `count` elements, at most LANES: codes as integers, floats as their bits. The other lanes are zero. */
+INLINE u32v load_lanes(enum element type, const uint8_t *from, int count) {
+    switch (type) {
+    case UINT8: RETURN_WIDENED(uint8_t, i32v, LANES);
+    case INT8: RETURN_WIDENED(int8_t, i32v, LANES);
+    case UINT16: RETURN_WIDENED(uint16_t, i32v, LANES);
+    case INT16: RETURN_WIDENED(int16_t, i32v, LANES);
+    default: RETURN_WIDENED(int32_t, i32v, LANES);
+    }
+}
+
+/* `count` codes, at most 2 * LANES, in 16-bit lanes. */
+INLINE u32v load_halves(enum element type, const uint8_t *from, int count) {
+    switch (type) {
+    case UINT8: RETURN_WIDENED(uint8_t, i16v, 2 * LANES);
+    case INT8: RETURN_WIDENED(int8_t, i16v, 2 * LANES);
+    default: RETURN_WIDENED(int16_t, i16v, 2 * LANES);
+    }
+}
+
+/* Loaded lanes as floats, in steps from the zero point. */
+INLINE f32v centre(const struct encoding *encoding, u32v lanes) {
+    return encoding->type == FLOAT32 ? (f32v)lanes : to_float(lanes - (uint32_t)encoding->zero_point);
+}
+
+/* How many of `count` elements fall in vector number `vector`. */
+INLINE int lanes_of(int vector, int count) { return lesser(LANES, count - vector * LANES); }
+
+#endif

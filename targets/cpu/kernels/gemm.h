@@ -1,0 +1,37 @@
+/* The register tile under every convolution and matrix product. */
+#ifndef OFFRAMP_GEMM_H
+#define OFFRAMP_GEMM_H
+
+#include "elements.h"
+
+#define MAX_ROWS 16
+#define MAX_VECTORS 8
+
+/* What one step multiplies: always four bytes of each input row, by one vector of weights per vector of outputs. */
+enum product { FLOATS, PAIRS, QUADS };
+
+INLINE ptrdiff_t operand_size(enum product product) { return product == FLOATS ? 4 : product == PAIRS ? 2 : 1; }
+
+/* Weights for pairs may be stored as bytes, and widened as they are loaded. */
+INLINE ptrdiff_t weight_vector_size(int widens) { return widens ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
+
+INLINE u32v load_weights(int widens, const uint8_t *from) { return widens ? load_halves(INT8, from, 2 * LANES) : load_vector(from); }
+
+INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v weights) {
+    if (product == FLOATS) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
+    return product == PAIRS ? dot_pairs(sum, x, weights) : dot_quads(sum, x, weights);
+}
+
+/* Adds `steps` steps, from `offset` bytes into each input row, to rows x vectors sums. Returns the next weights. */
+INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int vectors, u32v *sums, const uint8_t *const *inputs,
+                                 ptrdiff_t offset, int steps, const uint8_t *weights) {
+    ROLLED for (ptrdiff_t at = offset; at < offset + 4 * (ptrdiff_t)steps; at += 4) {
+        u32v loaded[MAX_VECTORS];
+        UNROLL for (int vector = 0; vector < vectors; vector++) loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
+        weights += vectors * weight_vector_size(widens);
+        UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = multiply_step(product, sums[i], inputs[i / vectors] + at, loaded[i % vectors]);
+    }
+    return weights;
+}
+
+#endif

@@ -1,0 +1,103 @@
+"""A kernel's constant shape, written out as C, and the pieces that every shape shares."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from offramp.ir import TensorType
+from offramp.targets.cpu.kernel import aligned
+from offramp.targets.mma.arithmetic import OutputStage, scale_of
+
+Fields = Mapping[str, Any]
+
+SLACK = 256  # kernels read and write whole vectors past the end of what they keep in their workspace
+CYCLES_WORTH_SHARING = 6000  # below this, handing work to another core costs more than it saves
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One call of a kernel from `kernels/`. The threads share out `items`, in the kernel's own unit."""
+
+    kernel: str
+    shape: Fields
+    items: int
+    cycles: float  # a rough estimate, to choose between kernels and to leave small layers on one thread
+    weights: bytes = b""
+    workspace: int = 0
+    header: str = ""  # the header and its struct, where they are not named after the kernel
+
+    @property
+    def workspace_bytes(self) -> int:
+        return aligned(self.workspace + SLACK) if self.workspace else 0
+
+    @property
+    def source(self) -> str:
+        struct, threaded = self.header or self.kernel, self.items > 1 and self.cycles > CYCLES_WORTH_SHARING
+        fields = "".join(f"    .{name} = {initializer(value)},\n" for name, value in self.shape.items() if value)
+        return (
+            f'#include "{struct}.h"\n'
+            f"static const struct {struct} KERNEL(shape) = {{\n{fields}}};\n"
+            f"DEFINE_KERNEL({self.kernel}, {self.items}, {int(threaded)})\n"
+        )
+
+
+def initializer(value: Any) -> str:
+    """Mappings are structs, sequences are arrays, and strings are C already."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return "{" + (", ".join(f".{name} = {initializer(item)}" for name, item in value.items() if item) or "0") + "}"
+    if isinstance(value, Sequence):
+        return "{" + ", ".join(map(initializer, value)) + "}"
+    if isinstance(value, float | np.floating):
+        return f"{'-' * (value < 0)}__builtin_inf()" if math.isinf(value) else repr(float(value))
+    return str(int(value))
+
+
+def divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, size: int) -> int:
+    return divide_up(count, size) * size
+
+
+def even_block(count: int, lanes: int, most_vectors: int) -> int:
+    """How many of `count` elements to take at once, if the last block steps back and repeats a few."""
+    vectors = min(range(most_vectors, 0, -1), key=lambda size: divide_up(count, size * lanes) * (size + 0.5))
+    return min(count, vectors * lanes)
+
+
+def element(type: TensorType) -> str:
+    return type.storage.upper()
+
+
+def item_size(type: TensorType) -> int:
+    return np.dtype(type.storage).itemsize
+
+
+def encoding(type: TensorType) -> Fields:
+    return {"type": element(type), "scale": scale_of(type), "zero_point": type.quant.zero_point if type.quant else 0}
+
+
+def output_fields(stage: OutputStage, reach: float = math.inf, shifted: bool = False) -> Fields:
+    """`reach` bounds the values in output steps. `shifted` values have been rounded already."""
+    low, high = stage.bounds
+    lowest, highest = stage.type.quant.limits if stage.type.quant else (-math.inf, math.inf)
+    floors = stage.rounds_half_up and not shifted
+    fields = {
+        "type": element(stage.type),
+        "inverse_scale": stage.inverse_scale,
+        "offset": stage.zero_point + 0.5 * floors,
+        "floors": floors,
+        "clamps_low": low > lowest,
+        "clamps_high": high < highest or (stage.type.quant is not None and not reach < 2**30),
+        "low": low,
+        "high": high,
+    }
+    if curve := stage.curve:
+        fields |= {"activation": curve.kind.upper(), "alpha": curve.alpha, "beta": curve.beta}
+    return fields

@@ -1,0 +1,126 @@
+"""Plans the kernels that have little to choose: pools, resize, matmul, tables and statistics."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from offramp.ir import Value
+from offramp.ir.ops.layers import neighbours
+from offramp.targets.cpu.target import Target
+from offramp.targets.cpu.tuned import gemm
+from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, encoding, even_block, item_size, output_fields
+from offramp.targets.mma import layers
+from offramp.targets.mma.arithmetic import scale_of
+from offramp.targets.mma.lowering import NARROW_LIMIT
+
+
+def plan_pool(layer: layers.Pool, target: Target) -> Plan:
+    window, source, output = layer.window, layer.input, layer.output
+    (batch, height, width, channels), (_, out_height, out_width, _) = source.shape, output.type.shape
+    picks_bytes = layer.counted_pads is None and item_size(source) == 1 and source.quant == output.type.quant
+    lanes = target.lanes * (4 if picks_bytes else 1)
+    shape = {
+        "input": encoding(source),
+        "output": output_fields(output),
+        "multiplier": float(output.multiplier(scale_of(source))),
+        "averages": layer.counted_pads is not None,
+        "picks_bytes": picks_bytes,
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "out_height": out_height,
+        "out_width": out_width,
+        "kernel": window.kernel,
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "top": window.pads[0][0],
+        "left": window.pads[1][0],
+        "columns": even_block(channels, lanes, 8 if window.taps > 9 else 4),
+    }
+    counts = b""
+    if (pads := layer.counted_pads) is not None:
+        counts = np.concatenate([window.counts(0, height, pads), window.counts(1, width, pads)]).astype("i4").tobytes()
+    return Plan("pool", shape, batch * out_height, output.type.size * (window.taps + 3) / lanes, counts)
+
+
+def plan_resize(layer: layers.Resize, target: Target) -> Plan:
+    (batch, height, width, channels), output = layer.input.shape, layer.output
+    shape = {
+        "input": encoding(layer.input),
+        "output": output_fields(output),
+        "multiplier": float(output.multiplier(scale_of(layer.input))),
+        "blends": layer.blends,
+        "copies": not layer.blends and layer.input.quant == output.type.quant,
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "out_height": len(layer.rows),
+        "out_width": len(layer.columns),
+        "columns": even_block(channels, target.lanes, 4),
+    }
+    samples = np.rec.fromarrays(neighbours((*layer.rows, *layer.columns)), formats=["i4", "i4", "f4"])
+    cycles = output.type.nbytes / target.lanes
+    return Plan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 4 * width * channels)
+
+
+def plan_matmul(layer: layers.MatMul, values: Sequence[Value], target: Target) -> Plan:
+    (*batch, m, n), k, output = layer.output.type.shape, layer.left.shape[-1], layer.output
+    operands = (layer.left, layer.right)
+    product = gemm.PAIRS if layer.left.quant else gemm.FLOATS
+    wide = product is gemm.PAIRS and (max(map(item_size, operands)) > 1 or layer.largest_sum >= NARROW_LIMIT)
+    steps, shift = divide_up(k, product.depth), output.shift(layer.unit) if product is gemm.PAIRS else 0
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        panel = divide_up(m, rows) * (steps * gemm.step_cycles(product, target, rows, vectors) + rows * vectors + 10)
+        return math.prod(batch) * divide_up(n, vectors * target.lanes) * (panel + steps * vectors)
+
+    rows, vectors = min((t for t in gemm.tiles(product, target, m) if (t[1] - 1) * target.lanes < n), key=cycles)
+    matrices = [np.arange(math.prod(type.shape[:-2]), dtype="i4").reshape(type.shape[:-2]) for type in operands]
+    sources = np.stack([np.broadcast_to(indices, batch) for indices in matrices], -1).tobytes()
+    shape = {
+        "constant": sum(side for side, value in enumerate(values, 1) if value.is_constant),
+        "constant_offset": len(sources),
+        "left": encoding(layer.left),
+        "right": encoding(layer.right),
+        "output": output_fields(output, shifted=shift > 0),
+        "product": product.name,
+        "wide": wide,
+        "shift": shift,
+        "multiplier": float(output.multiplier(layer.unit)),
+        "m": m,
+        "k": k,
+        "n": n,
+        "rows": rows,
+        "vectors": vectors,
+    }
+    weights = sources + b"".join(value.data.tobytes() for value in values if value.data is not None)
+    workspace = steps * vectors * target.lanes * 4 + 2 * m * k * (product is gemm.PAIRS)
+    items = math.prod(batch) * divide_up(n, vectors * target.lanes)
+    return Plan("matmul", shape, items, cycles((rows, vectors)), weights, workspace)
+
+
+def plan_table(layer: layers.Table) -> Plan:
+    lowest = np.iinfo(layer.input.storage).min
+    shape = {"input": element(layer.input), "output": layer.entries.dtype.name.upper(), "lowest": lowest}
+    return Plan("table", shape, layer.input.size, layer.input.size, layer.entries.tobytes())
+
+
+def plan_statistics(layer: layers.Softmax | layers.Normalize | layers.ArgReduce) -> Plan:
+    source, weights = layer.input, b""
+    fields: dict[str, object]
+    if isinstance(layer, layers.ArgReduce):
+        kernel, fields = "arg_reduce", {"smallest": layer.smallest}
+        items, count, inner = layers.split_at(source, layer.axis, layer.axis)
+    else:
+        fields = {"output": output_fields(layer.output), "multiplier": float(layer.output.multiplier(1))}
+        if isinstance(layer, layers.Softmax):
+            kernel, weights = "softmax", layer.powers.tobytes()
+            items, count, inner = layers.split_at(source, source.rank - 1, source.rank - 1)
+        else:
+            kernel, fields["epsilon"] = "normalize", layer.epsilon
+            items, count, inner = layer.extents
+    shape = {"input": encoding(source), "count": count, "inner": inner, **fields}
+    workspace = 0 if kernel == "arg_reduce" else 4 * count * inner + 24 * inner
+    return Plan(kernel, shape, items, 3 * source.size, weights, workspace, header="statistics")

@@ -1,0 +1,147 @@
+"""The accelerator's arithmetic, step by step. Every C kernel gives exactly these results.
+
+Sums are exact integers. What follows them is a fixed sequence of IEEE float32 operations, which every CPU rounds
+alike. Where all scales are powers of two and codes round half up, requantization is an integer shift.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offramp.ir import Activation, Array, Quant, TensorType
+
+f32 = np.float32
+_SHIFTER = f32(1.5 * 2**23 + 127)
+_LOG2_E = f32(math.log2(math.e))
+_EXP2_SERIES = ("0x1.5bba14p-10", "0x1.3cea88p-7", "0x1.c6b752p-5", "0x1.ebf9bcp-3", "0x1.62e42ap-1", "0x1p0")
+
+
+def fused(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+    """a * b + c in float32, rounded once."""
+    product, addend = np.asarray(a, f32).astype(float) * np.asarray(b, f32), np.asarray(c, f32).astype(float)
+    total = np.asarray(product + addend)
+    # Rounding to float64 and then to float32 could round twice. Moving an inexact sum to its odd neighbour cannot.
+    share = total - product
+    error = (product - (total - share)) + (addend - share)
+    nudge = np.isfinite(total) & (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(nudge, np.nextafter(total, np.copysign(np.inf, error)), total).astype(f32)
+
+
+def sum_as_float(sums: Array) -> Array:
+    """Correctly rounded up to 2**40. Beyond that the upper part is rounded first, as 32-bit lanes must do it."""
+    return np.asarray((sums >> 16).astype(f32) * f32(65536) + (sums & 0xFFFF).astype(f32))
+
+
+def centred(stored: Array, type: TensorType) -> Array:
+    """Steps from the zero point, as exact integers. Floats stay as they are."""
+    return stored.astype(np.int64) - type.quant.spread(stored.ndim)[1] if type.quant else stored
+
+
+def scale_of(type: TensorType) -> float:
+    return type.quant.scale if type.quant else 1.0
+
+
+def largest_step(quant: Quant) -> int:
+    """How far a code can be from the zero point."""
+    return max(abs(limit - quant.zero_point) for limit in quant.limits)
+
+
+def _logistic_denominator(x: Array) -> Array:
+    """1 + exp(-x), to about three parts in ten million."""
+    power = np.clip(x * -_LOG2_E, f32(-120), f32(120))
+    shifted = np.asarray(power + _SHIFTER)
+    fraction = power - (shifted - _SHIFTER)
+    series = np.asarray(f32(float.fromhex(_EXP2_SERIES[0])))
+    for coefficient in _EXP2_SERIES[1:]:
+        series = fused(series, fraction, float.fromhex(coefficient))
+    return fused(series, np.asarray(shifted.view(np.uint32) << np.uint32(23)).view(f32), 1)
+
+
+def _activate(activation: Activation, x: Array) -> Array:
+    match activation.kind:
+        case "hard_sigmoid":
+            return np.clip(fused(x, activation.alpha, activation.beta), f32(0), f32(1))
+        case "hard_swish":
+            return np.asarray(x * np.clip(fused(x, 1 / 6, 0.5), f32(0), f32(1)))
+        case "sigmoid":
+            return np.asarray(f32(1) / _logistic_denominator(x))
+        case "silu":
+            return np.asarray(x / _logistic_denominator(x))
+    return activation(x)
+
+
+@dataclass(frozen=True)
+class OutputStage:
+    """Takes a layer's raw result through its fused activation to what it stores: codes, or floats."""
+
+    type: TensorType
+    activation: Activation | None = None
+
+    @property
+    def curve(self) -> Activation | None:
+        """The activation, unless it is a clip, which only narrows `bounds`."""
+        return self.activation if self.activation and self.activation.kind != "clip" else None
+
+    @property
+    def rounds_half_up(self) -> bool:
+        return self.type.quant is not None and self.type.quant.rounding == "half_up"
+
+    @property
+    def zero_point(self) -> int:
+        return self.type.quant.zero_point if self.type.quant else 0
+
+    @property
+    def inverse_scale(self) -> float:
+        return float(f32(1 / scale_of(self.type)))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and highest stored value."""
+        clip = self.activation if self.activation and not self.curve else Activation("clip", -math.inf, math.inf)
+        with np.errstate(over="ignore"):
+            reals = np.array([clip.alpha, clip.beta]).astype(f32)
+        low, high = self.type.quant.encode(reals) if self.type.quant else reals
+        return float(low), float(high)
+
+    def multiplier(self, unit: ArrayLike) -> Array:
+        """What scales a raw result that counts in `unit`: to reals before a curve, and else to the output's steps."""
+        exact = np.asarray(unit, float) / (1 if self.curve else scale_of(self.type))
+        return np.clip(exact, np.finfo(f32).tiny, np.finfo(f32).max).astype(f32)
+
+    def shift(self, unit: ArrayLike) -> int:
+        """The number of bits to drop, if that is how sums that count in `unit` are requantized; otherwise 0."""
+        multipliers = np.unique(self.multiplier(unit))
+        if self.curve or not self.rounds_half_up or len(multipliers) > 1:
+            return 0
+        fraction, exponent = math.frexp(multipliers[0])
+        return 1 - exponent if fraction == 0.5 and -40 < exponent < 1 else 0
+
+    def passes_sums(self, unit: ArrayLike) -> bool:
+        """Whether the output is the 32-bit sum itself."""
+        plain = not self.activation and self.zero_point == 0 and bool((self.multiplier(unit) == 1).all())
+        return self.type.storage == "int32" and plain
+
+    def finish(self, raw: Array, multiplier: ArrayLike) -> Array:
+        """From float32 values."""
+        with np.errstate(all="ignore"):
+            if self.curve:
+                raw, multiplier = _activate(self.curve, raw * np.asarray(multiplier, f32)), self.inverse_scale
+            low, high = self.bounds
+            if not self.type.quant:
+                return np.asarray(np.minimum(np.maximum(raw * np.asarray(multiplier, f32), low), high))
+            steps = fused(raw, multiplier, self.zero_point + 0.5 * self.rounds_half_up)
+            codes = np.floor(steps) if self.rounds_half_up else np.rint(steps)
+        return np.asarray(np.fmin(np.fmax(codes, low), high)).astype(self.type.storage)
+
+    def requantize(self, sums: Array, unit: ArrayLike) -> Array:
+        """From exact integer sums that count in `unit`, which may differ along the last axis."""
+        if self.passes_sums(unit):
+            return sums.astype(np.int32)
+        if shift := self.shift(unit):
+            codes = ((sums + (1 << (shift - 1))) >> shift) + self.zero_point
+            return np.clip(codes, *self.bounds).astype(self.type.storage)
+        return self.finish(sum_as_float(sums), self.multiplier(unit))

@@ -1,0 +1,126 @@
+"""Every kernel, on every instruction set, equals the NumPy definition exactly and stays inside its buffers."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from offramp.targets.cpu import toolchain
+from offramp.targets.cpu.target import TARGETS, find_target, runs_here
+from offramp.targets.cpu.tuned import shape, tuned_kernels
+from offramp.targets.mma.lowering import simulate
+from support.random_layers import KINDS, random_layer
+from support.tools import require
+
+HERE = Path(__file__).parent
+ROUNDS = int(os.environ.get("OFFRAMP_KERNEL_ROUNDS", 4))
+QEMU = {
+    "aarch64": ("aarch64", "cortex-a72"),
+    "aarch64-dotprod": ("aarch64", "cortex-a76"),
+    "x86-64-avx2": ("x86_64", "max"),
+}
+
+
+@pytest.fixture(autouse=True)
+def share_every_layer(monkeypatch):
+    monkeypatch.setattr(shape, "CYCLES_WORTH_SHARING", 0)
+
+
+def seeds(block, rounds=ROUNDS):
+    """Each configuration takes its own block, so that together they cover more."""
+    return range(block * 10_000 * len(KINDS), (block * 10_000 + rounds) * len(KINDS))
+
+
+def write_cases(folder, target, cases):
+    sources, rows, stream = [], [], b""
+    for index, (function, arguments) in enumerate(cases):
+        (kernel,) = tuned_kernels(function, target)
+        assert kernel.nodes == function.nodes, function.name
+        given = dict(zip(function.params, arguments, strict=True))
+        sizes = ", ".join(str(value.type.nbytes) for value in (*kernel.inputs, *kernel.outputs))
+        sources.append(f"#define KERNEL(name) case{index}_##name\n{kernel.source}#undef KERNEL\n")
+        rows.append(
+            f"{{case{index}_run, {len(kernel.weights)}, {kernel.workspace_bytes}, {len(kernel.inputs)}, {{{sizes}}}}},\n"
+        )
+        stream += kernel.weights + b"".join(given[value].tobytes() for value in kernel.inputs)
+    (folder / "cases.inc").write_text(
+        f"{''.join(sources)}static const struct test_case CASES[] = {{\n{''.join(rows)}{{0}}}};\n"
+    )
+    shutil.copy(HERE / "harness.c", folder)
+    return stream
+
+
+def sums_floats(function):
+    return any(n.op in ("conv2d", "dense", "matmul", "avg_pool2d") and not n.inputs[0].quant for n in function.nodes)
+
+
+def check(folder, target, build, seeds, launcher=()):
+    cases = [random_layer(seed) for seed in seeds]
+    stream = write_cases(folder, target, cases)
+    build(folder / "harness.c", folder / "harness")
+    done = subprocess.run([*launcher, folder / "harness"], input=stream, capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode()[:3000]
+    offset, wrong = 0, []
+    for function, arguments in cases:
+        (wanted,) = simulate(function, arguments)
+        alone, shared = np.frombuffer(done.stdout, wanted.dtype, 2 * wanted.size, offset).reshape(2, *wanted.shape)
+        offset += 2 * wanted.nbytes
+        if not sums_floats(function):
+            right = np.array_equal(alone, wanted, equal_nan=True)
+        elif function.results[0].quant:
+            right = np.abs(alone.astype(int) - wanted).max() <= 1
+        else:
+            right = np.allclose(alone, wanted, 2e-4, 2e-4)
+        if not right or alone.tobytes() != shared.tobytes():
+            wrong.append(function.name)
+    assert not wrong
+
+
+def with_zig(target):
+    flags = ("-DOFR_PORTABLE",) * (target.isa == "portable")
+    return lambda source, output: toolchain.build_executable([toolchain.Source(source, flags)], target, output)
+
+
+def with_gcc(*flags):
+    """Kernels are left unspecialised: sanitizers and emulated intrinsics make inlining them take minutes."""
+    gcc = shutil.which("gcc")
+    require(gcc, "gcc")
+    includes = [f"-I{folder}" for folder in toolchain.INCLUDE_FOLDERS]
+    options = [gcc, *toolchain.LANGUAGE_FLAGS, "-w", "-O1", "-DINLINE=static __attribute__((noipa))", *includes, *flags]
+    return lambda source, output: subprocess.run([*options, source, "-o", output, "-lm"], check=True)
+
+
+@pytest.mark.parametrize(("block", "name"), list(enumerate(["portable", "x86-64-avx2", "aarch64", "aarch64-dotprod"])))
+def test_kernels_equal_the_definition(tmp_path, block, name):
+    target, launcher = find_target(name), ()
+    if not runs_here(target):
+        machine, cpu = QEMU[name]
+        libraries = Path(f"/usr/{machine}-linux-gnu") if machine != platform.machine() else Path("/")
+        require(shutil.which(f"qemu-{machine}") and libraries.exists(), f"qemu-{machine} with its C library")
+        launcher = (f"qemu-{machine}", "-cpu", cpu, "-L", libraries)
+    check(tmp_path, target, with_zig(target), seeds(block), launcher)
+
+
+@pytest.mark.parametrize(("block", "name"), list(enumerate(["x86-64-avx512", "x86-64-vnni"], 4)))
+def test_avx512_kernels_equal_the_definition(tmp_path, block, name):
+    """QEMU has no AVX-512, so elsewhere the intrinsics are emulated, and the real ones are only compiled."""
+    target = TARGETS[name]
+    if runs_here(target):
+        return check(tmp_path, target, with_zig(target), seeds(block))
+    write_cases(tmp_path, target, [random_layer(seed) for seed in seeds(block, 1)])
+    with_zig(target)(tmp_path / "harness.c", tmp_path / "native")
+    require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
+    flags = ["-include", HERE / "emulated_avx512.h", *["-DOFR_EMULATED_VNNI"] * target.byte_dot]
+    check(tmp_path, target, with_gcc(*flags), seeds(block, 3 * ROUNDS))
+
+
+def test_kernels_are_clean_under_the_sanitizers(tmp_path):
+    target = find_target("host")
+    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags += ["-DOFR_PORTABLE"] * (target.isa == "portable") + ["-march=native"] * (target.machine == "x86_64")
+    flags += ["-march=armv8.2-a+dotprod"] * (target.name == "aarch64-dotprod")
+    check(tmp_path, target, with_gcc(*flags), seeds(6, 3 * ROUNDS))
