@@ -7,6 +7,7 @@ The new `convert` nodes go from float to float until types are chosen.
 from offramp import ir
 from offramp.ir import Activation, Function, Module, Node, Quant, Value
 from offramp.ir import builder as b
+from offramp.ir.ops import OPS
 from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.rewrite import inline
 from offramp.quantizer.network import WEIGHTED, Network
@@ -57,14 +58,12 @@ def _without_scales(function: Function) -> Function:
     def rule(node: Node, inputs: tuple[Value, ...]) -> Value:
         operands = [b.convert(value, None) for value in inputs]
         activation, clamp = node.attrs.get("activation"), _implied_relu(node.output.quant)
-        if node.op == "convert":
-            needed = clamp and not _implied_relu(node.inputs[0].quant)
-            return b.activate(operands[0], clamp) if clamp and needed else operands[0]
         if clamp and node.op in (*WEIGHTED, *ARITHMETIC) and (activation is None or activation.kind == "clip"):
             if activation:
                 clamp = Activation("clip", max(activation.alpha, 0), min(activation.beta, clamp.beta))
             return ir.apply_all(node.op, operands, {**node.attrs, "activation": clamp})[0]
-        return ir.apply_all(node.op, operands, node.attrs)[0]
+        result = operands[0] if node.op == "convert" else ir.apply_all(node.op, operands, node.attrs)[0]
+        return b.activate(result, clamp) if clamp and _may_be_negative(node) else result
 
     def stored_as_before(new: Value, old: Value) -> Value:
         with ir.originating_from(*(old.node.origins if old.node else ())):
@@ -79,3 +78,11 @@ def _implied_relu(quant: Quant | None) -> Activation | None:
     if quant is None or quant.axis is not None or quant.zero_point != quant.limits[0]:
         return None
     return Activation("clip", 0, (quant.limits[1] - quant.zero_point) * quant.scale)
+
+
+def _may_be_negative(node: Node) -> bool:
+    activation = node.attrs.get("activation")
+    if node.op == "softmax" or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
+        return False
+    keeps_sign = node.op in ("convert", "avg_pool2d") or OPS[node.op].keeps_quant
+    return not (keeps_sign and all(_implied_relu(value.quant) for value in node.inputs))

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from offramp import ir
-from offramp.ir import Array, Function, Module, Node, Value
+from offramp.ir import Array, Function, Label, Module, Node, Value
 from offramp.ir.ops import OPS
 from offramp.ir.rewrite import Rule, clone, replay
 
@@ -88,28 +88,30 @@ class Network:
         touched = dict.fromkeys([*self.operands(node), *node.outputs])
         return [value for value in touched if not value.is_constant and self.users[value][-1:] in ([], [node])]
 
+    def label_of(self, value: Value) -> Label | None:
+        """A tensor's own label, or that of the input which it only converts."""
+        while not value.label and (node := value.producer("convert", "transpose")):
+            value = self.resolve(node.inputs[0])
+        return value.label
+
     @cached_property
     def names(self) -> dict[Value, str]:
         """A unique name for each offloaded result: its own in the source model, or else its layer's."""
         seen: Counter[str] = Counter()
         names = {}
         for node in self.offloaded:
-            label = node.output.label or (node.inputs[0].label if node.op == "convert" else None)
-            seen[name := label.name if label else node.name] += 1
+            seen[name := label.name if (label := self.label_of(node.output)) else node.name] += 1
             names[node.output] = name if seen[name] == 1 else f"{name} #{seen[name]}"
         return names
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the subgraphs' layers, shapes and stored weights.
-
-        Weights count by their signs, since the last bits of a folded constant may differ between machines.
-        """
+        """Changes with the subgraphs' layers, shapes and constants."""
         digest = hashlib.sha256()
         for node in self.offloaded:
             digest.update(f"{node.op} {self.names[node.output]} {node.output.shape}\n".encode(errors="replace"))
-            if node.op in WEIGHTED:
-                digest.update(np.packbits(node.inputs[1].array > 0).tobytes())
+            for value in node.inputs:
+                digest.update(value.array.tobytes() if value.is_constant else b"")
         return digest.hexdigest()[:16]
 
     def arguments(self, samples: Samples, count: int | None = None) -> Iterator[list[Array]]:

@@ -18,7 +18,7 @@ from offramp.quantizer.noise import NoiseModel
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.pixels import recover_pixels
 from offramp.quantizer.precision import widen_by_name, widen_within_budget
-from offramp.quantizer.ranges import nearer_power_of_two, reached_range, trim_ranges
+from offramp.quantizer.ranges import measure_tails, reached_range
 from offramp.quantizer.rescale import Rescaled, rescale
 from offramp.quantizer.sensitivity import find_probes, measure_sensitivity
 from offramp.quantizer.storage import find_groups, find_sources
@@ -94,11 +94,14 @@ def calibrate(
         group: reached_range(group, seen, gains, 1.0 if recipe.equalize or len(samples) < 8 else 0.0)
         for group in inexact
     }
+    tails = {}
     if recipe.trim_ranges and (narrow := [group for group in inexact if group.bits == 8]):
-        ranges |= trim_ranges(network, samples, narrow, seen, gains, sensitivity, numerics, progress)
+        tails = measure_tails(network, samples, narrow, seen, gains, sensitivity, numerics, progress)
+        ranges |= {group: tail.best() for group, tail in tails.items()}
     if numerics.power_of_two and recipe.equalize:
         gains, ranges = fill_powers_of_two(gains, classes, ranges, model, numerics)
-        ranges = {group: nearer_power_of_two(span, numerics) for group, span in ranges.items()}
+    if numerics.power_of_two:
+        ranges |= {group: tail.best_power_of_two(ranges[group], numerics) for group, tail in tails.items()}
     ranges |= {group: replace(span, bits=group.bits) for group, span in exact.items()}
     spans = {value: ranges[group] for group in groups for value in group.members if sources[value] is value}
 
@@ -150,7 +153,7 @@ def realize(network: Network, calibration: Calibration) -> Quantized:
     labelled = {
         label.name: (range_of(quant).low, range_of(quant).high)
         for value, quant in formats.items()
-        if value.node and (label := value.label or (value.node.inputs[0].label if value.producer("convert") else None))
+        if (label := rescaled.network.label_of(value))
     }
     return Quantized(module, equalized, labelled, calibration.widened, calibration)
 

@@ -28,15 +28,17 @@ def widen_by_name(network: Network, groups: Iterable[Group], names: Sequence[str
     for node in network.offloaded:
         for name in _names(node) if node.op != "convert" else ():
             nodes[name].append(node)
-    widened = []
+    widened: dict[str, str] = {}
     for name in dict.fromkeys(names):
         touched = [group_of[v] for node in nodes.get(name, ()) for v in (*node.inputs, node.output) if v in group_of]
         if not touched:
             raise OfframpError(f"cannot widen {name!r}: {_why_not(network, name, nodes)}")
         for group in touched:
             group.bits = 16
-        widened.append(Widened(name, "asked for by name"))
-    return widened
+        widened[name] = "asked for by name"
+        for node in (node for group in touched for node in group.layers if node not in nodes[name]):
+            widened.setdefault(node.name, f"shares a tensor with {name!r}")
+    return [Widened(layer, reason) for layer, reason in widened.items()]
 
 
 def _why_not(network: Network, name: str, offloaded: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.ir import Array, Value
 from offramp.quantizer.equalization import Gains
-from offramp.quantizer.formats import Range, make_scale, step_for
+from offramp.quantizer.formats import Range, activation_format, range_of
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress
 from offramp.quantizer.sensitivity import Sensitivity
@@ -15,11 +15,12 @@ from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 _WIDE_HEADROOM = 2.0
-_BINS = 256
+_BINS = 512
+_CANDIDATES = 96
 _UNSEEN = np.arange(0.5, 5)
 _CLUSTER = 3
-_SHORTEST = 0.2  # of the observed range; only what lies beyond this goes into a histogram
-_CLIPPING_PENALTY = 4.0  # clipped neighbours err the same way, and so add up faster than rounding noise
+_SHORTEST = 0.15  # of the observed range; only what lies beyond this goes into a histogram
+_CLIPPING_PENALTY = 1.0  # clipped neighbours err the same way, and so add up faster than rounding noise
 
 
 def reached_range(group: Group, survey: Survey, gains: Gains, spreads: float) -> Range:
@@ -32,39 +33,52 @@ def reached_range(group: Group, survey: Survey, gains: Gains, spreads: float) ->
 class Tails:
     """Histograms of a group's largest values below and above zero, weighted by how much an error there matters."""
 
-    def __init__(self, observed: Range, rounding_weight: float) -> None:
-        self._observed, self._rounding_weight = observed, rounding_weight
+    def __init__(self, seen: Range, possible: Range, rounding_weight: float, numerics: Numerics) -> None:
+        self._bits, self._rounding_weight = seen.bits, rounding_weight
+        self._ends = np.array([-possible.low, possible.high])
+        self._starts = _SHORTEST * np.array([-seen.low, seen.high])
+        self._symmetric = seen.low < 0 and not numerics.asymmetric_activations
+        if self._symmetric:
+            self._starts[:] = self._starts.max()
         self._weights = np.zeros((2, _BINS + 1))
 
     def add(self, rows: Array, gains: Array, weights: Array) -> None:
-        for side, end in enumerate((self._observed.low, self._observed.high)):
-            if end:
-                thresholds = (_SHORTEST * end / gains).astype(np.float32)
+        """`rows` are before their `gains`, and `weights` holds what one element of each channel counts for."""
+        for side, sign in enumerate((-1, 1)):
+            if self._starts[side] < self._ends[side]:
+                thresholds = (sign * self._starts[side] / gains).astype(np.float32)
                 places = np.flatnonzero(rows > thresholds if side else rows < thresholds)
                 columns = places % len(gains)
-                bins = np.rint(np.minimum(rows.ravel()[places] * (gains * _BINS / end)[columns], _BINS))
-                self._weights[side] += np.bincount(bins.astype(np.intp), weights[columns], _BINS + 1)
+                bins = np.minimum(rows.ravel()[places] * (sign * gains * _BINS / self._ends[side])[columns], _BINS)
+                self._weights[side] += np.bincount(np.rint(bins).astype(np.intp), weights[columns], _BINS + 1)
 
-    def _clipping(self, side: int, limits: Array) -> Array:
-        places = np.linspace(0, abs((self._observed.low, self._observed.high)[side]), _BINS + 1)
-        return np.asarray(_CLIPPING_PENALTY * np.maximum(places - limits[:, None], 0) ** 2 @ self._weights[side])
+    def errors(self, below: Array, above: Array) -> Array:
+        """The squared error of rounding and clipping together, for each pair of limits."""
+        clipped = [
+            np.maximum(np.linspace(0, end, _BINS + 1) - limits[:, None], 0) ** 2 @ weights
+            for end, limits, weights in zip(self._ends, (below, above), self._weights, strict=True)
+        ]
+        spans = 2 * np.maximum.outer(below, above) if self._symmetric else np.add.outer(below, above)
+        rounded = self._rounding_weight * (spans / (2**self._bits - 1)) ** 2 / 12
+        return np.asarray(rounded + _CLIPPING_PENALTY * np.add.outer(*clipped))
 
-    def best(self, numerics: Numerics) -> Range:
-        """The range with the least squared error, from rounding and clipping together."""
-        low, high, bits = self._observed.low, self._observed.high, self._observed.bits
-        shares = np.linspace(1, _SHORTEST, 81)
-        below, above = -low * shares, high * shares
-        spans = np.add.outer(below, above)
-        if low and not numerics.asymmetric_activations:
-            below = above = max(-low, high) * shares
-            spans = 2 * np.maximum.outer(below, above)
-        errors = np.add.outer(self._clipping(0, below), self._clipping(1, above))
-        errors += self._rounding_weight * (spans / (2**bits - 1)) ** 2 / 12
-        first, second = np.unravel_index(errors.argmin(), errors.shape)
-        return Range(-float(below[first]), float(above[second]), bits)
+    def best(self) -> Range:
+        ends = np.full(2, self._ends.max()) if self._symmetric else self._ends
+        below, above = np.linspace(ends, self._starts, _CANDIDATES).T
+        first, second = np.unravel_index(self.errors(below, above).argmin(), (_CANDIDATES, _CANDIDATES))
+        return Range(-float(below[first]), float(above[second]), self._bits)
+
+    def best_power_of_two(self, span: Range, numerics: Numerics) -> Range:
+        """`span` is the best range times some gain. The power of two below it may serve better than the one above."""
+        best = self.best()
+        gain = (span.high - span.low) / (best.high - best.low)
+        above = range_of(activation_format(span, numerics))
+        below = Range(above.low / 2, above.high / 2, span.bits)
+        errors = self.errors(*np.array([[-above.low, -below.low], [above.high, below.high]]) / gain).diagonal()
+        return below if errors[1] < errors[0] and below.high / gain >= self._starts[1] else above
 
 
-def trim_ranges(
+def measure_tails(
     network: Network,
     samples: Samples,
     groups: Sequence[Group],
@@ -73,35 +87,28 @@ def trim_ranges(
     sensitivity: Sensitivity,
     numerics: Numerics,
     progress: Progress,
-) -> dict[Group, Range]:
-    observed = {group: reached_range(group, survey, gains, _UNSEEN[-1]) for group in groups}
-    weights = {value: sensitivity.tensors[value] / gains.of(value) ** 2 for g in observed for value in g.rounded}
+) -> dict[Group, Tails]:
+    weights = {value: sensitivity.tensors[value] / gains.of(value) ** 2 for g in groups for value in g.rounded}
     tails = {
-        group: Tails(span, sum(weights[value].sum() * sensitivity.inexact[value] for value in group.rounded))
-        for group, span in observed.items()
+        group: Tails(
+            reached_range(group, survey, gains, 0),
+            reached_range(group, survey, gains, _UNSEEN[-1]),
+            sum(weights[value].sum() * sensitivity.inexact[value] for value in group.rounded),
+            numerics,
+        )
+        for group in groups
     }
-    tails_of = {value: tails[group] for group in observed for value in group.rounded}
+    tails_of = {value: tails[group] for group in groups for value in group.rounded}
 
-    def see(value: Value, reals: Array) -> None:
-        rows = reals.reshape(-1, channels(value))
-        tails_of[value].add(rows, gains.of(value), weights[value] / (len(rows) * len(samples)))
+    def add(value: Value, reals: Array, count: float = 1) -> None:
+        places = len(samples) * value.size / channels(value)
+        tails_of[value].add(reals.reshape(-1, channels(value)), gains.of(value), weights[value] * count / places)
 
     # The gains were fitted to these samples' extremes. One more sample in as many would have gone beyond them.
-    for value, histogram in tails_of.items():
-        rows = value.size // channels(value)
+    for value in tails_of:
         for spreads, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
-            extremes = survey[value].reach(spreads) * [[-1], [1]]
-            histogram.add(
-                extremes, gains.of(value), weights[value] * chance * min(rows, _CLUSTER) / (rows * len(samples))
-            )
+            add(value, survey[value].reach(spreads) * [[-1], [1]], chance * min(value.size / channels(value), _CLUSTER))
     for done, arguments in enumerate(network.arguments(samples), 1):
-        network.watch(arguments, tails_of, see)
+        network.watch(arguments, tails_of, add)
         progress("trimming ranges", done, len(samples))
-    return {group: histogram.best(numerics) for group, histogram in tails.items()}
-
-
-def nearer_power_of_two(span: Range, numerics: Numerics) -> Range:
-    """Clips a range that only just spills over a power of two, which would otherwise cost it a whole bit."""
-    step = step_for(span, numerics)
-    share = float(make_scale(step, power_of_two=True)) / 2 / step
-    return Range(span.low * share, span.high * share, span.bits) if span.bits == 8 and 0.85 < share < 1 else span
+    return tails

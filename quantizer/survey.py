@@ -150,4 +150,5 @@ def _settle(statistics: Statistics, count: int) -> None:
     statistics.mean = statistics.mean.clip(statistics.low, statistics.high)
     statistics.power = np.minimum(statistics.power, np.maximum(statistics.low**2, statistics.high**2))
     if statistics.extent == 0:
-        statistics.high = np.full(count, _SILENT_RANGE)
+        statistics.high = statistics.usual_high = np.full(count, _SILENT_RANGE)
+        statistics.bounds = (0, math.inf)
