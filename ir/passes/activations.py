@@ -126,7 +126,9 @@ def _hard_sigmoid(node: Node, uses: Uses) -> Value | None:
         for x in reversed(ancestors(gate.inputs[0])):
             inner: list[Node] = []
             line = expand(gate.inputs[0], x, None, inner)
-            if line and line.keys() == {_X, _ONE} and line[_X] > 0 and x.shape == node.output.shape:
+            # A step that has other readers may be the input of a hard swish, which must still find it.
+            private = all(uses.sole_producer(step.output) for step in inner)
+            if private and line and line.keys() == {_X, _ONE} and line[_X] > 0 and x.shape == node.output.shape:
                 with merging(*steps, *inner):
                     return b.activate(x, "hard_sigmoid", line[_X] / clip.beta, line[_ONE] / clip.beta)
     return None

@@ -76,7 +76,7 @@ def fold_affine_backward(function: Function) -> Function:
 
 def _into_producer(node: Node, uses: Uses) -> Value | None:
     affine = _affine_of(node)
-    return affine and _applied_by_layer(affine, affine.source, uses, _REACH)
+    return _applied_by_layer(affine, affine.source, uses, _REACH) if affine else None
 
 
 def _applied_by_layer(affine: _Affine, value: Value, uses: Uses, reach: int) -> Value | None:
@@ -119,21 +119,26 @@ def _can_read_through(layer: Node, affine: _Affine) -> bool:
 
 
 def _into_reader(node: Node, uses: Uses) -> Value | None:
-    layer = node
-    while layer.op in WEIGHTED and (affine := _affine_of(layer.inputs[0].node)):
-        x, weights, bias = layer.inputs
-        if uses.is_result(x) or not all(_can_read_through(reader, affine) for reader in (layer, *uses.readers(x))):
+    """A step is folded only if all of its readers can take it, for otherwise it would be computed anyway."""
+    if node.op not in WEIGHTED or uses.is_result(node.inputs[0]):
+        return None
+    layer, readers = node, uses.readers(node.inputs[0])
+    affine = _affine_of(node.inputs[0].node)
+    while affine and all(_can_read_through(reader, affine) for reader in (layer, *readers)):
+        if not (folded := _reading_through(layer, affine)):
             break
-        groups = layer.attrs.get("groups", 1)
-        grouped = weights.array.reshape(groups, len(weights.array) // groups, -1, weights.shape[-1])
-        scale, offset = (numbers.reshape(groups, 1, 1, -1) for numbers in (affine.scale, affine.offset))
-        new_weights = _float32((grouped * scale).reshape(weights.shape)) if affine.scales else weights
-        new_bias = _float32(bias.array + (grouped * offset).sum((2, 3)).ravel())
-        if not new_weights or not new_bias:
-            break
-        with merging(layer, affine.node):
-            layer = clone(layer, [affine.source, new_weights, new_bias])[0].node or layer
+        layer, affine = folded, _affine_of(uses.sole_producer(affine.source))
     return None if layer is node else layer.output
+
+
+def _reading_through(layer: Node, affine: _Affine) -> Node | None:
+    (_, weights, bias), groups = layer.inputs, layer.attrs.get("groups", 1)
+    grouped = weights.array.reshape(groups, weights.shape[0] // groups, -1, weights.shape[-1])
+    scale, offset = (numbers.reshape(groups, 1, 1, -1) for numbers in (affine.scale, affine.offset))
+    new_weights = _float32((grouped * scale).reshape(weights.shape)) if affine.scales else weights
+    new_bias = _float32(bias.array + (grouped * offset).sum((2, 3)).ravel())
+    with merging(layer, affine.node):
+        return clone(layer, [affine.source, new_weights, new_bias])[0].node if new_weights and new_bias else None
 
 
 def make_lone_affine_depthwise(function: Function) -> Function:

@@ -45,4 +45,4 @@ def _dilate(node: Node, uses: Uses) -> Value | None:
     )
     batched = _to_batch(dilated.shape, block)
     with merging(*chain):
-        return batched and batched.build(dilated)
+        return batched.build(dilated) if batched else None

@@ -73,7 +73,7 @@ class Tokens:
     """One line, read from left to right."""
 
     def __init__(self, line: str, functions: Mapping[str, Function]) -> None:
-        self._pending = [token for token in reversed(_TOKEN.findall(line)) if not token.startswith("//")]
+        self._pending: list[str] = [token for token in reversed(_TOKEN.findall(line)) if not token.startswith("//")]
         self._functions = functions
 
     def peek(self, ahead: int = 0) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+import offramp.ir.te.operator  # noqa: F401  (defines the operator that holds a tensor expression)
 from offramp.errors import GraphError, OfframpError
 from offramp.ir.graph import Function, Label, Module, Origin, Value
 from offramp.ir.make import apply_all, constant, originating_from, parameter
@@ -28,9 +29,7 @@ def is_module_text(path: Path) -> bool:
 
 def parse_module(text: str) -> Module:
     lines = dict(enumerate(text.split("\n"), 1))
-    parser = _Parser(
-        {name: data for line in lines.values() if line[:1] == "#" for name, _, data in [line.partition(" ")]}
-    )
+    parser = _Parser(dict(line.partition(" ")[::2] for line in lines.values() if line[:1] == "#"))
     for number, line in lines.items():
         try:
             if line[:1] != "#" and (tokens := Tokens(line, parser.functions)).peek():
@@ -179,7 +178,9 @@ class _Parser:
     def node(self, tokens: Tokens, type: TensorType) -> tuple[Value, ...]:
         if (op := tokens.take(r"\w+", "an operator")) not in OPS:
             raise GraphError(f"unknown operator {op!r}")
-        inputs, attrs, origins = [], {}, []
+        inputs: list[Value] = []
+        attrs: dict[str, object] = {}
+        origins: list[Origin] = []
         for _ in tokens.each():
             if tokens.peek().startswith("%"):
                 inputs.append(self.value(tokens))

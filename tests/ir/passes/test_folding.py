@@ -53,6 +53,13 @@ def test_an_offset_folds_forward_only_without_padding(layer, left):
     assert ops(simplified(x, layer(batch_norm(x)))) == left
 
 
+def test_any_number_of_steps_fold_into_all_their_readers():
+    x = y = tensor(1, 5, 5, 4)
+    for _ in range(10):
+        y = y * 0.9 + numbers(4)
+    assert ops(simplified(x, conv(y), conv(y, kernel=1))) == "conv2d conv2d"
+
+
 def test_a_lone_batch_norm_is_a_depthwise_convolution():
     x = tensor(1, 5, 5, 4)
     function = simplified(x, b.activate(batch_norm(x), ir.RELU))

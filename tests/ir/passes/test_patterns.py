@@ -52,10 +52,11 @@ def test_spellings_become_one_activation(kind, spelling):
     assert ops(simplified(x, spelling(x))) == f"activation:{kind}"
 
 
-def test_a_pattern_is_found_on_top_of_other_arithmetic():
+@pytest.mark.parametrize("hard_swish", [lambda y: y * relu6(y + 3) / 6, lambda y: y * (relu6(y + 3) / 6)])
+def test_a_pattern_is_found_on_top_of_other_arithmetic(hard_swish):
     x = tensor(1, 5, 5, 3)
     y = conv(x) * 1.5 + 0.25
-    assert ops(simplified(x, conv(y * relu6(y + 3) / 6 * 0.5, kernel=1))) == "conv2d:hard_swish conv2d"
+    assert ops(simplified(x, conv(hard_swish(y) * 0.5, kernel=1))) == "conv2d:hard_swish conv2d"
 
 
 @pytest.mark.parametrize(
