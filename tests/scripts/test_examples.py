@@ -1,0 +1,20 @@
+"""Each example asserts its own results, so running it is the test."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.tools import require
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
+
+
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
+def test_example(script, tmp_path):
+    if "tensorflow" in script.stem:
+        require(importlib.util.find_spec("tensorflow"), "TensorFlow")
+    run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr
