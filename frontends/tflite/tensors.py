@@ -109,6 +109,13 @@ def codes(value: Value) -> Value:
     return b.bitcast(value, value.type.storage) if value.quant else value
 
 
+def signed_weights(weights: Value) -> Value:
+    """The first dynamic-range models declare their signed weights as uint8, and layers on floats read them so."""
+    if weights.quant and weights.quant.dtype == "uint8":
+        return b.bitcast(weights, Quant.of("int8", weights.quant.scales, 0, weights.quant.axis))
+    return weights
+
+
 def store(value: Value, tensor: Tensor, copies_codes: bool = False) -> Value:
     """`value` in the form that `tensor` declares. Kernels that only move codes never look at the scales."""
     if value.is_constant and value.quant and value.quant.axis is not None and tensor.scales.size > 1:

@@ -8,7 +8,9 @@ import numpy as np
 
 from offramp.errors import GraphError
 from offramp.frontends.refusals import known
+from offramp.frontends.tflite.graph import Context
 from offramp.frontends.tflite.table import converts, moves
+from offramp.frontends.tflite.tensors import signed_weights
 from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
@@ -16,7 +18,6 @@ from offramp.ir.compose.arithmetic import full
 from offramp.ir.types import FLOATS
 
 moves("GATHER_ND")(lambda x, indices: indexing.gather_nd(x, indices))
-moves("EMBEDDING_LOOKUP")(lambda indices, table: b.gather(table, indices))
 moves("REVERSE_SEQUENCE")(
     lambda x, lengths, *, seq_dim, batch_dim: indexing.reverse_sequence(x, lengths, seq_dim, batch_dim)
 )
@@ -32,6 +33,12 @@ def gather(x: Value, indices: Value, *, axis: int, batch_dims: int) -> Value:
     flat = b.reshape(indices, (*indices.shape[:batch], -1, 1))
     picked = b.move_axis(indexing.gather_nd(b.move_axis(x, axis, batch), flat, batch), batch, axis)
     return b.reshape(picked, (*x.shape[:axis], *indices.shape[batch:], *x.shape[axis + 1 :]))
+
+
+@moves("EMBEDDING_LOOKUP")
+def embedding_lookup(indices: Value, table: Value, *, op: Context) -> Value:
+    decodes = op.operator.outputs[0].dtype in FLOATS
+    return b.gather(signed_weights(table) if decodes else table, indices)
 
 
 @converts("ONE_HOT")

@@ -9,6 +9,7 @@ from tflite import Padding
 from offramp.errors import GraphError
 from offramp.frontends.refusals import known
 from offramp.frontends.tflite.table import converts
+from offramp.frontends.tflite.tensors import signed_weights
 from offramp.ir import Array, Value
 from offramp.ir import builder as b
 from offramp.ir.compose import resample, windows
@@ -22,14 +23,15 @@ KERNEL_CHOICES = ("quantized_bias_type", "asymmetric_quantize_inputs")
 
 def _operands(x: Value, weights: Value, bias: Value | None) -> tuple[Value, Value, Value | None]:
     """An integer bias is in the accumulator's units, whatever scale it declares."""
+    weights = b.cast(weights if x.quant else signed_weights(weights), x.dtype)
     if bias is None or not bias.size:
-        return x, b.cast(weights, x.dtype), None
+        return x, weights, None
     bias = b.reshape(bias, (-1,))
     if bias.dtype not in FLOATS:
         if not (x.quant and weights.quant):
             raise GraphError("an integer bias needs a quantized input and quantized weights")
         bias = b.cast(bias, "float64") * (x.quant.scale * np.array(weights.quant.scales))
-    return x, b.cast(weights, x.dtype), b.cast(bias, x.dtype)
+    return x, weights, b.cast(bias, x.dtype)
 
 
 def _padded(sliding: Sliding, extents: Sequence[int], padding: int) -> Sliding:

@@ -33,7 +33,9 @@ class _Slots:
             return None
         tensor = self.op.operator.inputs[slot]
         quant = tensors.declared_quant(tensor) if tensor and value.dtype == "int32" else None
-        return plain(b.bitcast(value, quant)) if quant else value
+        if quant:
+            return plain(b.bitcast(value, quant))
+        return tensors.signed_weights(value) if slot and not self[0].quant else value
 
     def __getitem__(self, slot: int) -> Value:
         if (value := self.optional(slot)) is None:
@@ -89,8 +91,6 @@ def _both_ways(
 ) -> Value | list[Value]:
     """The auxiliary input is followed by its weights for each direction. Without those, it is the backward input."""
     other, outputs = slots.optional(auxiliary), []
-    if other and not time_major:
-        raise Unsupported("LiteRT's kernels misread a batch-major auxiliary input; make the layer time-major")
     per_cell = 1 if len(cells[0].state) == 1 else 4
     for backward, cell in enumerate(cells):
         first = auxiliary + 1 + backward * per_cell
@@ -189,6 +189,8 @@ def bidirectional_rnn(
     *operands: Value | None, fused_activation_function: int, time_major: bool, merge_outputs: bool, op: Context
 ) -> Value | list[Value]:
     slots = _Slots(op, operands)
+    if slots.optional(9) and not slots.optional(10) and not time_major:
+        raise Unsupported("LiteRT's result for a separate backward input depends on the layout; make it time-major")
     cells = [_rnn_cell(slots, first, fused_activation_function) for first in (1, 5)]
     return _both_ways(slots, cells, 9, time_major, merge_outputs)
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from support.tflite_models import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Graph, options
+import offramp
+from support.tflite_models import RELU, RELU6, RELU_N1_TO_1, SAME, VALID, Graph, litert, options
 from support.tflite_oracle import assert_matches_litert
 
 rng = np.random.default_rng(0)
@@ -193,21 +194,34 @@ def indexing_cases():
         yield f"UNSORTED_SEGMENT_{kind}", [x(4, 2), Live([2, -1, 0, 2]), 4]
 
 
-def check(type, operands, table=None, out=None, version=1):
-    graph = Graph()
+CASES = [*elementwise_cases(), *layer_cases(), *reduction_cases(), *movement_cases(), *indexing_cases()]
+KERNELS = "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+
+
+def add(graph, type, operands, table=None, out=None, version=1):
     operands = [graph.input(operand.array) if isinstance(operand, Live) else operand for operand in operands]
     outputs = graph.op(type, operands, table, out, version)
-    data = graph.finish(*(outputs if isinstance(outputs, list) else [outputs]))
-    assert_matches_litert(data, [graph.feed], resolver="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+    return outputs if isinstance(outputs, list) else [outputs]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [*elementwise_cases(), *layer_cases(), *reduction_cases(), *movement_cases(), *indexing_cases()],
-    ids=lambda case: case[0],
-)
+def check(*case):
+    graph = Graph()
+    assert_matches_litert(graph.finish(*add(graph, *case)), [graph.feed], resolver=KERNELS)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
 def test_operator(case):
     check(*case)
+
+
+def test_one_case_of_each_operator_in_a_bundle(tmp_path):
+    graph = Graph()
+    data = graph.finish(*(y for case in {case[0]: case for case in CASES}.values() for y in add(graph, *case)))
+    (tmp_path / "model.tflite").write_bytes(data)
+    offramp.compile(tmp_path / "model.tflite", tmp_path / "bundle", offload=False)
+    (expected,) = litert(data, [graph.feed], KERNELS)
+    for actual, wanted in zip(offramp.load(tmp_path / "bundle").run(graph.feed), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4, strict=True)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

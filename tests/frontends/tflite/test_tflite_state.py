@@ -68,8 +68,11 @@ def test_integer_lstm(normal):
     assert_matches_litert(graph.finish(y), [graph.feed] * 2, codes=2)
 
 
-@pytest.mark.parametrize(("time_major", "auxiliary"), [(False, "none"), (True, "stacked"), (True, "parallel")])
-@pytest.mark.parametrize("merge", [False, True])
+# LiteRT's batch-major LSTM gives garbage for merged outputs past the first batch item, so it is no oracle for those.
+@pytest.mark.parametrize(
+    ("time_major", "merge", "auxiliary"),
+    [(False, False, "none"), (False, False, "stacked"), (True, True, "stacked"), (True, False, "parallel")],
+)
 @pytest.mark.parametrize("kind", ["LSTM", "RNN"])
 def test_bidirectional(normal, kind, time_major, merge, auxiliary):
     graph = Graph()

@@ -109,13 +109,16 @@ def test_float16_weights_become_constants_even_without_names(rng):
     assert [node.op for node in assert_matches_litert(graph.finish(y), [graph.feed]).main.nodes] == ["conv2d"]
 
 
-def test_dynamic_range_weights_run_in_float(rng):
+@pytest.mark.parametrize("declared", ["int8", "uint8"])
+def test_dynamic_range_weights_run_in_float(rng, declared):
     graph = Graph()
     x = graph.input(rng.uniform(-1, 1, (2, 32)).astype(np.float32))
-    weights = graph.constant(random_codes(rng, "int8", 6, 32), Spec("int8", 0.002))
+    weights = graph.constant(random_codes(rng, "int8", 6, 32), Spec(declared, 0.002))
     dense = graph.op("FULLY_CONNECTED", [x, weights, None], options("FullyConnected", asymmetric_quantize_inputs=True))
     rows = graph.op("EMBEDDING_LOOKUP", [graph.input([5, 0]), weights], out="float32")
-    assert_matches_litert(graph.finish(dense, rows), [graph.feed], tolerance=0.01)
+    recurrent = graph.constant(random_codes(rng, "int8", 6, 6), Spec(declared, 0.002))
+    state = graph.op("RNN", [x, weights, recurrent, [0.5] * 6, graph.variable((2, 6))], options("RNN"))
+    assert_matches_litert(graph.finish(dense, rows, state), [graph.feed], tolerance=0.01)
 
 
 def test_int4_weights_are_unpacked(rng):
