@@ -1,0 +1,1 @@
+"""Hands a calibrated model to other toolchains, as standard ONNX."""
