@@ -9,7 +9,7 @@ WEIGHTED = ("conv2d", "conv2d_transpose", "dense")
 def is_plain(node: Node) -> bool:
     """Whether the result is just what the operator computes: float32, not rounded, with no activation after it."""
     fused = node.op != "activation" and "activation" in node.attrs
-    return node.output.dtype == "float32" and not node.output.quant and not fused
+    return not node.bodies and node.output.dtype == "float32" and not node.output.quant and not fused
 
 
 def plain_producer(value: Value, *ops: str) -> Node | None:

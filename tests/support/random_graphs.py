@@ -8,6 +8,7 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import builder as b
+from offramp.ir import control
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 MAX_ELEMENTS = 4096
@@ -118,12 +119,23 @@ class _Grower:
         weights = self.numbers(4, flat.shape[1], scale=flat.shape[1] ** -0.5)
         return b.reshape(b.dense(flat, weights, self.numbers(4)), (-1, 4, 1, 1))
 
+    def grow_loop(self, x):
+        def body(count, y):
+            return [count + 1, self.grow_sequence(self.grow_spelled_activation(y)) / 4 + x]
+
+        return control.while_loop(lambda count, _: count < 2, body, [ir.constant(0), b.convert(x, None)])[1]
+
+    def grow_branch(self, x):
+        flag = b.reduce("sum", x) > 0.123
+        return control.cond(flag, lambda: [x, self.grow_batch_norm(x)], lambda: [-x, self.grow_activation(x)])[1]
+
     def round_off(self, x):
         quant = ir.Quant.of(*self.pick(("uint8", 0.031, 120), ("int8", 0.043, 0), ("uint8", 0.023, 0)))
         return self.pick(b.convert(x, quant), b.convert(b.convert(x, quant), None))
 
 
-STEPS = tuple(name.removeprefix("grow_") for name in vars(_Grower) if name.startswith("grow_"))
+CONTROL = ("loop", "branch")
+STEPS = tuple(name[5:] for name in vars(_Grower) if name.startswith("grow_") and name[5:] not in CONTROL)
 
 
 def random_module(seed, steps=12, kinds=STEPS, quantized=False):

@@ -9,7 +9,7 @@ from offramp import ir
 from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions, pipeline, simplify, sweep
 from support.graphs import assert_same_meaning, conv, module_of, ops, tensor
-from support.random_graphs import random_feed, random_module
+from support.random_graphs import CONTROL, STEPS, random_feed, random_module
 
 CONVOLUTIONAL = ("conv", "pool", "batch_norm", "activation", "spelled_activation", "join", "concat", "slice", "pad")
 
@@ -33,6 +33,12 @@ def test_rounded_graphs_keep_their_codes(seed):
     once = simplify(module)
     assert_same_meaning(module, once)
     assert_same_meaning(module, simplify(once))
+
+
+@pytest.mark.parametrize("seed", range(160, 200))
+def test_graphs_with_control_flow(seed):
+    module = random_module(seed, kinds=(*STEPS, *CONTROL * 3, *["arithmetic", "batch_norm"] * 3))
+    assert_same_meaning(module, simplify(module))
 
 
 @pytest.mark.parametrize("seed", range(200, 240))
