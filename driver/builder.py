@@ -13,6 +13,7 @@ from offramp.builder_tensor import (
     Tensor,
     as_array,
     flatten,
+    is_whole,
     operation,
     outline_of,
     unflatten,
@@ -23,9 +24,10 @@ from offramp.errors import GraphError
 from offramp.ir import builder as b
 from offramp.ir import control
 from offramp.ir.compose import indexing, linalg
+from offramp.ir.compose.arithmetic import iota
 from offramp.ir.rewrite import inline
 from offramp.ir.te.operator import apply_expression
-from offramp.ir.types import DTYPES
+from offramp.ir.types import DTYPES, FLOATS
 from offramp.options import CompileOptions
 from offramp.pipeline import import_source
 
@@ -45,9 +47,15 @@ def _dtype_name(dtype: DTypeLike) -> str:
 
 def _shape(extents: int | Sequence[int]) -> ir.Shape:
     listed = np.ravel(np.array(extents, object)).tolist()
-    if not all(isinstance(extent, int | np.integer) for extent in listed):
+    if not all(map(is_whole, listed)):
         raise GraphError(f"{extents!r} is not a list of whole numbers; shapes are static")
     return tuple(map(int, listed))
+
+
+def _whole(name: str, number: int) -> int:
+    if not is_whole(number):
+        raise GraphError(f"{name} must be a whole number, not {number!r}")
+    return int(number)
 
 
 def _pair(name: str, given: int | Sequence[int]) -> tuple[int, int]:
@@ -61,7 +69,7 @@ def _window(x: ir.Value, kernel: Sequence[int], strides: Any, dilations: Any, pa
     window = ir.Window(_pair("the kernel", kernel), _pair("strides", strides), _pair("dilations", dilations))
     if not isinstance(padding, str) and np.shape(np.array(padding, object)) == (2, 2):
         rows, columns = (_pair("padding", pair) for pair in padding)
-    elif padding in ("valid", "same"):
+    elif isinstance(padding, str) and padding in ("valid", "same"):
         # As in TensorFlow, "same" covers the last pixel, and an odd cell of padding goes at the end.
         totals = (max(window.span(axis) - 1 - (x.shape[1 + axis] - 1) % window.strides[axis], 0) for axis in (0, 1))
         rows, columns = ((total // 2, total - total // 2) if padding == "same" else (0, 0) for total in totals)
@@ -93,14 +101,20 @@ def _activation(name: str, activation: ir.Activation) -> Callable[["Builder", Op
 
 def _reduction(kind: str) -> Callable[..., Tensor]:
     def method(self: "Builder", x: Operand, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return Tensor(b.reduce(kind, value_of(x), None if axis is None else _shape(axis), keepdims))
+        value = value_of(x)
+        if kind in ("sum", "prod") and value.dtype not in FLOATS:  # as in NumPy, flags count and bytes do not wrap
+            value = b.cast(value, "uint64" if value.dtype.startswith("u") else "int64")
+        return Tensor(b.reduce(kind, value, None if axis is None else _shape(axis), keepdims))
 
     return operation(method, kind)
 
 
 def _search(kind: str) -> Callable[..., Tensor]:
-    def method(self: "Builder", x: Operand, axis: int = -1, keepdims: bool = False) -> Tensor:
-        return Tensor(b.arg_reduce(kind, value_of(x), axis, keepdims))
+    def method(self: "Builder", x: Operand, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        value = value_of(x)
+        if axis is not None:
+            return Tensor(b.arg_reduce(kind, value, _whole("axis", axis), keepdims))
+        return Tensor(b.reshape(b.arg_reduce(kind, b.reshape(value, (value.size,)), 0), (1,) * value.rank * keepdims))
 
     return operation(method, f"arg{kind}")
 
@@ -189,32 +203,37 @@ class Builder:
 
     @operation
     def concatenate(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
-        return Tensor(b.concat(values_of(*parts), axis))
+        return Tensor(b.concat(values_of(*parts), _whole("axis", axis)))
 
     @operation
     def stack(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
-        return Tensor(indexing.stack(values_of(*parts), axis))
+        return Tensor(indexing.stack(values_of(*parts), _whole("axis", axis)))
 
     @operation
     def pad(self, x: Operand, widths: Sequence[Sequence[int]], value: float = 0) -> Tensor:
         """`widths` holds (before, after) for each axis."""
         padded, fill = values_of(x, value)
-        return Tensor(
-            b.pad(padded, [_pair("a width", pair) for pair in np.array(widths, object, ndmin=1)], fill.array.item())
-        )
+        if fill.size != 1:
+            raise GraphError(f"pad: fills with one number, not {fill.type}")
+        pairs = [_pair("a width", pair) for pair in np.array(widths, object, ndmin=1)]
+        return Tensor(b.pad(padded, pairs, fill.array.item()))
 
     @operation
-    def take(self, x: Operand, indices: Operand, axis: int = 0) -> Tensor:
-        return Tensor(b.gather(value_of(x), value_of(indices), axis))
+    def take(self, x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
+        value, at = value_of(x), value_of(indices)
+        value, along = (b.reshape(value, (value.size,)), 0) if axis is None else (value, _whole("axis", axis))
+        if at.is_constant:  # folding a gather of the positions themselves checks them
+            b.gather(iota(value.shape[b.axis_of(value, along)]), at)
+        return Tensor(b.gather(value, at, along))
 
     @operation
     def softmax(self, x: Operand, axis: int = -1) -> Tensor:
-        return Tensor(b.softmax(value_of(x), axis))
+        return Tensor(b.softmax(value_of(x), _whole("axis", axis)))
 
     @operation
     def top_k(self, x: Operand, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
         """The k largest elements, in descending order, and their positions."""
-        largest, positions = indexing.top_k(value_of(x), k, axis)
+        largest, positions = indexing.top_k(value_of(x), _whole("k", k), _whole("axis", axis))
         return Tensor(largest), Tensor(positions)
 
     @operation
@@ -239,7 +258,7 @@ class Builder:
         if maps.rank != 4 or filters.rank != 4:
             raise GraphError(f"conv: takes maps [N, H, W, C] and 4-D weights, not {maps.shape} and {filters.shape}")
         window = _window(maps, filters.shape[1:3], strides, dilations, padding)
-        return Tensor(b.conv2d(maps, filters, offsets[0] if offsets else None, window, groups))
+        return Tensor(b.conv2d(maps, filters, offsets[0] if offsets else None, window, _whole("groups", groups)))
 
     @operation
     def qr(self, x: Operand) -> tuple[Tensor, Tensor]:

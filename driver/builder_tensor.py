@@ -17,6 +17,7 @@ from offramp import ir
 from offramp.errors import GraphError
 from offramp.ir import builder as b
 from offramp.ir.control import free_values
+from offramp.ir.types import INTEGERS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,15 +80,25 @@ def value_of(operand: Operand) -> ir.Value:
     return values_of(operand)[0]
 
 
+def _combine(op: str, x: ir.Value, y: ir.Value) -> ir.Value:
+    if op == "div" and x.dtype in INTEGERS:
+        raise GraphError(f"/ divides floats, not {x.dtype}; cast first, or use //")
+    if op != "floor_div":
+        return b.elementwise(op, x, y)
+    if x.dtype in INTEGERS:  # the IR rounds toward zero, which is one too high where the two remainders differ
+        return x / y - b.cast(~b.equal(x % y, b.elementwise("fmod", x, y)), x.dtype)
+    return b.elementwise("round", (x - x % y) / y)
+
+
 def _binary(op: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
     def method(self: Tensor, other: Operand) -> Tensor:
-        return Tensor(b.elementwise(op, *values_of(self, other)[:: -1 if reflected else 1]))
+        return Tensor(_combine(op, *values_of(self, other)[:: -1 if reflected else 1]))
 
     return operation(method, op)
 
 
 class Tensor:
-    """A value in a graph under construction. Its operators are NumPy's, but `/` on integers rounds toward zero."""
+    """A value in a graph under construction. Its operators are NumPy's, but they never change a dtype."""
 
     __slots__ = ("_value",)
     __array_ufunc__ = None  # makes `array * tensor` reach __rmul__
@@ -114,6 +125,7 @@ class Tensor:
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __floordiv__, __rfloordiv__ = _binary("floor_div"), _binary("floor_div", reflected=True)
     __mod__, __rmod__ = _binary("mod"), _binary("mod", reflected=True)
     __pow__, __rpow__ = _binary("pow"), _binary("pow", reflected=True)
     __and__ = __rand__ = _binary("and")
@@ -181,7 +193,7 @@ Operand = Tensor | ArrayLike
 Index = int | slice | Tensor | EllipsisType | None
 
 
-def _is_whole(number: object) -> bool:
+def is_whole(number: object) -> bool:
     return isinstance(number, int | np.integer) and not isinstance(number, bool)
 
 
@@ -190,9 +202,9 @@ def _index_axis(x: ir.Value, axis: int, part: Any) -> ir.Value:
         return b.expand_dims(x, axis)
     if isinstance(part, Tensor) and not part.shape:
         return b.gather(x, part._value, axis)
-    if isinstance(part, slice) and all(end is None or _is_whole(end) for end in (part.start, part.stop, part.step)):
+    if isinstance(part, slice) and all(end is None or is_whole(end) for end in (part.start, part.stop, part.step)):
         return b.strided_slice(x, [*[slice(None)] * axis, part])
-    if not _is_whole(part):
+    if not is_whole(part):
         raise GraphError(f"cannot index with {part!r}: slices have fixed bounds, and `take` picks several positions")
     if not -x.shape[axis] <= part < x.shape[axis]:
         raise GraphError(f"the index {part} is out of range for an axis of {x.shape[axis]} elements")

@@ -29,7 +29,9 @@ def assert_equal(found, wanted, atol=1e-6):
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=atol)
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "mod", "pow", "lt", "le", "gt", "ge", "eq", "ne"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lt", "le", "gt", "ge", "eq", "ne"]
+)
 def test_operators_take_tensors_arrays_and_numbers_on_either_side(g, name):
     op, x = getattr(operator, name), g.parameter("x", X.shape)
     found = run(g.build([op(x, x[0]), op(Y, x), op(x, 1), op(1.5, x)]), x=X)
@@ -45,6 +47,11 @@ def test_operators_take_tensors_arrays_and_numbers_on_either_side(g, name):
         *(operator.methodcaller(name, X, axis=1) for name in ("sum", "prod", "mean", "min", "max", "argmin", "argmax")),
         lambda m: m.sum(X, keepdims=True),
         lambda m: m.all(X > 0.7, axis=0),
+        lambda m: m.sum(X > 1),
+        lambda m: m.sum(np.uint8([200, 200])),
+        lambda m: m.argmax(X),
+        lambda m: m.argmin(X, keepdims=True),
+        lambda m: m.take(X, [7]),
         lambda m: m.any(X > 1.9),
         lambda m: m.clip(X, 1, Y + 1),
         lambda m: m.where(X > Y, 0, X),
@@ -74,6 +81,11 @@ def test_logic_and_computed_positions(g):
     flags, column = run(g.build((~(x < 1) & (x < 1.5) | ((x > 1.9) ^ False), x[:, best[1]])), x=X)
     assert_equal(flags, (X >= 1) & (X < 1.5) | (X > 1.9))
     assert_equal(column, X[:, np.argsort(X[0])[-2]])
+
+
+def test_integers_divide_toward_minus_infinity(g):
+    above, below = np.int8([[-128], [-7], [0], [6], [127]]), np.int8([-3, 2, 3])
+    assert_equal((g.constant(above) // below).numpy(), above // below)
 
 
 def test_a_constant_is_a_copy(g):
@@ -115,7 +127,7 @@ def test_qr(g, matrix):
 def test_nested_control_flow_over_nested_tuples(g):
     def step(state):
         n, (steps, peak) = state
-        n = g.cond(n % 2 == 0, lambda: n / 2, lambda: 3 * n + 1)
+        n = g.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1)
         return n, (steps + 1, g.maximum(peak, n))
 
     _, record = g.while_loop(lambda state: state[0] != 1, step, (g.parameter("n", (), int), (0, 0)))
@@ -135,6 +147,9 @@ def test_a_tensor_expression_survives_the_text_form(g):
         (lambda g, x: g.cast(x, "uint8") + 300, "not a value of uint8"),
         (lambda g, x: x + "one", "neither a tensor nor an array"),
         (lambda g, x: g.sqrt([x, x]), "neither a tensor nor an array"),
+        (lambda g, x: g.cast(x, "uint8") / 255, "cast first, or use //"),
+        (lambda g, x: g.take(x, [4], 1), "out of range"),
+        (lambda g, x: g.softmax(x, 0.5), "whole number"),
         (lambda g, x: x @ x, "cannot multiply"),
         (lambda g, x: x[3], "out of range"),
         (lambda g, x: x[0, 0, 0], "does not index"),
@@ -172,7 +187,7 @@ def test_an_imported_model_compiles_into_one_bundle_with_the_steps_around_it(g, 
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
     scaled = g.cast(g.parameter("pixels", (3, 4), "uint8"), "float32") / 255
     (scores,) = g.call(tmp_path / "model.onnx", {"x": scaled})
-    offramp.compile(g.build({"scores": scores, "best": g.argmax(scores)}), tmp_path / "out", offload=False)
+    offramp.compile(g.build({"scores": scores, "best": g.argmax(scores, axis=1)}), tmp_path / "out", offload=False)
     pixels = RNG.permutation(200)[:12].astype(np.uint8).reshape(3, 4)
     found, best = offramp.load(tmp_path / "out").run({"pixels": pixels})
     powers = np.exp(pixels / np.float32(255))
