@@ -110,7 +110,7 @@ class OutputStage:
     def multiplier(self, unit: ArrayLike) -> Array:
         """What scales a raw result that counts in `unit`: to reals before a curve, and else to the output's steps."""
         exact = np.asarray(unit, float) / (1 if self.curve else scale_of(self.type))
-        return np.clip(exact, np.finfo(f32).tiny, np.finfo(f32).max).astype(f32)
+        return np.asarray(np.clip(exact, np.finfo(f32).tiny, np.finfo(f32).max), f32)
 
     def shift(self, unit: ArrayLike) -> int:
         """The number of bits to drop, if that is how sums that count in `unit` are requantized; otherwise 0."""
@@ -143,5 +143,5 @@ class OutputStage:
             return sums.astype(np.int32)
         if shift := self.shift(unit):
             codes = ((sums + (1 << (shift - 1))) >> shift) + self.zero_point
-            return np.clip(codes, *self.bounds).astype(self.type.storage)
+            return np.asarray(np.clip(codes, *self.bounds), self.type.storage)
         return self.finish(sum_as_float(sums), self.multiplier(unit))

@@ -125,6 +125,17 @@ class Draw:
         filters = self.filters(x, (channels, *window.kernel, 1))
         return self.finished("conv2d", x, *filters, residuals=False, window=window, groups=channels)
 
+    def expansion(self):
+        """Large enough that the convolution is computed inside the depthwise layer."""
+        first = self.pick(Window((1, 1)), Window((3, 3), (2, 2), pads=((0, 1), (1, 1))))
+        second, channels = self.window(), self.size(13, 70)
+        side = first.strides[0] * (int(np.sqrt(70_000 / channels)) + 1)
+        x = self.live((self.pick(1, 2), side + self.pick(0, 200), side, self.size(1, 3)), None)
+        filters = self.filters(x, (channels, *first.kernel, x.shape[3]))
+        y = self.node("conv2d", x, *filters, quant=None, window=first, groups=1, activation=ir.RELU6)
+        filters = self.filters(y, (channels, *second.kernel, 1))
+        return self.node("conv2d", y, *filters, quant=None, window=second, groups=channels)
+
     def matmul(self):
         m, k, n = self.size(1, 20), self.size(1, 40), self.size(1, 70)
         dtypes = self.pick((None,), ("uint8", "int8"), CODES)
@@ -208,7 +219,7 @@ class Draw:
 
 KINDS = (
     *("conv", "dense", "three_by_three", "depthwise") * 2,
-    *("integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
+    *("expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
     *("movement", "convert", "image_entry", "statistics"),
 )
 

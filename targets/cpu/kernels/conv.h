@@ -25,6 +25,8 @@ struct conv {
 
 INLINE int conv_pixels(const struct conv *s) { return s->out_height * s->out_width; }
 
+INLINE int conv_rows_read(const struct conv *s, int out_rows) { return (out_rows - 1) * s->strides[0] + (s->segments[0] - 1) * s->dilations[0] + 1; }
+
 /* The last tile steps back to stay whole, and computes a few pixels again. */
 INLINE int conv_tile_start(const struct conv *s, int tile) { return lesser(tile * s->rows, conv_pixels(s) - s->rows); }
 
@@ -56,7 +58,19 @@ INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *i
     }
 }
 
-/* One panel over a band of tiles. `staged` starts at output row `first_row`; `first` is the panel's first output. */
+/* Where the windows of a tile's pixels begin, if `staged` starts at output row `first_row`. */
+INLINE void conv_windows(const struct conv *s, const uint8_t *staged, int first_row, size_t start, const uint8_t **to) {
+    const ptrdiff_t down = s->strides[0] * staged_row(&s->input), across = s->strides[1] * staged_pixel(&s->input);
+    const size_t x = start % s->out_width;
+    const uint8_t *first = staged + (start / s->out_width - first_row) * down + x * across;
+    UNROLL for (int row = 0; row < s->rows; row++) {
+        size_t wraps = (x + row) / s->out_width;
+        if (s->out_width >= s->rows) wraps = s->out_width % s->rows && x + row >= (size_t)s->out_width;
+        to[row] = first + row * across + wraps * (down - s->out_width * across);
+    }
+}
+
+/* One panel over a band of tiles. `first` is the panel's first output. */
 INLINE void conv_panel(const struct conv *s, const struct job *job, int columns, struct range tiles, const uint8_t *staged, int first_row,
                        const uint8_t *panel, ptrdiff_t first) {
     const ptrdiff_t size = size_of(s->epilogue.output.type), pitch = s->groups * s->filters * size;
@@ -66,12 +80,10 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
         const size_t start = (size_t)conv_tile_start(s, tile);
         const uint8_t *inputs[MAX_ROWS], *added[MAX_ROWS];
         uint8_t *to[MAX_ROWS];
+        conv_windows(s, staged, first_row, start, inputs);
         UNROLL for (int row = 0; row < s->rows; row++) {
-            const int in_one_row = s->out_width % s->rows == 0;
-            const size_t pixel = start + (in_one_row ? 0 : row), y = pixel / s->out_width, x = pixel % s->out_width + (in_one_row ? row : 0);
-            inputs[row] = staged + (y - first_row) * s->strides[0] * staged_row(&s->input) + x * s->strides[1] * staged_pixel(&s->input);
-            added[row] = residual + (start + row) * pitch;
-            to[row] = output + (start + row) * pitch;
+            added[row] = residual + start * pitch + row * pitch;
+            to[row] = output + start * pitch + row * pitch;
         }
         u32v sums[MAX_TILE], high[MAX_TILE];
         conv_sums(s, divide_up(columns, LANES), inputs, panel, sums, high);
@@ -88,7 +100,7 @@ INLINE void conv(const struct conv *s, const struct job *job) {
         const int image = next / per_image, first = next % per_image, count = lesser(s->band, lesser(per_image - first, all.end - next));
         const int first_row = conv_tile_start(s, first) / s->out_width;
         const int last_row = (conv_tile_start(s, first + count - 1) + s->rows - 1) / s->out_width;
-        const int staged_rows = (last_row - first_row) * s->strides[0] + (s->segments[0] - 1) * s->dilations[0] + 1;
+        const int staged_rows = conv_rows_read(s, last_row - first_row + 1);
         const struct range tiles = {first, first + count};
         ROLLED for (int group = 0; group < s->groups; group++) {
             const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0], staged_rows, job->workspace);

@@ -1,13 +1,12 @@
 /* Depthwise convolution, a block of channels at a time.
  *
  * Each input row is widened to 32-bit lanes once, into a ring of padded rows that stays in the first-level cache.
- * Sums of 8-bit products stay below 2^24, so they are computed exactly by the float multiply-add units. */
+ * Sums of 8-bit products stay below 2^24, so they are computed exactly by the float multiply-add units.
+ * A float convolution that feeds the layer may compute those rows instead, so that its large result is never stored. */
 #ifndef OFFRAMP_DEPTHWISE_H
 #define OFFRAMP_DEPTHWISE_H
 
-#include "gemm.h"
-#include "launch.h"
-#include "sums.h"
+#include "conv.h"
 
 struct depthwise {
     enum element type;
@@ -19,6 +18,8 @@ struct depthwise {
     int pixels, vectors; /* of a tile */
     int band;            /* output rows that go through every block before the next ones */
     int splits_blocks;
+    const struct conv *source;            /* its panels are this layer's blocks */
+    int source_weights, source_workspace; /* offsets */
 };
 
 INLINE int depthwise_in_floats(const struct depthwise *s) { return s->epilogue.sums == REAL_SUMS || s->epilogue.sums == WHOLE_SUMS; }
@@ -29,12 +30,34 @@ INLINE u32v depthwise_padding(const struct depthwise *s) {
     return depthwise_in_floats(s) ? (u32v)splat((float)s->padding) : (u32v){0} + (uint32_t)s->padding;
 }
 
+/* Row `y` of the source's result. `staged` is where the source's staged rows would start if they were all there. */
+INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *staged, const uint8_t *panel, int y, u32v *ring) {
+    const struct conv *source = s->source;
+    const ptrdiff_t across = source->strides[1] * staged_pixel(&source->input);
+    ROLLED for (int x = 0; x < s->width; x += source->rows) {
+        const ptrdiff_t start = lesser(x, s->width - source->rows);
+        const uint8_t *first = staged + y * source->strides[0] * staged_row(&source->input) + start * across, *inputs[MAX_ROWS];
+        uint8_t *to[MAX_ROWS];
+        u32v sums[MAX_TILE];
+        UNROLL for (int row = 0; row < source->rows; row++) {
+            inputs[row] = first + row * across;
+            to[row] = (uint8_t *)(ring + start * s->vectors + row * s->vectors);
+        }
+        conv_sums(source, s->vectors, inputs, panel, sums, NULL);
+        store_sums(&source->epilogue, panel, sums, NULL, source->rows, s->vectors * LANES, NULL, to);
+    }
+}
+
 /* Row `y` of the input, or padding, into the middle of a ring row. */
-INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, int y, u32v *to) {
+INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, const uint8_t *panel, int y, u32v *to) {
     const ptrdiff_t size = size_of(s->type);
     to += s->left * s->vectors;
     if (y < 0 || y >= s->height) {
         ROLLED for (int i = 0; i < s->width * s->vectors; i++) to[i] = depthwise_padding(s);
+        return;
+    }
+    if (s->source) {
+        depthwise_compute_row(s, input, panel, y, to);
         return;
     }
     input += (ptrdiff_t)y * s->width * s->channels * size;
@@ -78,19 +101,30 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
 }
 
 /* The last block of channels, like the last tile of a row, steps back to stay whole. */
-INLINE void depthwise_block(const struct depthwise *s, const struct job *job, int image, struct range rows, int block) {
+INLINE void depthwise_block(const struct depthwise *s, const struct job *job, const uint8_t *input, int image, struct range rows, int block) {
     const int channel = lesser(block * s->vectors * LANES, s->channels - depthwise_columns(s)), span = depthwise_span(s);
     const uint8_t *constants = job->weights + block * (constants_size(&s->epilogue, s->vectors) + s->kernel[0] * s->kernel[1] * s->vectors * VECTOR_BYTES);
-    const uint8_t *input = job->tensors[0] + ((ptrdiff_t)image * s->height * s->width * s->channels + channel) * size_of(s->type);
+    const uint8_t *panel = s->source ? job->weights + s->source_weights + block * conv_panel_size(s->source, s->vectors) : NULL;
+    if (!s->source) input += channel * size_of(s->type);
     u32v *ring = (u32v *)job->workspace;
     int staged = 0;
     ROLLED for (int y = rows.begin; y < rows.end; y++) {
         const int top = y * s->strides[0];
         ROLLED for (staged = greater(staged, top); staged < top + span; staged++)
-            depthwise_stage(s, input, staged - s->top, ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
+            depthwise_stage(s, input, panel, staged - s->top, ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
         uint8_t *output = job->tensors[1] + (((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel) * size_of(s->epilogue.output.type);
         ROLLED for (int x = 0; x < s->out_width; x += s->pixels) depthwise_tile(s, ring, top % span, lesser(x, s->out_width - s->pixels), constants, output);
     }
+}
+
+/* Where row 0 of what a band reads would be: the input's, or the source's staged input's. */
+INLINE const uint8_t *depthwise_input(const struct depthwise *s, const struct job *job, int image, struct range rows) {
+    const struct conv *source = s->source;
+    if (!source) return job->tensors[0] + (ptrdiff_t)image * s->height * s->width * s->channels * size_of(s->type);
+    const int first = greater(rows.begin * s->strides[0] - s->top, 0);
+    const int end = lesser((rows.end - 1) * s->strides[0] - s->top + depthwise_span(s), s->height);
+    const int top = first * source->strides[0], count = end > first ? conv_rows_read(source, end - first) : 0;
+    return stage_rows(&source->input, job->tensors[0], image, 0, top, count, job->workspace + s->source_workspace) - top * staged_row(&source->input);
 }
 
 INLINE void depthwise(const struct depthwise *s, const struct job *job) {
@@ -103,7 +137,9 @@ INLINE void depthwise(const struct depthwise *s, const struct job *job) {
     }
     for (int next = all.begin; next < all.end;) {
         const int first = next % s->out_height, count = lesser(s->band, lesser(s->out_height - first, all.end - next));
-        ROLLED for (int block = blocks.begin; block < blocks.end; block++) depthwise_block(s, job, next / s->out_height, (struct range){first, first + count}, block);
+        const struct range rows = {first, first + count};
+        const uint8_t *input = depthwise_input(s, job, next / s->out_height, rows);
+        ROLLED for (int block = blocks.begin; block < blocks.end; block++) depthwise_block(s, job, input, next / s->out_height, rows, block);
         next += count;
     }
 }

@@ -1,5 +1,6 @@
 """Plans `kernels/conv.h`, the direct convolution that can run any layer."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
 from offramp.targets.cpu.tuned.gemm import FLOATS, PAIRS, QUADS, Product, Staging
-from offramp.targets.cpu.tuned.shape import Plan, divide_up, item_size
+from offramp.targets.cpu.tuned.shape import Fields, Plan, divide_up, item_size
 from offramp.targets.mma.layers import Convolution
 from offramp.targets.mma.lowering import NARROW_LIMIT
 
@@ -37,7 +38,7 @@ def _staging(layer: Convolution, product: Product, target: Target, segment: int)
     width = (window.output_size(*source.shape[1:3])[1] - 1) * window.strides[1] + window.span(1)
     staging = Staging(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
     unchanged = item_size(source) == product.size and not staging.offset and not window.padded and layer.groups == 1
-    reads_ahead = segment % product.depth or (product is PAIRS and target.isa == "neon")
+    reads_ahead = segment % product.depth or (product is not FLOATS and target.isa == "neon")
     return replace(staging, in_place=unchanged and not reads_ahead)
 
 
@@ -53,75 +54,94 @@ def _safe_chunk(segments: Array, largest_code: int) -> int:
         pieces = max(pieces + 1, pieces * 5 // 4)
 
 
-def _pack(segments: Array, epilogue: Epilogue, product: Product, target: Target, vectors: int, dtype: str) -> bytes:
-    filters, width = len(segments) // epilogue.layer.groups, vectors * target.lanes
-    parts = []
-    for start in range(0, len(segments), filters):
-        packed = gemm.interleave(segments[start : start + filters].swapaxes(0, 1).astype(dtype), product, target)
-        for first in range(0, filters, width):
-            channels = gemm.panel_channels(start + first, min(width, filters - first), target.lanes)
-            parts.append(epilogue.packed_constants(channels, target.lanes))
-            parts.append(packed[:, :, first // target.lanes :][:, :, :vectors].tobytes())
-    return b"".join(parts)
+class Direct:
+    """What a layer's `struct conv` is, whichever tile it gets."""
+
+    def __init__(self, layer: Convolution, tail: Tail | None, target: Target) -> None:
+        window = layer.window
+        self.layer, self.target, self.product = layer, target, _product(layer, target)
+        self.out_height, self.out_width = window.output_size(*layer.input.shape[1:3])
+        self.filters = len(layer.weights) // layer.groups
+        self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
+        self.segments = layer.weights.reshape(len(layer.weights), self.layout[0] * self.layout[1], -1)
+        self.steps = divide_up(self.segments.shape[-1], self.product.depth)
+        self.staging = _staging(layer, self.product, target, self.segments.shape[-1])
+        self.epilogue = Epilogue(layer, tail, sums_of(layer), self.staging.zero)
+        self.widens = self.product is PAIRS and gemm.has_byte_weights(layer)
+
+    def tile_cycles(self, rows: int, vectors: int) -> float:
+        step = gemm.step_cycles(self.product, self.target, rows, vectors, self.widens)
+        finish = rows * (vectors * self.epilogue.cycles + 0.5)
+        return self.segments.shape[1] * (self.steps * step + 1) + finish + _TILE_OVERHEAD if vectors else 0
+
+    def staged_bytes(self, out_rows: int) -> int:
+        rows = (min(out_rows, self.out_height) - 1) * self.layer.window.strides[0] + self.layer.window.span(0)
+        return 0 if self.staging.in_place else rows * self.staging.row_bytes
+
+    def pack(self, panels: Iterable[range]) -> bytes:
+        """Per panel of filters: its constants, and then [segment, step, vector]."""
+        lanes, weights = self.target.lanes, self.segments.astype("int8" if self.widens else self.product.dtype)
+        parts = []
+        for panel in panels:
+            parts.append(self.epilogue.packed_constants(gemm.panel_channels(panel.start, len(panel), lanes), lanes))
+            filters = weights[panel.start : panel.stop].swapaxes(0, 1)
+            parts.append(gemm.interleave(filters, self.product, self.target).tobytes())
+        return b"".join(parts)
+
+    def fields(self, rows: int, vectors: int) -> Fields:
+        layer, wide = self.layer, self.epilogue.sums == "WIDE_SUMS"
+        return {
+            "input": self.staging.fields(),
+            "epilogue": self.epilogue.fields(),
+            "batch": layer.input.shape[0],
+            "out_height": self.out_height,
+            "out_width": self.out_width,
+            "groups": layer.groups,
+            "filters": self.filters,
+            "strides": layer.window.strides,
+            "dilations": layer.window.dilations,
+            "segments": self.layout,
+            "steps": self.steps,
+            "chunk": _safe_chunk(self.segments, 1 << 15 if item_size(layer.input) == 2 else 255) if wide else 0,
+            "widens": self.widens,
+            "rows": rows,
+            "vectors": vectors,
+        }
+
+
+def _band(direct: Direct, rows: int, weight_bytes: int) -> int:
+    """In tiles. Weights that stay in the first-level cache want small bands, which stay there too."""
+    window, width = direct.layer.window, direct.out_width
+    pixel_bytes = direct.staging.row_bytes * window.strides[0] / width
+    pixel_bytes += direct.filters * item_size(direct.layer.output.type)
+    small = gemm.FIRST_LEVEL_BYTES // 2
+    budget = small if weight_bytes <= small else gemm.SECOND_LEVEL_BYTES
+    halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
+    return divide_up(max(int(budget / pixel_bytes), halo, 4 * rows if weight_bytes > budget else 1), rows)
 
 
 def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
-    layer = _as_column(layer)
-    window, (batch, height, width, _), product = layer.window, layer.input.shape, _product(layer, target)
-    out_height, out_width = window.output_size(height, width)
-    pixels, filters = out_height * out_width, len(layer.weights) // layer.groups
-    layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
-    segments = layer.weights.reshape(len(layer.weights), layout[0] * layout[1], -1)
-    steps = divide_up(segments.shape[-1], product.depth)
-    staging = _staging(layer, product, target, segments.shape[-1])
-    epilogue = Epilogue(layer, tail, sums_of(layer), staging.zero)
-    widens = product is PAIRS and gemm.has_byte_weights(layer)
+    direct = Direct(_as_column(layer), tail, target)
+    batch, filters, out_width = direct.layer.input.shape[0], direct.filters, direct.out_width
+    pixels = direct.out_height * out_width
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
-
-        def panel(count: int) -> float:
-            products = segments.shape[1] * (steps * gemm.step_cycles(product, target, rows, count, widens) + 1)
-            addresses = 0 if out_width == 1 or out_width % rows == 0 else rows
-            return products + rows * (count * epilogue.cycles + 0.5) + addresses + _TILE_OVERHEAD if count else 0
-
         whole, rest = divmod(divide_up(filters, target.lanes), vectors)
-        return batch * layer.groups * divide_up(pixels, rows) * (whole * panel(vectors) + panel(rest))
+        addresses = 0 if out_width == 1 or out_width % rows == 0 else rows * (whole + bool(rest))
+        panels = whole * direct.tile_cycles(rows, vectors) + direct.tile_cycles(rows, rest) + addresses
+        return batch * layer.groups * divide_up(pixels, rows) * panels
 
     most_rows = min(pixels, gemm.MAX_ROWS if out_width == 1 else _POINTER_ROWS)
-    fitting = (tile for tile in gemm.tiles(product, target, most_rows) if (tile[1] - 1) * target.lanes < filters)
+    fitting = (tile for tile in gemm.tiles(direct.product, target, most_rows) if (tile[1] - 1) * target.lanes < filters)
     rows, vectors = min(fitting, key=cycles)
-    tiles, panels = batch * divide_up(pixels, rows), divide_up(filters, vectors * target.lanes)
-    weights = _pack(segments, epilogue, product, target, vectors, "int8" if widens else product.dtype)
-
-    # Weights that stay in the first-level cache want small bands, which stay there too. Others are read once a band.
-    pixel_bytes = staging.row_bytes * window.strides[0] / out_width + filters * item_size(layer.output.type)
-    budget = gemm.FIRST_LEVEL_BYTES // 2 if len(weights) <= gemm.FIRST_LEVEL_BYTES // 2 else gemm.SECOND_LEVEL_BYTES
-    halo = 2 * window.span(0) * out_width if window.span(0) > 1 or out_width > 1 else 0
-    band = divide_up(max(int(budget / pixel_bytes), halo, 4 * rows if len(weights) > budget else 1), rows)
-    band = divide_up(tiles, divide_up(tiles, band))
-    band_rows = min(divide_up(band * rows - 1, out_width) + 1, out_height)
-    staged_bytes = ((band_rows - 1) * window.strides[0] + window.span(0)) * staging.row_bytes
-    splits_panels = panels > 1 and (tiles == 1 or (panels >= 4 and len(weights) > 2 * layer.input.size * product.size))
-    largest_code = 1 << 15 if item_size(layer.input) == 2 else 255
-    shape = {
-        "input": staging.fields(),
-        "epilogue": epilogue.fields(),
-        "batch": batch,
-        "out_height": out_height,
-        "out_width": out_width,
-        "groups": layer.groups,
-        "filters": filters,
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "segments": layout,
-        "steps": steps,
-        "chunk": _safe_chunk(segments, largest_code) if epilogue.sums == "WIDE_SUMS" else 0,
-        "widens": widens,
-        "rows": rows,
-        "vectors": vectors,
-        "band": band,
-        "splits_panels": splits_panels,
-    }
-    items = panels if splits_panels else tiles
-    return Plan("conv", shape, items, cycles((rows, vectors)), weights, 0 if staging.in_place else staged_bytes)
+    width = vectors * target.lanes
+    groups = (range(start, start + filters) for start in range(0, len(layer.weights), filters))
+    weights = direct.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
+    tiles, panels = batch * divide_up(pixels, rows), divide_up(filters, width)
+    band = divide_up(tiles, divide_up(tiles, _band(direct, rows, len(weights))))
+    heavy = len(weights) > 2 * layer.input.size * direct.product.size
+    splits_panels = panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
+    shape = {**direct.fields(rows, vectors), "band": band, "splits_panels": splits_panels}
+    workspace = direct.staged_bytes(divide_up(band * rows - 1, out_width) + 1)
+    return Plan("conv", shape, panels if splits_panels else tiles, cycles((rows, vectors)), weights, workspace)

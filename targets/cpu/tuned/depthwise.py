@@ -1,11 +1,15 @@
 """Plans `kernels/depthwise.h`."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
+from offramp.targets.cpu.tuned.conv import Direct
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
-from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, item_size
+from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, initializer, item_size
 from offramp.targets.mma.layers import Convolution
 from offramp.targets.mma.lowering import NARROW_LIMIT
 
@@ -33,54 +37,90 @@ def _epilogue(layer: Convolution, tail: Tail | None, flip: int) -> Epilogue | No
     return Epilogue(layer, tail, sums, whole.staged_zero) if sums != "WIDE_SUMS" or reach.max() < NARROW_LIMIT else None
 
 
-def _pack(epilogue: Epilogue, lanes: int, width: int) -> bytes:
-    """Per block: its constants, and then [tap, lane]."""
-    weights = epilogue.layer.weights
-    taps = weights.reshape(len(weights), -1).T.astype(
-        "float32" if epilogue.sums in ("REAL_SUMS", "WHOLE_SUMS") else "int32"
-    )
-    parts = []
-    for start in range(0, len(weights), width):
-        channels = gemm.panel_channels(min(start, len(weights) - width), width, lanes)
-        parts += [epilogue.packed_constants(channels, lanes), taps[:, channels].tobytes()]
-    return b"".join(parts)
+@dataclass(frozen=True)
+class _Tiling:
+    epilogue: Epilogue
+    target: Target
+    source: Direct | None
+    pixels: int
+    vectors: int
+
+    @property
+    def ring_width(self) -> int:
+        layer = self.epilogue.layer
+        window, out_width = layer.window, layer.output.type.shape[2]
+        return max((out_width - 1) * window.strides[1] + window.span(1), window.pads[1][0] + layer.input.shape[2])
+
+    @property
+    def ring_bytes(self) -> int:
+        return self.epilogue.layer.window.span(0) * self.ring_width * self.vectors * self.target.lanes * 4
+
+    @property
+    def blocks(self) -> list[range]:
+        """The last one steps back to stay whole."""
+        channels = len(self.epilogue.layer.weights)
+        width = min(channels, self.vectors * self.target.lanes)
+        return [range(end - width, end) for end in (*range(width, channels, width), channels)]
+
+    def source_tile(self) -> tuple[float, int]:
+        """The cycles to fill one ring row, and with a source, the pixels of its tile."""
+        width, source = self.epilogue.layer.input.shape[2], self.source
+        if not source:
+            return width * (self.vectors + 0.7) + 10, 0
+        fitting = (rows for rows, vectors in gemm.tiles(gemm.FLOATS, self.target, width) if vectors == self.vectors)
+        return min((divide_up(width, rows) * source.tile_cycles(rows, self.vectors), rows) for rows in fitting)
+
+    def cycles(self) -> float:
+        window, (batch, out_height, out_width, _) = self.epilogue.layer.window, self.epilogue.layer.output.type.shape
+        count, taps = self.pixels * self.vectors, window.kernel[1]
+        loads = self.vectors * (taps + min((self.pixels - 1) * window.strides[1] + window.span(1), self.pixels * taps))
+        tap_row = max(count * taps / 2, loads / 2, 4 * taps) + 0.1 * loads + 2
+        tile = window.kernel[0] * tap_row + count * self.epilogue.cycles + self.pixels * 0.7 + 8
+        spill = 1.15 if self.ring_bytes > gemm.FIRST_LEVEL_BYTES else 1
+        row = divide_up(out_width, self.pixels) * tile * spill + window.strides[0] * self.source_tile()[0]
+        return batch * out_height * len(self.blocks) * row
+
+    def pack(self) -> bytes:
+        """Per block: its constants, and then [tap, lane]."""
+        weights, lanes = self.epilogue.layer.weights, self.target.lanes
+        dtype = "float32" if self.epilogue.sums in ("REAL_SUMS", "WHOLE_SUMS") else "int32"
+        taps, parts = weights.reshape(len(weights), -1).T.astype(dtype), []
+        for block in self.blocks:
+            channels = gemm.panel_channels(block.start, len(block), lanes)
+            parts += [self.epilogue.packed_constants(channels, lanes), taps[:, channels].tobytes()]
+        return b"".join(parts)
 
 
-def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target) -> Plan | None:
-    window, (batch, height, width, channels), lanes = layer.window, layer.input.shape, target.lanes
+def _band(layer: Convolution, source: Direct | None) -> int:
+    """Output rows whose input stays in the second-level cache while every block reads it."""
+    window, out_row = layer.window, layer.output.type.nbytes // layer.input.shape[0] // layer.output.type.shape[1]
+    if source:  # the rows that two bands share are computed twice, so bands are tall
+        row = source.staging.row_bytes * source.layer.window.strides[0] * window.strides[0]
+        return max(gemm.SECOND_LEVEL_BYTES // row, 16 * window.span(0) // window.strides[0])
+    row = window.strides[0] * layer.input.shape[2] * layer.input.shape[3] * item_size(layer.input) + out_row
+    return max(gemm.SECOND_LEVEL_BYTES // row, 2 * window.span(0))
+
+
+def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target, source: Direct | None = None) -> Plan | None:
+    """`source` is a float convolution that makes this layer's input, to be computed straight into the ring."""
+    window, (batch, height, width, channels) = layer.window, layer.input.shape
     flip = gemm.sign_offset(layer.input, signed=True) if item_size(layer.input) == 2 else 0
     epilogue = _epilogue(layer, tail, flip) if is_depthwise(layer) and window.kernel[1] <= _WIDEST_KERNEL else None
     if not epilogue:
         return None
     out_height, out_width = window.output_size(height, width)
-    ring_width = max((out_width - 1) * window.strides[1] + window.span(1), window.pads[1][0] + width)
-
-    def ring_bytes(vectors: int) -> int:
-        return window.span(0) * ring_width * vectors * lanes * 4
-
-    def cycles(tile: tuple[int, int]) -> float:
-        pixels, vectors = tile
-        count, taps = pixels * vectors, window.kernel[1]
-        loads = taps + min((pixels - 1) * window.strides[1] + window.span(1), pixels * taps)
-        row = max(count * taps / 2, vectors * loads / 2, 4 * taps) + 0.1 * vectors * loads + 2
-        per_tile = window.kernel[0] * row + count * epilogue.cycles + pixels * 0.7 + 8
-        staging = window.strides[0] * (width * (vectors + 0.7) + 10)
-        spill = 1.15 if ring_bytes(vectors) > gemm.FIRST_LEVEL_BYTES else 1
-        per_row = (divide_up(out_width, pixels) * per_tile + staging) * spill
-        return batch * out_height * divide_up(channels, vectors * lanes) * per_row
-
-    most = min(target.registers - 1 - min(window.kernel[1], 3), 24)
-    fitting = (
-        (pixels, vectors)
-        for vectors in range(min(divide_up(channels, lanes), 4), 0, -1)
+    # AArch64 loads neighbouring vectors in pairs, which spills unless the tile is small.
+    most, widest = (12, 2) if target.isa == "neon" else (min(target.registers - 4, 24), 4)
+    tilings = (
+        _Tiling(epilogue, target, source, pixels, vectors)
+        for vectors in range(min(divide_up(channels, target.lanes), widest), 0, -1)
         for pixels in range(1, min(out_width, most // vectors, gemm.MAX_ROWS) + 1)
     )
-    pixels, vectors = min(fitting, key=cycles)
-    blocks = divide_up(channels, vectors * lanes)
-    row_bytes = channels * (
-        window.strides[0] * width * item_size(layer.input) + out_width * item_size(layer.output.type)
-    )
-    splits_blocks = blocks > 1 and batch * out_height < 8 * window.span(0) and (blocks >= 6 or out_height == 1)
+    best = min(tilings, key=_Tiling.cycles)
+    blocks, weights, workspace = len(best.blocks), best.pack(), best.ring_bytes
+    band = out_height if blocks == 1 and not source else _band(layer, source)
+    short = batch * out_height * window.strides[0] < (16 if source else 8) * window.span(0)
+    splits_blocks = blocks > 1 and short and (blocks >= 6 or out_height == 1)
     shape = {
         "type": element(layer.input),
         "flip": flip,
@@ -97,14 +137,15 @@ def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target) -> Pla
         "dilations": window.dilations,
         "top": window.pads[0][0],
         "left": window.pads[1][0],
-        "ring_width": ring_width,
-        "pixels": pixels,
-        "vectors": vectors,
-        "band": out_height if blocks == 1 else max(gemm.SECOND_LEVEL_BYTES // row_bytes, 2 * window.span(0)),
+        "ring_width": best.ring_width,
+        "pixels": best.pixels,
+        "vectors": best.vectors,
+        "band": band,
         "splits_blocks": splits_blocks,
     }
-    items, weights = (
-        blocks if splits_blocks else batch * out_height,
-        _pack(epilogue, lanes, min(channels, vectors * lanes)),
-    )
-    return Plan("depthwise", shape, items, cycles((pixels, vectors)), weights, ring_bytes(vectors))
+    if source:
+        shape["source"] = "&(const struct conv)" + initializer(source.fields(best.source_tile()[1], best.vectors))
+        shape |= {"source_weights": len(weights), "source_workspace": aligned(workspace)}
+        weights += source.pack(best.blocks)
+        workspace = aligned(workspace) + source.staged_bytes((band - 1) * window.strides[0] + window.span(0))
+    return Plan("depthwise", shape, blocks if splits_blocks else batch * out_height, best.cycles(), weights, workspace)

@@ -47,6 +47,11 @@ def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[in
                 yield rows, vectors
 
 
+def vector_pipes(target: Target) -> float:
+    """Simple vector instructions per cycle, in practice."""
+    return 3.2 if target.isa == "avx2" else 2
+
+
 def step_cycles(product: Product, target: Target, rows: int, vectors: int, widens: bool = False) -> float:
     """The slowest of the arithmetic, the loads and the accumulators' latency, with a little for each instruction."""
     count, loads = rows * vectors, rows + vectors
@@ -55,7 +60,7 @@ def step_cycles(product: Product, target: Target, rows: int, vectors: int, widen
     elif product is FLOATS or target.byte_dot:
         arithmetic, latency = (count + vectors * widens) / 2, 4.5
     else:
-        arithmetic, latency = (2 * count + vectors * widens) / 3.2, 1.5
+        arithmetic, latency = (2 * count + vectors * widens) / vector_pipes(target), 1.5
     return max(arithmetic, loads / 2, latency) + 0.04 * (loads + 3)
 
 

@@ -8,7 +8,7 @@ from offramp.ir import Function, Node, Value
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import simple
-from offramp.targets.cpu.tuned.conv import plan_conv
+from offramp.targets.cpu.tuned.conv import Direct, plan_conv
 from offramp.targets.cpu.tuned.depthwise import is_depthwise, plan_depthwise
 from offramp.targets.cpu.tuned.epilogue import Tail
 from offramp.targets.cpu.tuned.maps import plan_map
@@ -16,6 +16,8 @@ from offramp.targets.cpu.tuned.shape import Plan
 from offramp.targets.cpu.tuned.winograd import plan_winograd
 from offramp.targets.mma import layers
 from offramp.targets.mma.lowering import layer_operands, lower
+
+_WORTH_NOT_STORING = 256 << 10
 
 
 def _kernel(plan: Plan, nodes: Sequence[Node], inputs: Sequence[Value]) -> Kernel:
@@ -27,6 +29,22 @@ def _plan_convolution(layer: layers.Convolution, tail: Tail | None, target: Targ
         return plan
     direct, transformed = plan_conv(layer, tail, target), plan_winograd(layer, tail, target)
     return transformed if transformed and transformed.cycles < direct.cycles else direct
+
+
+def _depthwise_with_source(function: Function, node: Node, layer: layers.Convolution, target: Target) -> Kernel | None:
+    """Floats only: every layer of a quantized subgraph stores its result, so that it can be compared."""
+    value = node.inputs[0]
+    producer = value.producer("conv2d")
+    if not producer or value.quant or value.type.nbytes < _WORTH_NOT_STORING or function.sole_user(value) is not node:
+        return None
+    source = lower(producer) if is_depthwise(layer) else None
+    if not isinstance(source, layers.Convolution) or source.input.quant or source.groups > 1:
+        return None
+    # Every block of channels reads the source's input again, and wide windows are better served by Winograd.
+    if source.input.size > value.size or (source.window.taps > 1 and source.input.shape[3] > 4):
+        return None
+    plan = plan_depthwise(layer, None, target, Direct(source, None, target))
+    return _kernel(plan, [producer, node], producer.inputs[:1]) if plan else None
 
 
 def _convolution_with_tail(function: Function, node: Node, layer: layers.Elementwise, target: Target) -> Kernel | None:
@@ -78,6 +96,8 @@ def _select(function: Function, node: Node, target: Target) -> Kernel | None:
         return _convolution_with_tail(function, node, layer, target) or _map(function, node, layer, target)
     if isinstance(layer, layers.Rearrangement):
         return _map(function, node, layer, target)
+    if isinstance(layer, layers.Convolution) and (kernel := _depthwise_with_source(function, node, layer, target)):
+        return kernel
     match layer:
         case None:
             return None

@@ -53,7 +53,7 @@ def initializer(value: Any) -> str:
     if isinstance(value, Sequence):
         return "{" + ", ".join(map(initializer, value)) + "}"
     if isinstance(value, float | np.floating):
-        return f"{'-' * (value < 0)}__builtin_inf()" if math.isinf(value) else repr(float(value))
+        return f"{'-' if value < 0 else ''}__builtin_inf()" if math.isinf(value) else repr(float(value))
     return str(int(value))
 
 

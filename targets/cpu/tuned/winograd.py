@@ -14,8 +14,8 @@ from offramp.targets.mma.layers import Convolution
 
 # Per patch size: the bits of a 32-bit sum that survive the transforms' scaling.
 _EXACT_BITS = {2: 29, 4: 25}
-# Per patch size and vector: cycles to transform the input, the weights and the output.
-_TRANSFORM_CYCLES = {2: (30, 40, 22), 4: (90, 75, 75)}
+# Per patch size and vector: instructions to transform the input, the weights and the output.
+_TRANSFORM_WORK = {2: (90, 150, 70), 4: (280, 290, 240)}
 _BAND_BYTES = 320 << 10
 
 
@@ -89,7 +89,7 @@ class _Tiling:
         return divide_up(self.steps, divide_up(self.steps, most))
 
     def cycles(self, finish: float) -> float:
-        inputs, weights, outputs = _TRANSFORM_CYCLES[self.size]
+        inputs, weights, outputs = (count / gemm.vector_pipes(self.target) for count in _TRANSFORM_WORK[self.size])
         patches, count = self.tiles * self.rows, self.rows * self.vectors
         tile = self.steps * gemm.step_cycles(self.product, self.target, self.rows, self.vectors)
         tile += divide_up(self.steps, self.chunk) * (count + 8)
