@@ -5,15 +5,18 @@ from typing import Any
 
 from offramp.errors import OfframpError
 from offramp.ir import Module
+from offramp.ir.cost import macs
 from offramp.options import CompileOptions
-from offramp.pipeline import Source, load_source, partition_model
+from offramp.partitioner import Partition
+from offramp.partitioner.precision import NEEDS_DATA
+from offramp.pipeline import Notify, Source, is_quantized, load_source, partition_model
 from offramp.report import Report, build_report
 
 _OPTIONS = ("soc", "bits", "offload", "policy", "max_subgraphs", "deny", "input_shapes", "outputs")
 
 
 def check(model: Source, *, require_offload: bool = False, **options: Any) -> Report:
-    """The report that a compile with calibration data would give, less what it measures. Needs no C compiler.
+    """The report that a compile would give, less what it measures. Needs no C compiler.
 
     Takes the options of `offramp.compile` that bear on the partition: soc, bits, offload, policy, max_subgraphs, deny,
     input_shapes and outputs. With `require_offload`, a layer that computes on the CPU is an error.
@@ -23,17 +26,26 @@ def check(model: Source, *, require_offload: bool = False, **options: Any) -> Re
     chosen = CompileOptions(**options)
     notices: list[str] = []
     module = load_source(model, chosen, notices.append)
-    parts = partition_model(module, chosen, calibrated=True)
-    if not chosen.chip.numerics.takes_prequantized and any(node.outputs[0].quant for node in parts.subgraph_of):
-        notices.append(
-            f"the {chosen.chip.name} cannot use a pre-quantized model's own scales: "
-            "compile with calibration data, or its layers stay on the CPU"
-        )
+    parts = _partition(module, chosen, notices.append)
     name = "model" if isinstance(model, Module) else os.path.basename(model)
     report = build_report(parts, model=name, notices=notices)
     if require_offload:
         demand_offload(report)
     return report
+
+
+def _partition(module: Module, options: CompileOptions, notify: Notify) -> Partition:
+    """As a compile with calibration data would, unless the model's own scales serve all its heavy layers."""
+    if is_quantized(module):
+        parts = partition_model(module, options, calibrated=False)
+        wanting = [why for node, why in parts.fallbacks.items() if why.rule in NEEDS_DATA and macs(node)]
+        if not wanting:
+            return parts
+        kind = NEEDS_DATA[wanting[0].rule]
+        notify(
+            f"this check assumes calibration data: without it, the {kind} layers stay on the {options.chip.name}'s CPU"
+        )
+    return partition_model(module, options, calibrated=True)
 
 
 def demand_offload(report: Report) -> None:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from offramp.errors import OfframpError
 from offramp.ir import Function, Module, Node, Value, parameter, set_label
 from offramp.ir.control import call, free_values
+from offramp.ir.cost import macs
 from offramp.ir.rewrite import clone, replay
 from offramp.partitioner import search
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.deny import denied
 from offramp.partitioner.legalize import LegalForm, legal_form
 from offramp.partitioner.plan import Plan, Problem, computes
-from offramp.partitioner.precision import missing_scales, unquantizable
+from offramp.partitioner.precision import NEEDS_DATA, missing_scales, unquantizable
 from offramp.partitioner.regions import first_plan, outputs_of
 from offramp.targets.mma import timing
 from offramp.targets.soc import Soc
@@ -83,21 +84,29 @@ def partition(
 def _judge(
     main: Function, soc: Soc, refused: Mapping[Node, Fallback], calibrated: bool, bits: int
 ) -> dict[Node, LegalForm | Fallback]:
-    delicate = unquantizable(main)
+    forms = {node: refused.get(node) or legal_form(node, soc) for node in main.nodes}
+    delicate = _scraps(forms) | unquantizable(main)
 
-    def verdict(node: Node) -> LegalForm | Fallback:
-        if node in refused:
-            return refused[node]
-        form = legal_form(node, soc)
-        if isinstance(form, Fallback) and form.rule != "finite-constants":
-            return form
+    def verdict(node: Node, form: LegalForm | Fallback) -> LegalForm | Fallback:
+        if isinstance(form, Fallback):  # an infinite constant is often a mask, which is the better explanation
+            return delicate.get(node, form) if form.rule == "finite-constants" else form
         return delicate.get(node) or missing_scales(node, soc, calibrated, in_float=bits == 32) or form
 
-    return {node: verdict(node) for node in main.nodes}
+    return {node: verdict(node, form) for node, form in forms.items()}
+
+
+def _scraps(forms: Mapping[Node, LegalForm | Fallback]) -> dict[Node, Fallback]:
+    """The light arithmetic of a source node that falls back in part. It goes with the rest, and is not rounded."""
+    refusals = ((node, form) for node, form in forms.items() if isinstance(form, Fallback) and form.rule == "operator")
+    causes = {
+        origin: why for node, why in refusals if computes(node) and node.op != "cast" for origin in node.origins[:1]
+    }
+    light = (node for node in forms if node.origins and computes(node) and not macs(node))
+    return {node: causes[node.origins[0]] for node in light if node.origins[0] in causes}
 
 
 def _wanting_data(fallbacks: Mapping[Node, Fallback]) -> Iterator[str]:
-    for rule, kind in (("calibration", "float"), ("pre-quantized", "pre-quantized")):
+    for rule, kind in NEEDS_DATA.items():
         if names := [node.name for node, why in fallbacks.items() if why.rule == rule and computes(node)]:
             count = len(set(names))
             layers = f"{count} {kind} layers stay" if count > 1 else f"1 {kind} layer stays"
@@ -138,8 +147,7 @@ def _gain(plan: Plan, stage: int, known: dict[int, float]) -> float:
     """The time that one subgraph saves."""
     if stage not in known:
         mark, before = plan.mark(), plan.ms
-        for node in plan.members(stage):
-            plan.move(node, stage + 1)
+        plan.move_all(dict.fromkeys(plan.members(stage), stage + 1))
         known[stage] = plan.ms - before
         plan.undo(mark)
     return known[stage]

@@ -64,9 +64,9 @@ class Plan:
         return sorted(self.subgraphs.get(stage, ()), key=lambda node: node.serial)
 
     def neighbours(self, stage: int) -> list[int]:
-        """The subgraphs that run just before and just after this one."""
-        at = bisect.bisect_left(self._order, stage)
-        return [other for other in self._order[max(at - 1, 0) : at + 2] if other != stage]
+        """The last subgraph before a stage, and the first one after it."""
+        before, after = bisect.bisect_left(self._order, stage), bisect.bisect_right(self._order, stage)
+        return [*self._order[max(before - 1, 0) : before], *self._order[after : after + 1]]
 
     def is_sound(self, stage: int) -> bool:
         """Whether a stage is no subgraph, or one that computes and fits its ports."""
@@ -84,6 +84,10 @@ class Plan:
     def move(self, node: Node, stage: int) -> None:
         self._journal.append((node, self.stage[node]))
         self._place(node, stage)
+
+    def move_all(self, stages: Mapping[Node, int]) -> None:
+        for node, stage in stages.items():
+            self.move(node, stage)
 
     def undo(self, mark: int) -> None:
         while len(self._journal) > mark:

@@ -9,6 +9,8 @@ from offramp.ir.ops import OPS
 from offramp.partitioner.allowlist import Fallback
 from offramp.targets.soc import Soc
 
+NEEDS_DATA = {"calibration": "float", "pre-quantized": "pre-quantized"}  # by rule, the kind of layer that it refuses
+
 _HOPELESS = 1e8  # a constant this large swamps ordinary values wherever it goes
 _MASKING = (-100, 1e3)  # a constant beyond these is taken for a mask if its result reaches a softmax
 _CARRIERS = ("add", "sub", "mul", "div", "minimum", "maximum", "where", "neg", "cast", "convert")

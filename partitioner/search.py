@@ -28,9 +28,9 @@ def widest(problem: Problem) -> Plan:
 
 def fastest(problem: Problem) -> Plan:
     """A local search for the lowest estimate. It is never above that of `widest`, or of offloading nothing."""
-    plans = [Plan(problem, {}), widest(problem), first_plan(problem)]
-    if plans[1].stage == plans[2].stage:
-        plans.pop()
+    plans = [Plan(problem, {}), first_plan(problem)]
+    if len(plans[1].subgraphs) > problem.max_subgraphs:
+        plans.append(widest(problem))
     for plan in plans[1:]:
         _improve(plan)
     return min(plans, key=lambda plan: plan.ms)
@@ -49,8 +49,9 @@ def _improve(plan: Plan) -> None:
             _trim(plan, stage, 1)
         _dissolve_cheapest(plan, loss, lambda cost: cost < 0 or len(plan.subgraphs) > plan.problem.max_subgraphs)
         for node in plan.problem.on_accelerator:
-            for step in (-1, 1, -2, 2):
-                _push(plan, node, plan.stage[node] + step)
+            stage = plan.stage[node]
+            for target in (*plan.neighbours(stage), *((stage - 1, stage + 1) if stage % 2 else ())):
+                _push(plan, node, target)
         if plan.mark() == start:
             break
 
@@ -86,48 +87,66 @@ def _dissolve_cheapest(plan: Plan, loss: Callable[[int], tuple[float, ...]], goe
 
 def _dissolve(plan: Plan, stage: int) -> None:
     """Empties a subgraph in the cheapest way: its layers join the next or the previous one if they can, or the CPU."""
-    start, outcomes = plan.mark(), []
-    for host in (stage, *plan.neighbours(stage)):
-        moves = _merged_into(plan, stage, host)
-        for node, destination in moves.items():
-            plan.move(node, destination)
-        if plan.is_sound(host):
-            outcomes.append((plan.ms, moves))
+    merges = [_merged_into(plan, stage, host) for host in plan.neighbours(stage)]
+    start, best = plan.mark(), dict.fromkeys(plan.members(stage), stage + 1)
+    plan.move_all(best)
+    for moves in (moves for moves in merges if any(destination % 2 for destination in moves.values())):
+        lowest = plan.ms
         plan.undo(start)
-    for node, destination in min(outcomes, key=lambda outcome: outcome[0])[1].items():
-        plan.move(node, destination)
+        plan.move_all(moves)
+        if plan.ms < lowest and all(map(plan.is_sound, plan.touched(start))):
+            best = moves
+        else:
+            plan.undo(start)
+            plan.move_all(best)
+
+
+def _ahead(plan: Plan, node: Node, direction: int) -> list[Node]:
+    return consumers(plan.problem.function, node) if direction > 0 else producers(node)
 
 
 def _merged_into(plan: Plan, stage: int, host: int) -> dict[Node, int]:
-    """Where a subgraph's nodes go: to `host`, unless a node that runs in between depends on them or feeds them."""
-    function, moves = plan.problem.function, {}
-    if host == stage:
-        return dict.fromkeys(plan.members(stage), stage + 1)
+    """Where a subgraph's nodes go: to `host`, unless they are tied to it through a CPU node that runs in between.
+
+    CPU nodes that are merely in the way move to the far side of `host`.
+    """
     direction = 1 if host > stage else -1
-    for node in plan.members(stage)[::-direction]:
-        ahead = consumers(function, node) if direction > 0 else producers(node)
-        free = all((moves.get(other, plan.stage[other]) - host) * direction >= 0 for other in ahead)
-        moves[node] = host if free else stage + direction
+    found = plan.members(stage)
+    seen, most = set(found), len(found) + _MAX_DRAGGED
+    for node in found:
+        for other in _ahead(plan, node, direction):
+            if other not in seen and (host - plan.stage[other]) * direction > 0 and len(found) < most:
+                seen.add(other)
+                found.append(other)
+    moves: dict[Node, int] = {}
+    for node in sorted(found, key=lambda node: -direction * node.serial):
+        inside = plan.stage[node] == stage
+        wanted = host if inside else host + direction
+        if all(
+            (moves.get(other, plan.stage[other]) - wanted) * direction >= 0 for other in _ahead(plan, node, direction)
+        ):
+            moves[node] = wanted
+        elif inside:
+            moves[node] = stage + direction
     return moves
 
 
 def _push(plan: Plan, node: Node, target: int) -> None:
     """Moves a node to another stage, with whatever must follow it to keep the order, if that lowers the estimate."""
-    if target < 0 or (target % 2 and target not in plan.subgraphs) or target % 2 == plan.stage[node] % 2 == 0:
+    if target % 2 and target not in plan.subgraphs:
         return
     direction = 1 if target > plan.stage[node] else -1
     moves, pending = {node: target}, [node]
     while pending:
         current = pending.pop()
-        for other in consumers(plan.problem.function, current) if direction > 0 else producers(current):
+        for other in _ahead(plan, current, direction):
             stage = moves[current]
             if (moves.get(other, plan.stage[other]) - stage) * direction < 0:
-                moves[other] = stage + direction * (stage % 2 and other not in plan.problem.on_accelerator)
+                moves[other] = stage + direction * (stage % 2 > plan.stage[other] % 2)  # a CPU node stays one
                 pending.append(other)
                 if len(moves) > _MAX_DRAGGED:
                     return
     mark, before = plan.mark(), plan.ms
-    for moved, stage in moves.items():
-        plan.move(moved, stage)
+    plan.move_all(moves)
     if plan.ms > before - _WORTHWHILE_MS or not all(map(plan.is_sound, plan.touched(mark))):
         plan.undo(mark)

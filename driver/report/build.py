@@ -7,6 +7,7 @@ from offramp.ir import Module, Node, Value
 from offramp.ir.cost import macs
 from offramp.partitioner import Partition
 from offramp.partitioner.advice import best_changes
+from offramp.partitioner.footprint import weight_bytes
 from offramp.report.layers import describe_layers, group_nodes
 from offramp.report.model import Advice, Fidelity, Layer, LayerError, Report, Subgraph, Tensor, Widening
 from offramp.targets.mma import timing
@@ -38,7 +39,6 @@ def build_report(
     def tensor(name: str, value: Value, nodes: Iterable[Node]) -> Tensor:
         return Tensor(name, value.shape, value.type.storage, tuple(sorted({index_of[node] for node in nodes})))
 
-    weight_bytes, activation_bytes = _footprint(parts)
     return Report(
         model=model,
         soc=parts.soc.name,
@@ -52,8 +52,8 @@ def build_report(
         estimated_handover_ms=estimate.handover_ms,
         estimated_arm_ms=estimate.arm_ms,
         estimated_cpu_only_ms=timing.estimate(source, parts.soc).total_ms,
-        estimated_weight_bytes=weight_bytes,
-        estimated_activation_bytes=activation_bytes,
+        estimated_weight_bytes=weight_bytes(parts),
+        estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
         on_chip_bytes=parts.soc.memory.on_chip_bytes,
         inputs=tuple(tensor(name, value, main.users[value]) for name, value in source.inputs.items()),
         outputs=tuple(
@@ -89,27 +89,3 @@ def _caveats(parts: Partition) -> Iterable[str]:
         yield "the accelerator has no float mode, so the estimates are those of 8 bits"
     if parts.subgraph_of and any(node.op == "while" for node in parts.source.main.walk()):
         yield "the estimates count one trip of each loop"
-
-
-def _footprint(parts: Partition) -> tuple[int, int]:
-    """Bytes on the SoC: the constants, and the most that the tensors that are alive together need."""
-    main, width = parts.source.main, 2 if parts.bits == 16 else 1
-
-    def size(value: Value, nodes: Iterable[Node | None]) -> int:
-        inside = not value.quant and all(node in parts.subgraph_of for node in nodes)
-        return value.size * width if inside else value.type.nbytes
-
-    constants = {value: node for node in main.walk() for value in node.inputs if value.is_constant}
-    weights = sum(size(value, [node if value.rank > 1 else None]) for value, node in constants.items())
-    alive = {value: value.type.nbytes for value in main.params}
-    readers = {value: len(users) + main.is_result(value) for value, users in main.users.items()}
-    peak = total = sum(alive.values())
-    for node in sorted(main.nodes, key=lambda node: parts.stages[node]):
-        for value in node.outputs:
-            alive[value] = size(value, [None if main.is_result(value) else node, *main.users[value]])
-            total += alive[value]
-        peak = max(peak, total)
-        for value in alive.keys() & node.inputs:
-            readers[value] -= 1
-            total -= 0 if readers[value] else alive.pop(value)
-    return weights, peak

@@ -7,6 +7,7 @@ from offramp.ir import Module, Node
 from offramp.ir.cost import macs
 from offramp.partitioner import Partition
 from offramp.partitioner.advice import CHOICES, fallback_costs
+from offramp.partitioner.footprint import live_bytes
 from offramp.partitioner.plan import computes
 from offramp.report.model import Layer, LayerError
 from offramp.targets.mma import timing
@@ -28,6 +29,7 @@ def describe_layers(
     """`widened` is the quantized module, if it has layers that are wider than the partitioner assumed."""
     index_of = {node: index for index, nodes in enumerate(groups) for node in nodes}
     costs, errors_by_name = fallback_costs(parts), {error.layer: error for error in errors}
+    live = live_bytes(parts)
     slowdowns = _slowdowns(parts, widened) if widened else {}
 
     def describe(index: int, nodes: Sequence[Node]) -> Layer:
@@ -52,6 +54,7 @@ def describe_layers(
             macs=sum(map(macs, nodes)),
             computes=computes(main),
             estimated_ms=slowdown * sum(times[node] for node in nodes),
+            estimated_live_bytes=max(live[node] for node in nodes),
             reads=tuple(sorted(read - {index})),
             rule=fallback.rule if fallback else None,
             reason=fallback.reason if fallback else None,

@@ -27,6 +27,7 @@ class Layer:
     macs: int
     computes: bool  # does more than move or convert data
     estimated_ms: float
+    estimated_live_bytes: int  # of all the tensors that are alive while it runs
     reads: tuple[int, ...]  # indices into `Report.layers`
     rule: str | None = None  # these four say why it is on the CPU, and what that costs
     reason: str | None = None

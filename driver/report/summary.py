@@ -79,7 +79,8 @@ def _overview(report: Report) -> Iterator[Line]:
         f"{quantity(report.estimated_activation_bytes, 'B')} of tensors at the peak"
     )
     if report.files:
-        arena = f", with an arena of {quantity(report.memory['arena_bytes'], 'B')}" if report.memory else ""
+        working = sum(report.memory.get(part, 0) for part in ("arena_bytes", "scratch_bytes"))
+        arena = f", with {quantity(working, 'B')} of tensors" * bool(working)
         yield Line(f"  Bundle             {quantity(sum(report.files.values()), 'B')} for {report.target}{arena}")
 
 
@@ -95,8 +96,8 @@ def _fallbacks(report: Report) -> Iterator[Line]:
     for key in ranked[:_MOST_ROWS]:
         (rule, op_type), layers = key, groups[key]
         cost = f", costing an estimated {milliseconds(costs[key])}" if costs[key] else ""
-        names = _names([layer.name for layer in layers])
-        yield Line(f"{counted(len(layers), f'{op_type} layer'.strip())} [{rule}]{cost}: {names}", "yellow")
+        names = list(dict.fromkeys(layer.name for layer in layers))
+        yield Line(f"{counted(len(names), f'{op_type} layer'.strip())} [{rule}]{cost}: {_names(names)}", "yellow")
         yield Line(f"  {layers[0].reason}" + (f"; {layers[0].remedy}" if layers[0].remedy else ""))
     if len(ranked) > _MOST_ROWS:
         yield Line(f"and {counted(len(ranked) - _MOST_ROWS, 'more cause')}, which the table of layers gives")

@@ -19,8 +19,7 @@ _VECTOR_PASSES = {"softmax": 4, "normalize": 3, "div": 3}  # over the data; othe
 
 # The Arm side. These are assumptions: only the convolution rate in the description has a published source.
 _ARM_CALL_MS = 0.002
-_ARM_BYTES_PER_CYCLE = 2  # streaming from memory, which the cores share
-_ARM_DEPTHWISE_EFFICIENCY = 1 / 3  # of the convolution rate: each loaded value is used only once per tap
+_ARM_DDR_BYTES, _ARM_CACHE_BYTES = 2, 8  # per cycle, for all cores together
 _ARM_SIMPLE = ("add", "sub", "mul", "minimum", "maximum", "neg", "abs", "where", "cast", "convert", "prelu", "reduce")
 _ARM_SIMPLE_CYCLES, _ARM_OTHER_CYCLES = 0.5, 4  # per element and core
 _ARM_COPIES = ("concat", "slice", "pad", "broadcast")
@@ -156,9 +155,11 @@ def arm_ms(node: Node, soc: Soc) -> float:
         return 0.0
     arm = soc.arm
     read = (node.output,) if node.op in ("slice", "gather") else node.inputs
-    memory = sum(value.type.nbytes for value in (*read, node.output)) / _ARM_BYTES_PER_CYCLE / arm.clock_ghz
+    maps = sum(value.type.nbytes for value in (*read, node.output) if not value.is_constant)
+    streamed = sum(value.type.nbytes for value in read if value.is_constant) + max(maps - 1024 * arm.cache_kb, 0)
+    memory = (maps / _ARM_CACHE_BYTES + streamed / _ARM_DDR_BYTES) / arm.clock_ghz
     if count := macs(node):
-        compute = count / arm.gmacs_per_s / (_ARM_DEPTHWISE_EFFICIENCY if is_depthwise(node) else 1)
+        compute = count / arm.gmacs_per_s
     elif "window" in node.attrs:
         compute = node.output.size * node.attrs["window"].taps * _ARM_SIMPLE_CYCLES / arm.cores / arm.clock_ghz
     else:

@@ -71,6 +71,7 @@ class Memory:
 class Arm:
     cores: int
     clock_ghz: float
+    cache_kb: int
     gmacs_per_s: float
 
 

@@ -178,14 +178,18 @@ byId("setting").textContent =
 byId("tiles").append(...tiles());
 byId("notices").append(...[...(report.fidelity?.warnings ?? []), ...report.notices].map((text) => html("li", {}, text)));
 byId("method").textContent = report.fidelity?.method ?? "";
-byId("memory-note").textContent = Object.entries(report.memory)
+byId("memory-note").textContent =
+  `estimated size of the tensors that are alive at each layer; the chip holds ${quantity(report.on_chip_bytes, "B")}`;
+byId("arena-note").textContent = Object.entries(report.memory)
   .filter(([key, bytes]) => key.endsWith("_bytes") && bytes)
   .map(([key, bytes]) => `${key.replace("_bytes", "")} ${quantity(bytes, "B")}`)
-  .join(", ");
+  .join(", ")
+  .replace(/^./, "In the bundle: $&");
 const shareOf = (key) => (layer) => (layer[key] == null || layer[key] >= 200 ? null : errorShare(layer[key]));
 show("time-chart", layerChart((layer) => layer.estimated_ms, kind, ms));
 show("error-chart", layerChart(shareOf("added_db"), () => "error", percent, shareOf("sqnr_db")));
-show("memory-chart", memoryChart(report.memory));
+show("live-chart", layerChart((layer) => layer.estimated_live_bytes, kind, (bytes) => quantity(bytes, "B")));
+byId("memory-chart").append(memoryChart(report.memory) ?? "");
 setUpTables();
 setUpPicture();
 document.addEventListener("click", ({ target }) => {

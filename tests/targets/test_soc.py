@@ -1,0 +1,79 @@
+"""SoC descriptions, and how mistakes in one are reported."""
+
+from pathlib import Path
+
+import pytest
+
+from offramp.errors import OfframpError
+from offramp.targets import soc
+from offramp.targets.soc import built_in_socs, load_soc
+
+AM68A = Path(soc.__file__).with_name("am68a.toml").read_text()
+
+
+def edited(tmp_path, *edits):
+    text = AM68A
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    (tmp_path / "mine.toml").write_text(text)
+    return tmp_path / "mine.toml"
+
+
+def test_the_built_in_socs():
+    assert built_in_socs() == ["am62a", "am68a", "tda4vm"] == [load_soc(name).name for name in built_in_socs()]
+    assert vars(load_soc("TDA4VM").numerics) == {
+        "power_of_two": True,
+        "per_channel_weights": False,
+        "asymmetric_activations": False,
+        "takes_prequantized": False,
+    }
+    assert load_soc("am62a").numerics == load_soc("am68a").numerics
+    assert load_soc("am62a").accelerator.matrix_size == 32
+
+
+def test_a_copy_describes_another_accelerator(tmp_path):
+    path = edited(tmp_path, ('"am68a"', '"mine"'), ("dispatch_ms = 0.54", "dispatch_ms = 0"), ('"softmax", ', ""))
+    mine = load_soc(path)
+    assert (mine.name, mine.accelerator.dispatch_ms, "softmax" in mine.limits.operators) == ("mine", 0, False)
+    assert load_soc(str(path)) == mine
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("matrix_size = 64", "matrix_size = 0", "accelerator.matrix_size: must be a whole number above 0"),
+        ("matrix_size = 64", "matrix_size = 6.5", "accelerator.matrix_size: must be a whole number"),
+        ("cores = 2", "cores = true", "arm.cores: must be a whole number"),
+        ("gmacs_per_s = 7.5", "gmacs_per_s = nan", "arm.gmacs_per_s: must be a number"),
+        ("matrix_efficiency = 0.", "matrix_efficiency = 1.", "matrix_efficiency: must be a number above 0 up to 1,"),
+        ("power_of_two = false", 'power_of_two = "no"', "numerics.power_of_two: must be true or false, not 'no'"),
+        ("l2_kb", "l2_kib", "memory.l2_kib: unknown key; did you mean l2_kb?"),
+        ("pool_stride = 2", "", "limits.pool_stride: is missing"),
+        ('"softmax"', '"lstm"', "limits.operators[15]: must be one of conv2d,"),
+        ("[[1, 3], [3, 3]", "[[1], [3, 3]", "limits.depthwise_kernels.1[0]: must be a list of 2 items"),
+        ("4 = [11]", "four = [11]", "limits.conv_kernels: must be a table keyed by stride"),
+        ("[arm]", "[[arm]]", "arm: must be a table"),
+        ("format_version = 1", "", "format_version: must be 1"),
+        ("format_version = 1", "format_version = 2", "upgrade Offramp"),
+        ("[arm]", "[arm", "is not valid TOML"),
+    ],
+)
+def test_a_mistake_is_reported_by_its_key(tmp_path, old, new, message):
+    with pytest.raises(OfframpError) as raised:
+        load_soc(edited(tmp_path, (old, new)))
+    assert message in str(raised.value)
+    assert "mine.toml" in str(raised.value)
+
+
+def test_all_mistakes_are_reported_at_once(tmp_path):
+    with pytest.raises(OfframpError, match=r"(?s)limits\.subgraphs.*arm\.cores"):
+        load_soc(edited(tmp_path, ("subgraphs = 16", "subgraphs = -1"), ("cores = 2", "cores = 0")))
+
+
+def test_what_is_no_description(tmp_path):
+    for name in ("j8", "", None, tmp_path / "missing.toml"):
+        with pytest.raises(OfframpError, match="use am62a, am68a, tda4vm or the path"):
+            load_soc(name)
+    with pytest.raises(OfframpError, match="cannot read"):
+        load_soc(tmp_path)
