@@ -140,7 +140,7 @@ function pick(index) {
 
 function setUpPicture() {
   const pane = byId("picture"), picture = pane.querySelector("svg"), natural = (picture.viewBox.baseVal.width * 4) / 3;
-  let width = Math.max(Math.min(natural, pane.clientWidth - 20), natural / 2);
+  let width = Math.max(Math.min(natural, pane.clientWidth - 20), natural * 0.4);
   const zoom = (factor) => {
     picture.style.width = `${(width *= factor)}px`;
     pane.scrollTo((width - pane.clientWidth) / 2, pane.scrollTop * factor);
@@ -148,6 +148,8 @@ function setUpPicture() {
   byId("zoom-in").onclick = () => zoom(1.3);
   byId("zoom-out").onclick = () => zoom(1 / 1.3);
   zoom(1);
+  const first = picture.querySelector("#input0, .node")?.getBoundingClientRect();
+  if (first) pane.scrollBy(first.x + first.width / 2 - pane.getBoundingClientRect().x - pane.clientWidth / 2, 0);
 }
 
 function setUpTables() {
