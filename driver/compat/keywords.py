@@ -30,11 +30,11 @@ _SWITCHES = {
 }
 _ONE_PASS = "each layer is corrected in one pass"
 _BY_PLATFORM = "the platform decides the form of the scales"
-_NO_CLIPPING = "weights are rounded with error compensation instead of being clipped"
+_ONE_SWITCH = "weight ranges follow the switch for activation ranges"
 _UNUSED = {"tidl_tools_path": "Offramp needs none of the vendor's tools", "data_layout": "the model gives the layout"}
 _UNUSED_IN_TABLES = {
     **dict.fromkeys(("iterations", "calibration_iterations"), _ONE_PASS),
-    **dict.fromkeys(("weight_range", "weight_clipping"), _NO_CLIPPING),
+    **dict.fromkeys(("weight_range", "weight_clipping"), _ONE_SWITCH),
     **dict.fromkeys(("per_channel_weight", "channel_wise_quantization", "quantization_scale_type"), _BY_PLATFORM),
 }
 

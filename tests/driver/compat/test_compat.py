@@ -59,7 +59,7 @@ def script(monkeypatch, capsys):
 
 
 def test_the_onnx_example_compiles_what_the_inference_example_runs(demo, script, tmp_path):
-    script("tidl_compile_onnx.py", demo / files.MODEL, demo / files.CALIBRATION, tmp_path, "--pc-inference")
+    script("tidl_compile.py", demo / files.MODEL, demo / files.CALIBRATION, tmp_path, "--pc-inference")
     printed = script("dlr_inference.py", tmp_path, demo / files.SAMPLE, "--size=80", "--labels", demo / files.LABELS)
     assert printed.startswith("star: ")
     report = json.loads((tmp_path / "tempDir" / "report.json").read_text())
@@ -74,7 +74,7 @@ def test_the_onnx_example_compiles_what_the_inference_example_runs(demo, script,
 
 def test_the_tflite_example_builds_for_the_board_by_default(demo, small_tflite, script, tmp_path):
     (tmp_path / "model.tflite").write_bytes(small_tflite)
-    printed = script("tidl_compile_tflite.py", tmp_path / "model.tflite", demo / files.CALIBRATION, tmp_path / "out")
+    printed = script("tidl_compile.py", tmp_path / "model.tflite", demo / files.CALIBRATION, tmp_path / "out")
     assert "accelerator subgraphs" in printed
     assert (tmp_path / "out" / "deploy_lib.so").read_bytes()[18] == EM_AARCH64
 
