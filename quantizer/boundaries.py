@@ -4,12 +4,15 @@ Afterwards every tensor that may need a scale is the result of a node, and none 
 The new `convert` nodes go from float to float until types are chosen.
 """
 
+import numpy as np
+
 from offramp import ir
 from offramp.ir import Activation, Function, Module, Node, Quant, Value
 from offramp.ir import builder as b
 from offramp.ir.ops import OPS
 from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.rewrite import inline
+from offramp.quantizer.formats import range_of
 from offramp.quantizer.network import WEIGHTED, Network
 from offramp.targets.soc import Numerics
 
@@ -57,13 +60,12 @@ def _without_scales(function: Function) -> Function:
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Value:
         operands = [b.convert(value, None) for value in inputs]
-        activation, clamp = node.attrs.get("activation"), _implied_relu(node.output.quant)
-        if clamp and node.op in (*WEIGHTED, *ARITHMETIC) and (activation is None or activation.kind == "clip"):
-            if activation:
-                clamp = Activation("clip", max(activation.alpha, 0), min(activation.beta, clamp.beta))
-            return ir.apply_all(node.op, operands, {**node.attrs, "activation": clamp})[0]
+        activation, quant = node.attrs.get("activation"), node.output.quant
+        # A type's range is a clamp too. Exporters rely on that, and drop the ReLU or ReLU6 that it performs.
+        if quant and node.op in (*WEIGHTED, *ARITHMETIC) and (activation is None or activation.kind == "clip"):
+            return ir.apply_all(node.op, operands, {**node.attrs, "activation": _clamp(quant, activation)})[0]
         result = operands[0] if node.op == "convert" else ir.apply_all(node.op, operands, node.attrs)[0]
-        return b.activate(result, clamp) if clamp and _may_be_negative(node) else result
+        return b.activate(result, _clamp(quant)) if quant and _is_unsigned(quant) and _may_be_negative(node) else result
 
     def stored_as_before(new: Value, old: Value) -> Value:
         with ir.originating_from(*(old.node.origins if old.node else ())):
@@ -73,11 +75,14 @@ def _without_scales(function: Function) -> Function:
     return Function(function.name, function.params, list(map(stored_as_before, results, function.results)))
 
 
-def _implied_relu(quant: Quant | None) -> Activation | None:
-    """Exporters drop a ReLU or ReLU6 that the type's own range performs."""
-    if quant is None or quant.axis is not None or quant.zero_point != quant.limits[0]:
-        return None
-    return Activation("clip", 0, (quant.limits[1] - quant.zero_point) * quant.scale)
+def _clamp(quant: Quant, clip: Activation | None = None) -> Activation:
+    span = range_of(quant)
+    bounds = np.clip([clip.alpha, clip.beta], span.low, span.high) if clip else (span.low, span.high)
+    return Activation("clip", *bounds)
+
+
+def _is_unsigned(quant: Quant | None) -> bool:
+    return quant is not None and quant.zero_points == quant.limits[:1]
 
 
 def _may_be_negative(node: Node) -> bool:
@@ -85,4 +90,4 @@ def _may_be_negative(node: Node) -> bool:
     if node.op == "softmax" or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
         return False
     keeps_sign = node.op in ("convert", "avg_pool2d") or OPS[node.op].keeps_quant
-    return not (keeps_sign and all(_implied_relu(value.quant) for value in node.inputs))
+    return not (keeps_sign and all(_is_unsigned(value.quant) for value in node.inputs))

@@ -11,6 +11,7 @@ from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 PINNED = 0  # the class of channels whose gain is one
+_UNBOUNDED = ("hard_swish", "silu")
 _CEILING_SPREADS = 6.0  # a channel this far below a ReLU6's ceiling does not need it to stay where it is
 
 
@@ -108,9 +109,6 @@ def _roles(node: Node, numerics: Numerics) -> tuple[list[Value], list[Value]]:
         case "div" | "prelu" if not inputs[0].is_constant:
             return inputs[:1], inputs[1:]
     return [], [*inputs, result]
-
-
-_UNBOUNDED = ("hard_swish", "silu")
 
 
 def _is_entry(value: Value) -> bool:

@@ -99,7 +99,7 @@ class Network:
         """A unique name for each offloaded result: its own in the source model, or else its layer's."""
         seen: Counter[str] = Counter()
         names = {}
-        for node in self.offloaded:
+        for node in sorted(self.offloaded, key=lambda node: node.op in ("reshape", "transpose")):  # these need no range
             seen[name := label.name if (label := self.label_of(node.output)) else node.name] += 1
             names[node.output] = name if seen[name] == 1 else f"{name} #{seen[name]}"
         return names

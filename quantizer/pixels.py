@@ -1,12 +1,14 @@
 """Finds inputs that were 8-bit before they were normalised, so that they can be quantized without any error."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from offramp.ir import Array, Value
+from offramp.ir import Array, Node, Value
 from offramp.quantizer.formats import Range, make_scale
 from offramp.quantizer.network import WEIGHTED, Network, Samples, channels
+from offramp.quantizer.storage import Group
 from offramp.quantizer.survey import Statistics, Survey
 from offramp.targets.soc import Numerics
 
@@ -18,7 +20,7 @@ _TOLERANCE = 0.02  # of one level
 
 @dataclass(frozen=True)
 class Pixels:
-    """`value * gains + offsets` falls exactly on the codes of `range`."""
+    """`value * gains + offsets` falls exactly on the codes of `range`, which are one apart if there are offsets."""
 
     gains: Array
     offsets: Array
@@ -26,8 +28,13 @@ class Pixels:
 
 
 def recover_pixels(
-    network: Network, samples: Samples, entries: list[Value], survey: Survey, numerics: Numerics
-) -> dict[Value, Pixels]:
+    network: Network, samples: Samples, groups: Iterable[Group], survey: Survey, numerics: Numerics
+) -> dict[Group, Pixels]:
+    entries = {
+        group.rounded[0]: group
+        for group in groups
+        if group.bits == 8 and len(group.rounded) == 1 and group.rounded[0].producer("convert")
+    }
     levels = {value: [np.empty(0, np.float32)] * _grids(value) for value in entries}
 
     def see(value: Value, reals: Array) -> None:
@@ -36,11 +43,11 @@ def recover_pixels(
         if max(map(len, levels[value])) > 256:
             del levels[value]
 
-    for arguments in network.arguments(samples, _SAMPLES):
-        if levels:
-            network.watch(arguments, levels, see)
+    runs = network.arguments(samples, _SAMPLES)
+    while levels and (arguments := next(runs, None)):
+        network.watch(arguments, levels, see)
     found = {value: _place(seen, survey[value], numerics) for value, seen in levels.items()}
-    return {value: pixels for value, pixels in found.items() if pixels and _can_fold(network, value, pixels)}
+    return {entries[value]: pixels for value, pixels in found.items() if pixels and _can_fold(network, value, pixels)}
 
 
 def _grids(value: Value) -> int:
@@ -70,16 +77,26 @@ def _place(levels: list[Array], seen: Statistics, numerics: Numerics) -> Pixels 
     steps, firsts = (np.broadcast_to(column, seen.low.shape) for column in np.array(grids).T)
     zeros = -firsts / steps
     zero = int(np.clip(np.rint(zeros.mean()), 0, 255)) if numerics.asymmetric_activations else 128 * (zeros.mean() > 64)
-    scale = float(make_scale(steps[0] * (1 - 1e-4 * numerics.power_of_two), numerics.power_of_two))
-    gains, offsets = scale / steps, (zeros - zero) * scale
+    offsets = np.where(np.abs(zeros - zero) < _TOLERANCE, 0, zeros - zero)
+    scale = 1.0 if offsets.any() else float(make_scale(steps[0], numerics.power_of_two))
     return Pixels(
-        np.where(np.abs(gains - 1) * 255 < _TOLERANCE, 1, gains),
-        np.where(np.abs(offsets) < _TOLERANCE * scale, 0, offsets),
+        np.where(np.abs(scale / steps - 1) * 255 < _TOLERANCE, 1, scale / steps),
+        offsets,
         Range(float(-zero * scale), float((255 - zero) * scale), 8),
     )
 
 
+def spoils_padding(offsets: Array, layer: Node) -> bool:
+    """A layer pads with zero, which the offsets have moved. Up to half a code, that is no worse than rounding."""
+    return layer.op == "conv2d" and layer.attrs["window"].padded and bool(np.abs(offsets).max() > 0.5 + _TOLERANCE)
+
+
 def _can_fold(network: Network, value: Value, pixels: Pixels) -> bool:
-    """Only weights and biases can undo the change."""
-    unchanged = (pixels.gains == 1).all() and not pixels.offsets.any()
-    return bool(unchanged) or all(user.op in WEIGHTED and not user.inputs[1].quant for user in network.users[value])
+    """Only weights and biases can undo the change, and only one layer can have its padding done beforehand."""
+    users = network.users[value]
+    if (pixels.gains == 1).all() and not pixels.offsets.any():
+        return True
+    return all(
+        user.op in WEIGHTED and not user.inputs[1].quant and not (users[1:] and spoils_padding(pixels.offsets, user))
+        for user in users
+    )

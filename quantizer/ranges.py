@@ -17,10 +17,9 @@ from offramp.targets.soc import Numerics
 _WIDE_HEADROOM = 2.0
 _BINS = 512
 _CANDIDATES = 96
-_UNSEEN = np.arange(0.5, 5)
-_CLUSTER = 3
+_UNSEEN = np.arange(0.5, 5)  # how many spreads past the extremes seen so far a later sample may go
+_CLUSTER = 3  # the elements of a map that share in an extreme
 _SHORTEST = 0.15  # of the observed range; only what lies beyond this goes into a histogram
-_CLIPPING_PENALTY = 1.0  # clipped neighbours err the same way, and so add up faster than rounding noise
 
 
 def reached_range(group: Group, survey: Survey, gains: Gains, spreads: float) -> Range:
@@ -60,7 +59,7 @@ class Tails:
         ]
         spans = 2 * np.maximum.outer(below, above) if self._symmetric else np.add.outer(below, above)
         rounded = self._rounding_weight * (spans / (2**self._bits - 1)) ** 2 / 12
-        return np.asarray(rounded + _CLIPPING_PENALTY * np.add.outer(*clipped))
+        return np.asarray(rounded + np.add.outer(*clipped))
 
     def best(self) -> Range:
         ends = np.full(2, self._ends.max()) if self._symmetric else self._ends

@@ -1,16 +1,20 @@
 """Folds gains into the constants of a float network, which then computes the same outputs from rescaled tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from offramp import ir
-from offramp.ir import Activation, Array, Node, Value
+from offramp.ir import Activation, Array, Node, Quant, Value
 from offramp.ir import builder as b
 from offramp.ir.window import NO_PADS
 from offramp.quantizer.channels import commutes_with_gain
 from offramp.quantizer.equalization import Gains
+from offramp.quantizer.formats import Range, activation_format
 from offramp.quantizer.network import WEIGHTED, Network
+from offramp.quantizer.pixels import spoils_padding
+from offramp.targets.soc import Numerics
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,15 @@ class Rescaled:
     network: Network
     values: dict[Value, Value]
     layers: dict[Node, Node]
+
+    def formats(
+        self, sources: Mapping[Value, Value], ranges: Mapping[Value, Range], numerics: Numerics
+    ) -> dict[Value, Quant]:
+        """The formats of the new network's tensors, from the ranges of the old one's."""
+        return {
+            self.values[value]: source.quant or activation_format(ranges[source], numerics)
+            for value, source in sources.items()
+        }
 
 
 def rescale(network: Network, gains: Gains) -> Rescaled:
@@ -58,18 +71,9 @@ def _times(x: Value, gain: Array) -> Value:
 def _entry(network: Network, old: Value, x: Value, gains: Gains) -> Value:
     if old not in gains.offsets:
         return _times(x, gains.of(old))
-    if _pads_before_offset(network, old, gains):
-        x = b.pad(x, [(0, 0), *network.users[old][0].attrs["window"].pads, (0, 0)])
+    if spoils_padding(gains.offsets[old], layer := network.users[old][0]):
+        x = b.pad(x, [(0, 0), *layer.attrs["window"].pads, (0, 0)])
     return _times(x, gains.of(old)) + gains.offsets[old].reshape(x.shape[-1:])
-
-
-def _pads_before_offset(network: Network, value: Value, gains: Gains) -> bool:
-    """A layer pads with zero, where an offset has moved each channel's zero elsewhere.
-
-    That is harmless if all channels moved alike, which is by half a code at most.
-    """
-    users, offsets = network.users[value], gains.offsets[value]
-    return len(users) == 1 and users[0].op == "conv2d" and bool(np.ptp(offsets) > 1e-3 * np.abs(offsets).max())
 
 
 def _attributes(node: Node, gains: Gains) -> dict[str, object]:

@@ -13,10 +13,6 @@ from offramp.quantizer.options import Progress
 from offramp.quantizer.storage import copies, softmax_after
 
 _HUGE = 1e30
-_SPREADS = 2.0
-_POOL = 0.3
-_ROWS = 0.3
-_FEW = 0.12
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
@@ -67,17 +63,16 @@ class Statistics:
         """Never quite zero, since a channel that was constant in calibration need not stay so."""
         return np.asarray(np.maximum(self.power - self.mean**2, 0) + 1e-4 * self.reach().sum(0) ** 2)
 
-    def reach(self, spreads: float | None = None) -> Array:
+    def reach(self, spreads: float = 2) -> Array:
         """How far below (row 0) and above (row 1) zero each channel may go on other inputs.
 
         A sample's extreme has a roughly exponential tail, whose spread shows in how far the most extreme sample
         stands from the average one. The less was seen, the more a channel is taken to be like its neighbours.
         """
-        spreads = _SPREADS if spreads is None else spreads
         ends = np.maximum([-self.low, self.high], 0)
         own = np.maximum([self.usual_low - self.low, self.high - self.usual_high], 0) / math.log(self.samples + 1)
-        spread = own + _POOL * np.median(own, 1, keepdims=True)
-        spread += (_ROWS / math.sqrt(self.rows) + _FEW / self.samples**2) * ends.max(1, keepdims=True)
+        spread = own + 0.3 * np.median(own, 1, keepdims=True)
+        spread += (0.3 / math.sqrt(self.rows) + 0.12 / self.samples**2) * ends.max(1, keepdims=True)
         limits = np.maximum([[-self.bounds[0]], [self.bounds[1]]], 0)
         return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + spreads * spread, limits), 0))
 

@@ -1,0 +1,93 @@
+import json
+
+import numpy as np
+import pytest
+
+from offramp import OfframpError, ir
+from offramp.quantizer import Calibration
+from support.calibration import HARD_SWISH, fidelity, mobile_net, offloaded, pictures, quantized
+
+MODULE = mobile_net(HARD_SWISH)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("calibration") / "calibration.json"
+    quantized(MODULE, pictures(MODULE, 8)).calibration.save(path)
+    return path
+
+
+def edited(saved, folder, change):
+    table = json.loads(saved.read_text())
+    change(table)
+    (folder / "edited.json").write_text(json.dumps(table))
+    return Calibration.load(folder / "edited.json")
+
+
+@pytest.mark.parametrize(("soc", "options"), [("am68a", {}), ("tda4vm", {"widen": ["stem"]})])
+def test_reuse_gives_the_same_model_without_samples(soc, options, tmp_path):
+    first = quantized(MODULE, pictures(MODULE, 8), soc, **options)
+    first.calibration.save(tmp_path / "calibration.json")
+    again = quantized(mobile_net(HARD_SWISH), [], soc, calibration=Calibration.load(tmp_path / "calibration.json"))
+    (feed,) = pictures(MODULE, 1, seed=1)
+    np.testing.assert_array_equal(ir.evaluate_module(first.module, feed), ir.evaluate_module(again.module, feed))
+    assert (again.widened, again.ranges) == (first.widened, first.ranges)
+
+
+def test_an_edited_range_is_used(saved, tmp_path):
+    calibration = edited(saved, tmp_path, lambda table: table["ranges"]["stem_out"].update(low=-51, high=204))
+    stem = offloaded(quantized(MODULE, [], calibration=calibration).module, "conv2d")[0]
+    assert stem.output.quant == ir.Quant.of("uint8", 1, 51)
+
+
+def test_an_edited_width_widens_the_layer_that_reads_it(saved, tmp_path):
+    calibration = edited(saved, tmp_path, lambda table: table["ranges"]["expand0_out"].update(bits=16))
+    module = quantized(MODULE, [], calibration=calibration).module
+    (layer,) = (node for node in offloaded(module, "conv2d") if node.name == "depthwise0")
+    assert layer.inputs[0].quant.bits == 16
+    assert fidelity(MODULE, module, pictures(MODULE, 4, seed=1)) > 28
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda table: table.update(version=2), "has version 2"),
+        (lambda table: table.pop("format"), "is not a calibration file"),
+        (lambda table: table.pop("gains"), "'gains' is missing"),
+        (lambda table: table["ranges"].pop("stem_out"), "has no range for 'stem_out'"),
+        (lambda table: table["ranges"].update(typo=table["ranges"]["stem_out"]), "unknown tensor 'typo'"),
+        (lambda table: table["ranges"]["stem_out"].update(low=1e9), "low < high"),
+        (lambda table: table["ranges"]["stem_out"].update(bits=12), "8 or 16"),
+        (lambda table: table["gains"]["stem_out"].pop(), "gains that do not fit 'stem_out'"),
+        (lambda table: table["gains"].update(stem_out=[0] * 8), "finite positive"),
+        (lambda table: table["weights"]["stem_out"].update(codes="AAAA"), "is damaged"),
+        (lambda table: table["weights"]["stem_out"]["bias"].pop(), "weights that do not fit 'stem_out'"),
+    ],
+)
+def test_a_bad_edit_is_refused(saved, tmp_path, change, message):
+    with pytest.raises(OfframpError, match=message):
+        quantized(MODULE, [], calibration=edited(saved, tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "message"),
+    [
+        (mobile_net(HARD_SWISH, seed=1), {}, "another model"),
+        (mobile_net(HARD_SWISH, spread=20), {}, "another model"),
+        (MODULE, {"deny": ["head"]}, "another model, input shape or partition"),
+        (MODULE, {"soc": "tda4vm"}, "other arithmetic"),
+        (MODULE, {"bits": 16}, "bits=8"),
+        (MODULE, {"latency_budget": 1.3}, "already fixes"),
+    ],
+)
+def test_reuse_for_something_else_is_refused(saved, module, options, message):
+    with pytest.raises(OfframpError, match=message):
+        quantized(module, [], calibration=Calibration.load(saved), **options)
+
+
+def test_an_unreadable_file_is_refused(saved, tmp_path):
+    with pytest.raises(OfframpError, match="cannot read"):
+        Calibration.load(tmp_path / "missing.json")
+    (tmp_path / "cut.json").write_bytes(saved.read_bytes()[:500])
+    with pytest.raises(OfframpError, match="not valid JSON"):
+        Calibration.load(tmp_path / "cut.json")

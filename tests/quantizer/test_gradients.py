@@ -1,0 +1,51 @@
+"""Each gradient against a finite difference of the operator itself."""
+
+import numpy as np
+import pytest
+
+from offramp import ir
+from offramp.ir import builder as b
+from offramp.quantizer.gradients import gradient_rule
+from offramp.quantizer.network import compute
+
+WINDOW = ir.Window((3, 2), (2, 1), (1, 2), ((1, 0), (1, 1)))
+POOL = ir.Window((3, 3), (2, 2), pads=((1, 1), (0, 1)))
+
+
+def numbers(*shape):
+    return ir.constant(np.random.default_rng(1).standard_normal(shape), "float32")
+
+
+OPERATORS = {
+    "conv": lambda x, _: b.conv2d(x, numbers(3, 3, 2, 4), None, WINDOW),
+    "grouped conv": lambda x, _: b.conv2d(x, numbers(6, 3, 2, 2), None, WINDOW, 2),
+    "depthwise": lambda x, _: b.conv2d(x, numbers(4, 3, 2, 1), None, WINDOW, 4),
+    "dense": lambda x, _: b.dense(x, numbers(3, 4)),
+    "matmul": lambda x, y: b.matmul(y, b.transpose(x, (0, 1, 3, 2))),
+    "max pool": lambda x, _: b.max_pool2d(x, POOL),
+    "average pool": lambda x, _: b.avg_pool2d(x, POOL),
+    "global pool": lambda x, _: b.avg_pool2d(x, ir.Window((5, 6))),
+    "resize": lambda x, _: b.resize2d(x, [0, 0.25, 3.5, 4], [1, 1, 4.75]),
+    "softmax": lambda x, _: b.softmax(x),
+    "normalize": lambda x, _: b.normalize(x, (1, 2), 0.1),
+    "mean": lambda x, _: b.reduce("mean", x, 1, keepdims=True),
+    "product": lambda x, y: x * y,
+    "silu": lambda x, _: b.activate(x, "silu"),
+    "concat": lambda x, y: b.concat([x, b.broadcast(y, x.shape)], 2),
+    "pad": lambda x, _: b.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 3),
+    "slice": lambda x, _: b.slice_axis(x, 2, 5, 0, -2),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_gradient(name):
+    rng = np.random.default_rng(0)
+    node = OPERATORS[name](ir.parameter(ir.TensorType((2, 5, 6, 4))), ir.parameter(ir.TensorType((1, 6, 4)))).node
+    operands = [value.array if value.is_constant else rng.standard_normal(value.shape) for value in node.inputs]
+    result = compute(node, operands)
+    probe = rng.standard_normal(result.shape)
+    for slot in (slot for slot, value in enumerate(node.inputs) if not value.is_constant):
+        nudge = 1e-6 * rng.standard_normal(operands[slot].shape)
+        moved = compute(node, [*operands[:slot], operands[slot] + nudge, *operands[slot + 1 :]])
+        predicted = np.sum(gradient_rule(node)(node, operands, result, probe, slot) * nudge)
+        assert predicted == pytest.approx(np.sum((moved - result) * probe), rel=2e-3)
