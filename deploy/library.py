@@ -10,6 +10,9 @@ from typing import Any
 from offramp.deploy.bundle import LIBRARY_FILE, Bundle
 from offramp.errors import OfframpError
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+
 TapFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
 
@@ -21,7 +24,9 @@ class Library:
     """
 
     def __init__(self, code: bytes) -> None:
-        descriptor = os.memfd_create(LIBRARY_FILE)
+        descriptor = _libc.memfd_create(LIBRARY_FILE.encode(), _MFD_CLOEXEC)  # some Pythons lack os.memfd_create
+        if descriptor < 0:
+            raise OSError(os.strerror(ctypes.get_errno()))
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)
@@ -55,7 +60,7 @@ class Library:
 
 def _unload(handle: int, descriptor: int) -> None:
     """The descriptor stays open until now, because its number is the name by which dlopen knows the library."""
-    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
+    _libc.dlclose(ctypes.c_void_p(handle))
     os.close(descriptor)
 
 

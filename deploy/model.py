@@ -197,7 +197,13 @@ def _free(library: Library, handle: ctypes.c_void_p) -> None:
 
 def load(folder: str | os.PathLike[str], threads: int = 1) -> Model:
     """Checks the bundle in `folder` and loads it. Like any library, a bundle is native code that must be trusted."""
-    return Model(read_bundle(folder), checked_threads(threads))
+    while True:
+        bundle = read_bundle(folder)
+        try:
+            return Model(bundle, checked_threads(threads))
+        except OfframpError:
+            if read_bundle(folder).graph == bundle.graph:  # otherwise a compile has just replaced the bundle
+                raise
 
 
 def checked_threads(threads: int) -> int:

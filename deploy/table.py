@@ -39,7 +39,7 @@ def generate_table(program: Program, layout: Layout, weights: Weights, descripti
         "\n    ",
         stamp=_string(weights.stamp.name),
         target=_string(program.target.name),
-        features=_array("char *const", [*map(_string, program.target.features), "NULL"]),
+        features=_string(" ".join(program.target.features)),
         input_count=len(description["inputs"]),
         output_count=len(description["outputs"]),
         state_count=len(states),

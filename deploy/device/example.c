@@ -83,8 +83,9 @@ int main(int argc, char **argv) {
         slots[i].inputs = make_tensors(offramp_input, offramp_input_count(model));
         slots[i].outputs = make_tensors(offramp_output, offramp_output_count(model));
     }
-    struct stage stages[3] = {
-        {.work = capture, .next = &stages[1]}, {.work = infer, .next = &stages[2]}, {.work = display, .next = &stages[0]}};
+    struct stage stages[3] = {{.work = capture, .next = &stages[1]},
+                              {.work = infer, .next = &stages[2]},
+                              {.work = display, .next = &stages[0]}};
     for (int i = 0; i < 3; i++) sem_init(&stages[i].slots_ready, 0, i == 0 ? SLOTS : 0);
     for (int i = 0; i < 3; i++)
         if (pthread_create(&stages[i].thread, NULL, run_stage, &stages[i])) fail("cannot start a thread");

@@ -29,7 +29,8 @@ static bool read_header(FILE *file, struct header *header) {
     uint32_t length = 0;
     char text[MOST_HEADER_BYTES] = "";
     if (!fread(start, sizeof start, 1, file) || memcmp(start, MAGIC, 6)) return false;
-    if (!fread(&length, start[6] == 1 ? 2 : 4, 1, file) || length >= sizeof text || !fread(text, length, 1, file)) return false;
+    if (!fread(&length, start[6] == 1 ? 2 : 4, 1, file) || length >= sizeof text || !fread(text, length, 1, file))
+        return false;
     if (sscanf(value_of(text, "'descr'"), "'%15[^']", header->descr) != 1) return false;
     header->column_major = *value_of(text, "'fortran_order'") == 'T';
     const char *at = value_of(text, "'shape'");
@@ -65,14 +66,17 @@ static bool read_column_major(FILE *file, const offramp_tensor *tensor) {
 
 int npy_read(FILE *file, const char *path, const offramp_tensor *tensor) {
     struct header header = {0};
-    if (!read_header(file, &header)) return ofr_fail("%s is not an .npy file of numbers; write it with numpy.save", path);
+    if (!read_header(file, &header))
+        return ofr_fail("%s is not an .npy file of numbers; write it with numpy.save", path);
     const char *found = dtype_name(header.descr), *wanted = ofr_dtypes[tensor->dtype].name;
-    if (strcmp(found, wanted)) return ofr_fail("%s has dtype %s, and input '%s' needs %s", path, found, tensor->name, wanted);
+    if (strcmp(found, wanted))
+        return ofr_fail("%s has dtype %s, and input '%s' needs %s", path, found, tensor->name, wanted);
     offramp_tensor stored = {.rank = header.rank, .shape = header.shape};
     if (!ofr_same_shape(&stored, tensor))
         return ofr_fail("%s has shape %s, and input '%s' needs %s", path, ofr_shape_text(&stored).text, tensor->name,
                         ofr_shape_text(tensor).text);
-    bool whole = header.column_major ? read_column_major(file, tensor) : fread(tensor->data, 1, tensor->bytes, file) == tensor->bytes;
+    bool whole = header.column_major ? read_column_major(file, tensor)
+                                     : fread(tensor->data, 1, tensor->bytes, file) == tensor->bytes;
     return whole ? 0 : ofr_fail("%s is truncated", path);
 }
 

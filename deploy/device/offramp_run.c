@@ -66,7 +66,8 @@ static void *allocate(size_t bytes) {
 static int positive_number(const char *flag, const char *text) {
     char *end;
     long number = strtol(text, &end, 10);
-    if (*end || number < 1 || number > INT_MAX) check(ofr_fail("%s takes a positive whole number, not '%s'", flag, text));
+    if (*end || number < 1 || number > INT_MAX)
+        check(ofr_fail("%s takes a positive whole number, not '%s'", flag, text));
     return (int)number;
 }
 
@@ -87,7 +88,7 @@ static struct options parse_options(int argc, char **argv) {
         case 's': options.stream = true; break;
         case 'h': fputs(usage, stdout), exit(0);
         default: fputs(usage, stderr), exit(2);
-    }
+        }
     if (optind == argc) fputs(usage, stderr), exit(2);
     options.bundle = argv[optind];
     options.inputs = argv + optind + 1;
@@ -113,8 +114,8 @@ static void load_library(const char *folder) {
     if (!handle) check(ofr_fail("cannot load the library; was it compiled for another architecture? (%s)", dlerror()));
     int version = ((__typeof__(offramp_abi_version) *)find_symbol(handle, "offramp_abi_version"))();
     if (version != OFFRAMP_ABI_VERSION)
-        check(ofr_fail("%s has ABI version %d, and this runner has %d; run `offramp package` on this bundle", path, version,
-                       OFFRAMP_ABI_VERSION));
+        check(ofr_fail("%s has ABI version %d, and this runner has %d; run `offramp package` on this bundle", path,
+                       version, OFFRAMP_ABI_VERSION));
     library.program = find_symbol(handle, "ofr_program");
     library.open = find_symbol(handle, "offramp_open");
     library.close = find_symbol(handle, "offramp_close");
@@ -160,7 +161,8 @@ static void read_inputs(const struct options *options, void *const *buffers) {
         const char *argument = options->inputs[i];
         int named = named_input(argument), input = named < 0 ? i : named;
         if (named < 0 && strchr(argument, '=') && access(argument, F_OK))
-            check(ofr_fail("the model has no input '%.*s'; run with no inputs to list them", (int)strcspn(argument, "="), argument));
+            check(ofr_fail("the model has no input '%.*s'; run with no inputs to list them",
+                           (int)strcspn(argument, "="), argument));
         if (input >= count) check(ofr_fail("%d inputs are given, and the model has %d", options->input_count, count));
         if (paths[input]) check(ofr_fail("input '%s' is given twice", ports[input].name));
         paths[input] = named < 0 ? argument : argument + strlen(ports[input].name) + 1;
@@ -217,7 +219,8 @@ static void copy_graph(const char *bundle, const char *folder) {
     struct ofr_file graph;
     check(ofr_map_file(bundle, OFR_GRAPH_FILE, &graph));
     FILE *file = create_file(folder, OFR_GRAPH_FILE, path);
-    if (!fwrite(graph.data, graph.bytes, 1, file) || fclose(file)) check(ofr_fail("cannot write %s: %s", path, strerror(errno)));
+    if (!fwrite(graph.data, graph.bytes, 1, file) || fclose(file))
+        check(ofr_fail("cannot write %s: %s", path, strerror(errno)));
     ofr_unmap_file(&graph);
 }
 
@@ -234,7 +237,9 @@ static void stream(offramp_model *model, void *const *buffers) {
     }
 }
 
-static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+static int ascending(const void *a, const void *b) {
+    return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
 
 static void print_timing(offramp_model *model, void *const *buffers, int runs) {
     double *ms = allocate(runs * sizeof *ms);
@@ -254,7 +259,8 @@ static void print_peak_memory(void) {
     if (!status) return;
     long kilobytes;
     for (char line[256]; fgets(line, sizeof line, status);)
-        if (sscanf(line, "VmHWM: %ld", &kilobytes) == 1) printf("peak resident memory: %.1f MB\n", kilobytes * 1024 / 1e6);
+        if (sscanf(line, "VmHWM: %ld", &kilobytes) == 1)
+            printf("peak resident memory: %.1f MB\n", kilobytes * 1024 / 1e6);
     fclose(status);
 }
 
@@ -276,7 +282,8 @@ static void run_files(offramp_model *model, const struct options *options, void 
     read_inputs(options, buffers);
     if (options->dump) copy_graph(options->bundle, options->dump);
     int64_t start = ofr_nanoseconds();
-    check_library(options->dump ? library.tap(model, buffers, save_layer, (void *)options->dump) : library.run(model, buffers));
+    check_library(options->dump ? library.tap(model, buffers, save_layer, (void *)options->dump)
+                                : library.run(model, buffers));
     double first_ms = (ofr_nanoseconds() - start) / 1e6;
     if (options->output) save_outputs(options->output, buffers);
     printf("Times are of this CPU or emulator; the accelerator is simulated on it.\n");

@@ -56,7 +56,8 @@ static int refuse_name(const char *name) {
 
 static int gather_inputs(const offramp_tensor *inputs, int count, void **buffers) {
     for (int i = 0; i < count; i++) {
-        if (find_named(ofr_program.ports, ofr_program.input_count, inputs[i].name) < 0) return refuse_name(inputs[i].name);
+        if (find_named(ofr_program.ports, ofr_program.input_count, inputs[i].name) < 0)
+            return refuse_name(inputs[i].name);
         if (find_named(inputs, i, inputs[i].name) >= 0) return ofr_fail("input '%s' is given twice", inputs[i].name);
     }
     for (int i = 0; i < ofr_program.input_count; i++) {

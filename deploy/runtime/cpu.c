@@ -1,12 +1,10 @@
 #include "cpu.h"
 
-#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "error.h"
-#include "program.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -55,23 +53,22 @@ static const struct feature {
 static bool is_present(const struct feature *feature) { return getauxval(AT_HWCAP) & feature->bit; }
 #endif
 
-static bool has_feature(const char *name) {
+static bool has_feature(const char *name, size_t length) {
     for (size_t i = 0; i < sizeof features / sizeof *features; i++)
-        if (!strcmp(features[i].name, name)) return is_present(&features[i]);
+        if (!strncmp(features[i].name, name, length) && !features[i].name[length]) return is_present(&features[i]);
     return false;
 }
 
-int ofr_check_cpu(void) {
-    static atomic_bool passed; /* CPUID is slow in a virtual machine, and TVM's executor asks at every node */
-    if (passed) return 0;
+int ofr_check_cpu(const char *target, const char *needed) {
     char missing[256] = "";
-    for (const char *const *name = ofr_program.features; *name; name++) {
-        size_t used = strlen(missing);
-        if (!has_feature(*name)) snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *name);
+    for (const char *name = needed; *name; name += strspn(name, " ")) {
+        size_t length = strcspn(name, " "), used = strlen(missing);
+        if (!has_feature(name, length))
+            snprintf(missing + used, sizeof missing - used, "%s%.*s", used ? ", " : "", (int)length, name);
+        name += length;
     }
-    if (*missing)
-        return ofr_fail("the bundle was compiled for the target %s, and this CPU lacks %s; "
-                        "compile it again with a target that this CPU runs", ofr_program.target, missing);
-    passed = true;
-    return 0;
+    if (!*missing) return 0;
+    return ofr_fail("the model was compiled for the target %s, and this CPU lacks %s; "
+                    "compile it again with a target that this CPU runs",
+                    target, missing);
 }

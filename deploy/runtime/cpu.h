@@ -4,8 +4,8 @@
 
 #include <stdint.h>
 
-/* Fails, naming them, if this CPU lacks instructions that the model's code uses. */
-int ofr_check_cpu(void);
+/* Fails, naming them, if this CPU lacks features that are `needed`, a list with spaces between. */
+int ofr_check_cpu(const char *target, const char *needed);
 
 /* Models run with denormals flushed to zero, which would otherwise cost a hundred cycles each on many CPUs, rounding
  * to nearest and with no traps, whatever mode the application has chosen. */

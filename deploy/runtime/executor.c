@@ -45,11 +45,12 @@ static void report_layer(struct ofr_context *context, int layer, void *const *ou
 
 int ofr_make_lane(struct ofr_lane *lane, int threads) {
     lane->tensors = ofr_allocate(ofr_program.most_operands * sizeof(void *));
-    if (!lane->tensors || ofr_reserve(&lane->scratch, ofr_program.scratch_bytes)) return -1;
-    lane->pool = ofr_start_pool(threads, ofr_program.workspace_bytes);
-    if (!lane->pool) return -1;
-    lane->context = (struct ofr_context){.parallel = share_among_pool, .workspace = ofr_pool_workspace(lane->pool)};
-    return 0;
+    size_t scratch_bytes = ofr_round_up(ofr_program.scratch_bytes, OFR_CACHE_LINE_PAIR);
+    size_t stride = ofr_round_up(ofr_program.workspace_bytes, OFR_CACHE_LINE_PAIR);
+    if (!lane->tensors || ofr_reserve(&lane->scratch, scratch_bytes + threads * stride)) return -1;
+    lane->context = (struct ofr_context){.parallel = share_among_pool, .workspace = lane->scratch.data + scratch_bytes};
+    lane->pool = ofr_start_pool(threads, lane->context.workspace, stride);
+    return lane->pool ? 0 : -1;
 }
 
 void ofr_free_lane(struct ofr_lane *lane, bool orphaned) {
@@ -68,7 +69,8 @@ int ofr_node_result(const struct ofr_node *node, struct ofr_context *context) {
 
 int ofr_run_node(const struct ofr_node *node, const struct ofr_instance *instance, const struct ofr_frame *frame,
                  struct ofr_lane *lane) {
-    for (int i = 0; i < node->input_count + node->output_count; i++) lane->tensors[i] = frame->buffers[node->operands[i]];
+    for (int i = 0; i < node->input_count + node->output_count; i++)
+        lane->tensors[i] = frame->buffers[node->operands[i]];
     const uint8_t *weights = node->device == OFR_ACCELERATOR ? ofr_program.weights : instance->params;
     node->routine(&lane->context, lane->tensors, weights + node->weights_offset, lane->scratch.data);
     return ofr_node_result(node, &lane->context);

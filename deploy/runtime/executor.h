@@ -30,7 +30,7 @@ struct ofr_lane {
     struct ofr_pool *pool;
     struct ofr_observer *observer;
     void **tensors;
-    struct ofr_region scratch;
+    struct ofr_region scratch; /* followed by the workspaces, so that they can share a huge page */
 };
 
 /* Both start from zeroed memory, and can be freed after a failure. */

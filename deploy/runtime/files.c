@@ -39,7 +39,8 @@ static unsigned checksum(const uint8_t *data, size_t bytes) {
 
 int ofr_map_file(const char *folder, const char *name, struct ofr_file *file) {
     char path[PATH_MAX];
-    if (snprintf(path, sizeof path, "%s/%s", folder, name) >= PATH_MAX) return ofr_fail("the bundle's path is too long");
+    if (snprintf(path, sizeof path, "%s/%s", folder, name) >= PATH_MAX)
+        return ofr_fail("the bundle's path is too long");
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return ofr_fail("cannot read %s: %s", path, strerror(errno));
     struct stat status = {0};
@@ -73,12 +74,13 @@ static int read_seal(const char *folder, struct ofr_file graph, struct ofr_seal 
     unsigned crc = 0;
     sscanf(text,
            "\"format_version\" : %9d, \"build_id\": \"%32[0-9a-f]\", \"checksums\": {"
-           " \"" OFR_LIBRARY_FILE "\": [%zu, %u], \"" OFR_PARAMS_FILE "\": [%zu, %u], %n\"" OFR_GRAPH_FILE "\": %u}}}%n",
+           " \"" OFR_LIBRARY_FILE "\": [%zu, %u], \"" OFR_PARAMS_FILE "\": [%zu, %u], %n\"" OFR_GRAPH_FILE
+           "\": %u}}}%n",
            &version, seal->build_id, &seal->library.bytes, &seal->library.crc, &seal->params.bytes, &seal->params.crc,
            &sealed, &crc, &end);
     if (version > OFR_FORMAT_VERSION)
-        return ofr_fail("%s has format version %d, and this runtime reads up to %d; use a newer Offramp", folder, version,
-                        OFR_FORMAT_VERSION);
+        return ofr_fail("%s has format version %d, and this runtime reads up to %d; use a newer Offramp", folder,
+                        version, OFR_FORMAT_VERSION);
     if (!end) return ofr_fail("%s/" OFR_GRAPH_FILE " is truncated, altered or not from Offramp" REMEDY, folder);
     if ((size_t)end + 1 != length || text[end] != '\n' || checksum(graph.data, start - graph.data + sealed) != crc)
         return ofr_fail("%s/" OFR_GRAPH_FILE " was altered: its checksum is wrong" REMEDY, folder);
@@ -88,7 +90,8 @@ static int read_seal(const char *folder, struct ofr_file graph, struct ofr_seal 
 static bool has_other_stamp(struct ofr_file file, const char *build_id) {
     const uint8_t *at = file.data, *end = file.data + file.bytes;
     size_t prefix = strlen(OFR_STAMP_PREFIX);
-    while ((at = memmem(at, end - at, OFR_STAMP_PREFIX, prefix)) && (size_t)(end - at) >= prefix + OFR_BUILD_ID_LENGTH) {
+    while ((at = memmem(at, end - at, OFR_STAMP_PREFIX, prefix)) &&
+           (size_t)(end - at) >= prefix + OFR_BUILD_ID_LENGTH) {
         char id[OFR_BUILD_ID_LENGTH + 1] = "";
         memcpy(id, at += prefix, OFR_BUILD_ID_LENGTH);
         if (strspn(id, "0123456789abcdef") == OFR_BUILD_ID_LENGTH) return strcmp(id, build_id) != 0;
@@ -104,8 +107,7 @@ static int map_checked(const char *folder, const char *name, const char *build_i
         ofr_fail("%s/%s and " OFR_GRAPH_FILE " come from different compiles" REMEDY, folder, name);
     else if (file->bytes < expected.bytes)
         ofr_fail("%s/%s is truncated: it has %zu of %zu bytes" REMEDY, folder, name, file->bytes, expected.bytes);
-    else
-        ofr_fail("%s/%s was altered: its checksum is wrong" REMEDY, folder, name);
+    else ofr_fail("%s/%s was altered: its checksum is wrong" REMEDY, folder, name);
     ofr_unmap_file(file);
     return -1;
 }

@@ -58,7 +58,8 @@ static int prepare(offramp_model *model, const char *folder) {
     if (ofr_check_code(folder, &seal)) return -1;
     if (strcmp(seal.build_id, ofr_program.stamp + strlen(OFR_STAMP_PREFIX)))
         return ofr_fail("%s and the " OFR_LIBRARY_FILE " that this process has loaded come from different compiles; "
-                        "load the library of that folder", folder);
+                        "load the library of that folder",
+                        folder);
     if (ofr_map_params(folder, &seal, &model->params)) return -1;
     model->instance.params = model->params.data;
     for (int copy = 0; copy < 2; copy++)
@@ -70,7 +71,7 @@ offramp_model *offramp_open(const char *folder, int threads) {
     if (!folder) return ofr_fail("the bundle's folder is null"), NULL;
     if (threads < 1 || threads > MOST_THREADS)
         return ofr_fail("threads must be from 1 to %d, not %d", MOST_THREADS, threads), NULL;
-    offramp_model *model = ofr_check_cpu() ? NULL : ofr_allocate(sizeof *model);
+    offramp_model *model = ofr_check_cpu(ofr_program.target, ofr_program.features) ? NULL : ofr_allocate(sizeof *model);
     if (!model) return NULL;
     model->process = getpid();
     model->threads = threads;

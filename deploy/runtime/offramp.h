@@ -15,9 +15,17 @@ extern "C" {
 typedef struct offramp_model offramp_model;
 
 typedef enum {
-    OFFRAMP_FLOAT16, OFFRAMP_FLOAT32, OFFRAMP_FLOAT64,
-    OFFRAMP_INT8, OFFRAMP_UINT8, OFFRAMP_INT16, OFFRAMP_UINT16,
-    OFFRAMP_INT32, OFFRAMP_UINT32, OFFRAMP_INT64, OFFRAMP_UINT64,
+    OFFRAMP_FLOAT16,
+    OFFRAMP_FLOAT32,
+    OFFRAMP_FLOAT64,
+    OFFRAMP_INT8,
+    OFFRAMP_UINT8,
+    OFFRAMP_INT16,
+    OFFRAMP_UINT16,
+    OFFRAMP_INT32,
+    OFFRAMP_UINT32,
+    OFFRAMP_INT64,
+    OFFRAMP_UINT64,
     OFFRAMP_BOOL
 } offramp_dtype;
 
@@ -36,7 +44,8 @@ typedef struct {
 /* The OFFRAMP_ABI_VERSION that the library was built with. */
 OFFRAMP_API int offramp_abi_version(void);
 
-/* Checks this CPU and the three files in `folder`, maps the weights and starts `threads` - 1 threads. NULL on failure. */
+/* Checks this CPU and the three files in `folder`, maps the weights and starts `threads` - 1 threads. NULL on failure.
+ */
 OFFRAMP_API offramp_model *offramp_open(const char *folder, int threads);
 
 /* Descriptions in the source model's order, with null `data`. NULL past the end. */

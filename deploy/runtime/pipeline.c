@@ -69,7 +69,8 @@ static void land(struct ofr_pipeline *pipeline, struct flight *flight) {
     ofr_wake(done);
     while (pipeline->oldest < pipeline->next && !flight_of(pipeline, pipeline->oldest)->unfinished) pipeline->oldest++;
     /* A frame with state starts from what the one before it left. */
-    if (ofr_program.state_count && pipeline->oldest < pipeline->next) launch(pipeline, flight_of(pipeline, pipeline->oldest));
+    if (ofr_program.state_count && pipeline->oldest < pipeline->next)
+        launch(pipeline, flight_of(pipeline, pipeline->oldest));
     pthread_cond_broadcast(&pipeline->flight_retired);
 }
 
@@ -158,7 +159,8 @@ static int start_devices(struct ofr_pipeline *pipeline, int threads) {
     for (int i = 0; i < OFR_DEVICES; i++) {
         struct device *device = &pipeline->devices[i];
         device->pipeline = pipeline;
-        if (used[i] && (ofr_make_lane(&device->lane, threads) || ofr_start_thread(&device->thread, serve, device))) return -1;
+        if (used[i] && (ofr_make_lane(&device->lane, threads) || ofr_start_thread(&device->thread, serve, device)))
+            return -1;
         device->started = used[i];
     }
     return 0;

@@ -9,7 +9,6 @@
 #include "cpu.h"
 #include "system.h"
 
-#define CACHE_LINE_PAIR 128 /* neighbouring lines are prefetched together */
 #define PAUSES_PER_LOOK 64
 #define BUSY_NANOSECONDS 50000    /* after this, a waiting thread offers its core to others */
 #define AWAKE_NANOSECONDS 2000000 /* after this, a worker sleeps; long enough to bridge back-to-back runs */
@@ -24,14 +23,14 @@ struct worker {
     void *workspace;
     int64_t busy_nanoseconds;
     pthread_t thread;
-    char apart[2 * CACHE_LINE_PAIR - 56];
+    char apart[2 * OFR_CACHE_LINE_PAIR - 56];
 };
 _Static_assert(sizeof(struct worker) % OFR_ALIGNMENT == 0, "each mailbox starts a cache line");
 
 struct ofr_pool {
     int worker_count;
     struct worker *workers;
-    struct ofr_region workspaces;
+    void *workspace;
 };
 
 struct waiting {
@@ -61,7 +60,8 @@ static void *work(void *argument) {
             worker->task(worker->closure, worker->begin, worker->end, worker->workspace);
             atomic_store_explicit(&worker->state, IDLE, memory_order_release);
             waiting = (struct waiting){0};
-        } else if (spin(&waiting, worker->busy_nanoseconds) > AWAKE_NANOSECONDS && change(&worker->state, IDLE, ASLEEP)) {
+        } else if (spin(&waiting, worker->busy_nanoseconds) > AWAKE_NANOSECONDS &&
+                   change(&worker->state, IDLE, ASLEEP)) {
             while (worker->state == ASLEEP) ofr_sleep_on(&worker->state, ASLEEP);
             waiting = (struct waiting){0};
         }
@@ -84,9 +84,10 @@ void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, in
         worker->end = (int)((int64_t)count * (share + 1) / shares);
         post(worker, POSTED);
     }
-    task(closure, 0, count / shares, pool->workspaces.data);
+    task(closure, 0, count / shares, pool->workspace);
     for (struct worker *worker = first; worker < last; worker++)
-        if (atomic_load_explicit(&worker->state, memory_order_relaxed) == POSTED && change(&worker->state, POSTED, IDLE))
+        if (atomic_load_explicit(&worker->state, memory_order_relaxed) == POSTED &&
+            change(&worker->state, POSTED, IDLE))
             task(closure, worker->begin, worker->end, worker->workspace);
     struct waiting waiting = {0};
     for (struct worker *worker = first; worker < last; worker++)
@@ -94,17 +95,15 @@ void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, in
             spin(&waiting, worker->busy_nanoseconds);
 }
 
-void *ofr_pool_workspace(const struct ofr_pool *pool) { return pool->workspaces.data; }
-
-struct ofr_pool *ofr_start_pool(int threads, size_t workspace_bytes) {
+struct ofr_pool *ofr_start_pool(int threads, uint8_t *workspaces, size_t stride) {
     struct ofr_pool *pool = ofr_allocate(sizeof *pool);
     if (!pool) return NULL;
-    size_t stride = ofr_round_up(workspace_bytes, threads > 1 ? CACHE_LINE_PAIR : 1);
+    pool->workspace = workspaces;
     pool->workers = ofr_allocate((threads - 1) * sizeof *pool->workers);
-    bool ready = pool->workers && !ofr_reserve(&pool->workspaces, threads * stride);
+    bool ready = pool->workers;
     while (ready && pool->worker_count < threads - 1) {
         struct worker *worker = &pool->workers[pool->worker_count];
-        worker->workspace = pool->workspaces.data + (pool->worker_count + 1) * stride;
+        worker->workspace = workspaces + (pool->worker_count + 1) * stride;
         worker->busy_nanoseconds = threads > ofr_core_count() ? 0 : BUSY_NANOSECONDS;
         ready = !ofr_start_thread(&worker->thread, work, worker);
         pool->worker_count += ready;
@@ -120,7 +119,6 @@ void ofr_free_pool(struct ofr_pool *pool, bool orphaned) {
         post(&pool->workers[i], STOPPING);
         pthread_join(pool->workers[i].thread, NULL);
     }
-    ofr_release(&pool->workspaces);
     free(pool->workers);
     free(pool);
 }

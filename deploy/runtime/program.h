@@ -40,8 +40,7 @@ struct ofr_state {
 /* Buffers are numbered: inputs, outputs, current state, next state, and then the arena's. */
 struct ofr_program {
     const char *stamp; /* OFR_STAMP_PREFIX and the build id */
-    const char *target;
-    const char *const *features; /* ends with a null */
+    const char *target, *features;
     int input_count, output_count, state_count, arena_count, node_count, most_operands;
     const offramp_tensor *ports; /* the inputs, then the outputs */
     const struct ofr_state *states;
@@ -71,16 +70,16 @@ OFFRAMP_API int ofr_wait(struct ofr_job *job);
 /* Finishes pending work and releases everything but the handle, so that calls racing with it fail cleanly. */
 OFFRAMP_API void ofr_shut_down(offramp_model *model);
 
-/* Exports a node under TVM's calling convention. */
-int ofr_call_from_tvm(const struct ofr_node *node, void *const *arguments, int count);
-#define OFR_EXPORT_NODE(function, index)                                            \
-    OFFRAMP_API int function(void *const *arguments, int *type_codes, int count) { \
-        (void)type_codes;                                                           \
-        return ofr_call_from_tvm(&ofr_program.nodes[index], arguments, count);      \
+/* Exports a node under TVM's calling convention. Passing its address instead would take Clang quadratic time. */
+int ofr_call_from_tvm(int index, void *const *arguments, int count);
+#define OFR_EXPORT_NODE(function, index)                                                                               \
+    OFFRAMP_API int function(void *const *arguments, int *type_codes, int count) {                                     \
+        (void)type_codes;                                                                                              \
+        return ofr_call_from_tvm(index, arguments, count);                                                             \
     }
 
-#define OFR_EMBED(symbol, file)                                                                              \
-    __asm__(".pushsection .rodata\n.balign 64\n" #symbol ":\n.incbin \"" file "\"\n.byte 0\n.popsection\n"); \
+#define OFR_EMBED(symbol, file)                                                                                        \
+    __asm__(".pushsection .rodata\n.balign 64\n" #symbol ":\n.incbin \"" file "\"\n.byte 0\n.popsection\n");           \
     extern const uint8_t symbol[] __attribute__((visibility("hidden")))
 
 #endif

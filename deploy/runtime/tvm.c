@@ -29,6 +29,13 @@ static int report_to_tvm(int failure) {
     return failure;
 }
 
+/* CPUID is slow in a virtual machine. */
+static int check_cpu_once(void) {
+    static atomic_bool passed;
+    if (!passed) passed = !ofr_check_cpu(ofr_program.target, ofr_program.features);
+    return passed ? 0 : -1;
+}
+
 static int check_stamp(const void *argument) {
     if (!strcmp((const char *)data_of(argument), ofr_program.stamp)) return 0;
     return ofr_fail(OFR_LIBRARY_FILE " and " OFR_PARAMS_FILE " come from different compiles");
@@ -39,8 +46,9 @@ static void run_serially(struct ofr_context *context, ofr_task task, const void 
 }
 
 /* The arguments are the stamp, the inputs, the weights if they are in the params file, the outputs and the scratch. */
-int ofr_call_from_tvm(const struct ofr_node *node, void *const *arguments, int count) {
-    if (ofr_check_cpu() || check_stamp(*arguments++)) return report_to_tvm(-1);
+int ofr_call_from_tvm(int index, void *const *arguments, int count) {
+    const struct ofr_node *node = &ofr_program.nodes[index];
+    if (check_cpu_once() || check_stamp(*arguments++)) return report_to_tvm(-1);
     bool weights_passed = node->device == OFR_CPU && node->weight_bytes;
     int expected = node->input_count + weights_passed + node->output_count + 2;
     if (count != expected) return report_to_tvm(ofr_fail("%s takes %d arguments, not %d", node->name, expected, count));
@@ -51,7 +59,8 @@ int ofr_call_from_tvm(const struct ofr_node *node, void *const *arguments, int c
     for (int i = 0; i < node->output_count; i++) *tensor++ = data_of(*arguments++);
     uint8_t *scratch = data_of(*arguments);
     if (((uintptr_t)weights | (uintptr_t)scratch) % OFR_ALIGNMENT)
-        return report_to_tvm(ofr_fail("%s needs its weights and scratch aligned to %d bytes", node->name, OFR_ALIGNMENT));
+        return report_to_tvm(
+            ofr_fail("%s needs its weights and scratch aligned to %d bytes", node->name, OFR_ALIGNMENT));
 
     struct ofr_context context = {.parallel = run_serially,
                                   .workspace = scratch + ofr_round_up(node->scratch_bytes, OFR_ALIGNMENT)};

@@ -36,7 +36,9 @@ static void check_and_free(struct frame *frame) {
     for (int i = 0; i < 4; i++) free(frame->buffers[i]);
 }
 
-static int run(offramp_model *model, const struct frame *frame) { return offramp_run(model, frame->inputs, 2, frame->outputs, 2); }
+static int run(offramp_model *model, const struct frame *frame) {
+    return offramp_run(model, frame->inputs, 2, frame->outputs, 2);
+}
 
 static void expect_error(int failed, const char *words) {
     if (failed && strstr(offramp_last_error(), words)) return;
@@ -44,11 +46,11 @@ static void expect_error(int failed, const char *words) {
     abort();
 }
 
-#define REFUSED(change, words)                     \
-    do {                                           \
-        struct frame wrong = frame;                \
-        wrong.change;                              \
-        expect_error(run(model, &wrong), words);   \
+#define REFUSED(change, words)                                                                                         \
+    do {                                                                                                               \
+        struct frame wrong = frame;                                                                                    \
+        wrong.change;                                                                                                  \
+        expect_error(run(model, &wrong), words);                                                                       \
     } while (0)
 
 static void check_refusals(offramp_model *model) {

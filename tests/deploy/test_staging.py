@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -30,6 +31,15 @@ def test_recompiling_gives_the_new_model_and_the_old_one_lives_on(bundle_copy, o
     assert_computes(old, FACTORS)
     assert sorted(os.listdir(bundle_copy)) == FILES and os.listdir(bundle_copy.parent) == ["out"]
     assert not (bundle_copy / "tempDir" / "stale.txt").exists()
+
+
+def test_loading_while_the_bundle_is_replaced_gives_one_or_the_other(bundle, bundle_copy, other_bundle):
+    whole = [split_result(split_feed(), factors)[0].tobytes() for factors in (FACTORS, FACTORS + 1)]
+    with ThreadPoolExecutor(1) as pool:
+        replacements = [pool.submit(replace_with, source, bundle_copy) for source in [other_bundle, bundle] * 15]
+        while not replacements[-1].done():
+            assert offramp.load(bundle_copy).run(split_feed())[0].tobytes() in whole
+    assert not any(replacement.exception() for replacement in replacements)
 
 
 def test_the_same_program_gives_the_same_files(bundle, tmp_path):

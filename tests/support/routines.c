@@ -5,7 +5,8 @@
 
 #include "routine.h"
 
-#define ROUTINE(name) void name(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch)
+#define ROUTINE(name)                                                                                                  \
+    void name(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch)
 #define COUNT (*(const int *)weights)
 
 struct product {
@@ -26,7 +27,8 @@ static void done(struct ofr_context *context, int step, void *output) {
 
 /* Multiplies by its weights twice, through the scratch and every thread's workspace. */
 ROUTINE(scale_twice) {
-    if (((uintptr_t)weights | (uintptr_t)scratch | (uintptr_t)context->workspace) % OFR_ALIGNMENT) context->error = "misaligned";
+    if (((uintptr_t)weights | (uintptr_t)scratch | (uintptr_t)context->workspace) % OFR_ALIGNMENT)
+        context->error = "misaligned";
     const float *factors = (const float *)(weights + 64);
     context->parallel(context, multiply, &(struct product){tensors[0], factors, (float *)scratch}, COUNT);
     done(context, 0, scratch);
@@ -51,7 +53,8 @@ ROUTINE(copy_bytes) {
 ROUTINE(meet) {
     static atomic_int arrivals;
     int pair_complete = *(const float *)tensors[0] > 0 ? (arrivals++ | 1) + 1 : 0;
-    for (int waited = 0; arrivals < pair_complete && waited < 10000; waited++) nanosleep(&(struct timespec){0, 1000000}, NULL);
+    for (int waited = 0; arrivals < pair_complete && waited < 10000; waited++)
+        nanosleep(&(struct timespec){0, 1000000}, NULL);
     if (arrivals < pair_complete) context->error = "nobody came";
     copy_bytes(context, tensors, weights, scratch);
 }
