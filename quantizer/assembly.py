@@ -20,6 +20,9 @@ from offramp.quantizer.formats import (
 from offramp.quantizer.network import WEIGHTED, Network
 from offramp.targets.soc import Numerics
 
+_ADDITIVE = ("add", "sub", "minimum", "maximum")
+_LARGEST_CONSTANT = 1e34  # what the largest scale can still hold
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -30,10 +33,6 @@ class Weights:
 def _round_weights(weights: Array, bias: Array, source: Quant, numerics: Numerics) -> Weights:
     quant = weight_format(weights, bias, source, numerics)
     return Weights(ir.constant(nearest_weights(weights, quant), quant=quant), bias)
-
-
-def plain_weights(node: Node, source: Quant, numerics: Numerics) -> Weights:
-    return _round_weights(node.inputs[1].array, node.inputs[2].array, source, numerics)
 
 
 def _suited(weights: Weights, source: Quant, numerics: Numerics) -> Weights:
@@ -57,24 +56,26 @@ def typed_constants(node: Node, formats: Mapping[Value, Quant], numerics: Numeri
             return value
         if node.op == "concat":
             return b.convert(value, result)
-        reals = value.array.clip(*_useful_constants(node.op, other, result))
-        bits = other.bits if node.op == "matmul" else 16
+        limit = _largest_useful_constant(node.op, other, result)
+        reals, bits = value.array.clip(-limit, limit), other.bits if node.op == "matmul" else 16
+        if not result and node.op in _ADDITIVE and np.abs(reals).max() > _magnitude(other) * 2**8:
+            return value  # the result leaves as floats, and one scale cannot hold both a mask and what it masks
         quant = activation_format(Range(float(reals.min()), float(reals.max()), bits), numerics)
         return ir.constant(quant.encode(reals), quant=quant)
 
     return list(map(typed, node.inputs))
 
 
-def _useful_constants(op: str, other: Quant, result: Quant | None) -> tuple[float, float]:
-    """Beyond these bounds a constant only saturates the result, so a mask's -3e38 need not set its scale."""
-    limit = 1e37
-    if result:
-        x, y = (max(-span.low, span.high) for span in map(range_of, (other, result)))
-        limit = min(
-            {"add": x + y, "sub": x + y, "minimum": x + y, "maximum": x + y, "mul": y / other.scale}.get(op, limit),
-            limit,
-        )
-    return -limit, limit
+def _magnitude(quant: Quant) -> float:
+    span = range_of(quant)
+    return max(-span.low, span.high)
+
+
+def _largest_useful_constant(op: str, other: Quant, result: Quant | None) -> float:
+    """Beyond this a constant only saturates the result, so a mask's -3e38 need not set its scale."""
+    if result and op in _ADDITIVE:
+        return min(_magnitude(result) + _magnitude(other), _LARGEST_CONSTANT)
+    return min(_magnitude(result) / other.scale, _LARGEST_CONSTANT) if result and op == "mul" else _LARGEST_CONSTANT
 
 
 def assemble(
@@ -87,9 +88,10 @@ def assemble(
         if node.op == "convert":
             return b.convert(x, quant)
         if node.op in WEIGHTED and x.quant and not node.inputs[1].quant:
-            layer = (
-                _suited(fitted[node], x.quant, numerics) if node in fitted else plain_weights(node, x.quant, numerics)
-            )
+            if node in fitted:
+                layer = _suited(fitted[node], x.quant, numerics)
+            else:
+                layer = _round_weights(node.inputs[1].array, node.inputs[2].array, x.quant, numerics)
             operands = [x, layer.values, ir.constant(layer.bias, "float32")]
         else:
             typed = typed_constants(node, formats, numerics)

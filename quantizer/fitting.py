@@ -10,7 +10,7 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import Array, Node, Quant, Value
-from offramp.quantizer.assembly import Weights, plain_weights, typed_constants
+from offramp.quantizer.assembly import Weights, typed_constants
 from offramp.quantizer.formats import LARGEST_WEIGHT, nearest_weights, weight_format
 from offramp.quantizer.gradients import slope
 from offramp.quantizer.network import Network, Samples, compute, real
@@ -171,6 +171,4 @@ def fit_layer(
     # The weights were fitted to centred inputs, so what their change does to the mean is the bias's to undo.
     prior = bias.reshape(groups, -1) + ((original - rounded) * regression.centre_of_inputs()).sum(2)
     fitted = regression.bias(rounded, prior) if recipe.correct_bias else prior
-    if not np.isfinite(fitted).all():
-        return plain_weights(node, source, numerics)
     return Weights(values, fitted.ravel().astype(np.float32))

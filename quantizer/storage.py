@@ -82,9 +82,9 @@ def find_groups(network: Network, bits: int, extent: Callable[[Value], float]) -
         joined = value.producer("concat")
         if sources[value] is value and not (joined and all(group_of.get(part) is group for part in joined.inputs)):
             group.rounded.append(value)
-    upstream = _upstream_of_layers(network)
+    upstream, scores = _upstream_of_layers(network), find_scores(network)
     for group in groups.values():
-        group.always_wide = bits == 16 or _is_cheap_to_widen(network, group, upstream)
+        group.always_wide = bits == 16 or _is_cheap_to_widen(group, upstream, scores)
         group.bits = 16 if group.always_wide else 8
     return list(groups.values())
 
@@ -98,24 +98,26 @@ def _upstream_of_layers(network: Network) -> set[Value]:
     return upstream
 
 
-def _is_cheap_to_widen(network: Network, group: Group, upstream: set[Value]) -> bool:
+def _is_cheap_to_widen(group: Group, upstream: set[Value], scores: set[Value]) -> bool:
     def is_small(value: Value) -> bool:
         return value.size <= _TINY_CELLS * channels(value) or value.producer("avg_pool2d") is not None
 
     if group.layers:
         return False
     is_tail = upstream.isdisjoint(group.members)
-    return is_tail or all(map(is_small, group.rounded)) or any(softmax_after(network, v) for v in group.members)
+    return is_tail or all(map(is_small, group.rounded)) or scores.issuperset(group.members)
 
 
-def softmax_after(network: Network, value: Value) -> Node | None:
-    """The softmax that alone reads `value`, through nothing but movement and additions."""
-    for _ in range(4):
-        if len(users := network.users[value]) != 1:
-            break
-        if users[0].op == "softmax":
-            return users[0]
-        if not (users[0].op == "add" or only_moves(users[0])) or "activation" in users[0].attrs:
-            break
-        value = users[0].output
-    return None
+def find_scores(network: Network) -> set[Value]:
+    """What only softmaxes read, through nothing but movement and additions: attention scores, masks and logits."""
+    scores: set[Value] = set()
+    results = set(network.results)
+
+    def passes(node: Node) -> bool:
+        return (node.op == "add" or only_moves(node)) and "activation" not in node.attrs and node.output in scores
+
+    for node in reversed(network.nodes):
+        for value in set(node.outputs) - results:
+            if network.users[value] and all(user.op == "softmax" or passes(user) for user in network.users[value]):
+                scores.add(value)
+    return scores

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.errors import OfframpError
-from offramp.ir import Array, Value
+from offramp.ir import Array, Node, Value
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress
-from offramp.quantizer.storage import copies, softmax_after
+from offramp.quantizer.storage import copies, find_scores
 
 _HUGE = 1e30
+_LARGEST_OPERAND = 1e12  # the sums of its squares must fit in float32
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
@@ -42,9 +43,12 @@ class Statistics:
         with np.errstate(all="ignore"):
             moments = np.ones(len(some), np.float32) @ some, np.einsum("rc,rc->c", some, some)
         mean, power = (np.nan_to_num(sums).clip(-_HUGE, _HUGE).astype(np.float64) / len(some) for sums in moments)
-        low = lines.min(0).reshape(-1, count).min(0).astype(np.float64).clip(-_HUGE, None)
-        high = lines.max(0).reshape(-1, count).max(0).astype(np.float64).clip(-_HUGE, None)
-        return Statistics(low, high, low.copy(), high.copy(), mean, power, len(rows))
+        low, high = lines.min(0).reshape(-1, count).min(0), lines.max(0).reshape(-1, count).max(0)
+        return Statistics(low, high, low, high, mean, power, len(rows))
+
+    def finite(self) -> "Statistics":
+        low, high = (np.nan_to_num(end.astype(np.float64)).clip(-_HUGE, _HUGE) for end in (self.low, self.high))
+        return Statistics(low, high, low.copy(), high.copy(), self.mean, self.power, self.rows)
 
     def merge(self, other: "Statistics") -> None:
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
@@ -56,7 +60,7 @@ class Statistics:
 
     @property
     def extent(self) -> float:
-        return float(max(self.high.max(), 0) - min(self.low.min(), 0))
+        return max(float(self.high.max()), 0) - min(float(self.low.min()), 0)
 
     @property
     def variance(self) -> Array:
@@ -81,38 +85,38 @@ Survey = dict[Value, Statistics]
 
 
 def survey(network: Network, samples: Samples, values: Iterable[Value], progress: Progress) -> Survey:
-    wanted = set(values)
-    scores = {network.operands(node)[0]: node.attrs["axis"] for node in network.nodes if node.op == "softmax"}
-    lowest_peak = dict.fromkeys(scores, math.inf)
+    wanted, multiplied = set(values), {node.inputs[0] for node in network.layers}
+    softmaxes = [node for node in network.nodes if node.op == "softmax"]
+    readers = {network.operands(node)[0] for node in softmaxes}
+    lowest_peaks = dict.fromkeys(softmaxes, math.inf)
     found: Survey = {}
 
     def see(value: Value, reals: Array) -> None:
-        if value in scores:
-            peaks = reals.max(scores[value])
-            lowest_peak[value] = float(peaks.min(where=peaks > _MASKED, initial=lowest_peak[value]))
+        for node in filter(lowest_peaks.__contains__, network.users[value]):
+            peaks = reals.max(node.attrs["axis"])
+            lowest_peaks[node] = float(peaks.min(where=peaks > _MASKED, initial=lowest_peaks[node]))
         if value not in wanted:
             return
         seen = Statistics.of(reals)
-        if not (seen.high < math.inf).all():
+        usable = seen.extent < _LARGEST_OPERAND if value in multiplied else (seen.high < math.inf).all()
+        if value in network.names and not usable:
             raise OfframpError(
-                f"calibration sample {index + 1} gives NaN or infinity in {network.names.get(value, value)!r}; "
+                f"calibration sample {index + 1} gives NaN or a huge value in {network.names[value]!r}; "
                 "check that sample and its preprocessing"
             )
         if value in found:
-            found[value].merge(seen)
+            found[value].merge(seen.finite())
         else:
-            found[value] = seen
+            found[value] = seen.finite()
 
-    watched = wanted | set(scores)
+    watched = wanted | readers
     for index, arguments in enumerate(network.arguments(samples)):
         network.watch(arguments, watched, see)
         progress("measuring ranges", index + 1, len(samples))
+    floors = _lowest_useful_scores(network, lowest_peaks, found)
     for value, statistics in found.items():
-        statistics.bounds = _bounds(value)
-        if (softmax := softmax_after(network, value)) and (
-            peak := lowest_peak[network.operands(softmax)[0]]
-        ) < math.inf:
-            statistics.bounds = _lowest_useful_score(network, value, peak, found), math.inf
+        low, high = _bounds(value)
+        statistics.bounds = max(low, min(floors.get(value, -math.inf), 0)), high
         _settle(statistics, channels(value))
     return found
 
@@ -127,21 +131,29 @@ def _bounds(value: Value) -> tuple[float, float]:
     return (activation.alpha, activation.beta) if activation and activation.kind == "clip" else (-math.inf, math.inf)
 
 
-def _lowest_useful_score(network: Network, value: Value, peak: float, found: Survey) -> float:
+def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float], found: Survey) -> dict[Value, float]:
     """A mask adds huge negative numbers, which would leave the real scores no resolution if they set the range."""
-    floor = peak - _NEGLIGIBLE_SCORE
-    while (user := network.users[value][0]).op != "softmax":
-        for other in network.operands(user):
-            if user.op == "add" and other is not value:
-                tops = other.array if other.is_constant else found[other].high if other in found else math.inf
-                floor -= max(float(np.max(tops)), 0.0)
-        value = user.output
-    return min(floor, 0.0)
+    scores, floors = find_scores(network), dict[Value, float]()
+
+    def largest(value: Value) -> float:
+        return float(np.max(value.array if value.is_constant else found[value].high if value in found else math.inf))
+
+    def floor_for(user: Node, value: Value) -> float:
+        if user.op == "softmax":
+            return lowest_peaks[user] - _NEGLIGIBLE_SCORE if lowest_peaks[user] < math.inf else -math.inf
+        added = [other for other in network.operands(user) if user.op == "add" and other is not value]
+        return floors[user.output] - max([0.0, *map(largest, added)])
+
+    for node in reversed(network.nodes):
+        for value in scores.intersection(node.outputs):
+            floors[value] = min(floor_for(user, value) for user in network.users[value])
+    return floors
 
 
 def _settle(statistics: Statistics, count: int) -> None:
     lowest = max(statistics.bounds[0], -_HUGE)
     statistics.low, statistics.high = statistics.low.clip(lowest, _HUGE), statistics.high.clip(lowest, _HUGE)
+    statistics.usual_low, statistics.usual_high = statistics.usual_low.clip(lowest), statistics.usual_high.clip(lowest)
     statistics.mean = statistics.mean.clip(statistics.low, statistics.high)
     statistics.power = np.minimum(statistics.power, np.maximum(statistics.low**2, statistics.high**2))
     if statistics.extent == 0:

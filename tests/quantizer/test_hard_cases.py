@@ -34,27 +34,31 @@ def boxes_with_scores(net):
     return [both, net.Slice(both, [4], [8], [1])]
 
 
-def attention(net, masked):
-    x = net.input("x", (1, 8, 8))
+def attention(net, x, mask):
     queries, keys, values = (net.MatMul(x, net.weights(8, 8)) for _ in range(3))
     scores = net.Mul(net.MatMul(queries, net.Transpose(keys, perm=[0, 2, 1])), 0.3)
-    return [net.MatMul(net.Softmax(net.Add(scores, masked(x)), axis=-1), values)]
+    return net.MatMul(net.Softmax(net.Add(scores, mask), axis=-1), values)
 
 
 def causal_mask(net):
-    return attention(net, lambda _: np.triu(np.full((8, 8), -np.inf, np.float32), 1))
+    return [attention(net, net.input("x", (1, 8, 8)), np.triu(np.full((8, 8), -np.inf, np.float32), 1))]
 
 
-def padding_mask(net):
-    def masked(x):
-        kept = net.Cast(net.Greater(net.Add(x, 9 * np.eye(8, dtype=np.float32)), 0.0), to=1)
-        return net.Mul(net.Sub(1.0, kept), float(np.finfo(np.float32).min))
+def padding_mask(net, layers=1):
+    x = net.input("x", (1, 8, 8))
+    kept = net.Cast(net.Greater(net.Add(x, 9 * np.eye(8, dtype=np.float32)), 0.0), to=1)
+    mask = net.Mul(net.Sub(1.0, kept), float(np.finfo(np.float32).min))
+    for _ in range(layers):
+        x = net.Add(x, attention(net, x, mask))
+    return [x]
 
-    return attention(net, masked)
+
+def shared_mask(net):
+    return padding_mask(net, layers=2)
 
 
 @pytest.mark.parametrize(("soc", "effort", "bits"), SETTINGS)
-@pytest.mark.parametrize("build", [dead_channels, huge_bias, boxes_with_scores, causal_mask, padding_mask])
+@pytest.mark.parametrize("build", [dead_channels, huge_bias, boxes_with_scores, causal_mask, padding_mask, shared_mask])
 def test_trap(build, soc, effort, bits, tmp_path):
     net = Net()
     path = net.save(tmp_path / "model.onnx", *build(net))
@@ -77,11 +81,12 @@ def test_a_scale_is_always_finite_and_positive(power_of_two):
     assert scales[-1] == np.float32(0.5 if power_of_two else 0.3)
 
 
-def test_a_sample_with_nan_is_named():
+@pytest.mark.parametrize("number", [np.nan, np.inf, -1e25])
+def test_a_broken_sample_is_named(number):
     module = mobile_net()
     samples = noise(module, 3)
-    samples[1]["x"][0, 0, 0, 0] = np.nan
-    with pytest.raises(OfframpError, match="sample 2 gives NaN or infinity in 'x'"):
+    samples[1]["x"][0, 0, 0, 0] = number
+    with pytest.raises(OfframpError, match="sample 2 gives NaN or a huge value in 'x'"):
         quantized(module, samples)
 
 
