@@ -34,7 +34,10 @@ def fallback_costs(parts: Partition) -> dict[Node, float]:
     """Each refused node's extra time on Arm, plus its share of the hand-overs around the CPU nodes joined to it."""
     problem, offloaded, costs = parts.problem, parts.subgraph_of, {}
     for island in _islands(parts):
-        refused = [node for node in island if parts.fallbacks[node].rule not in CHOICES and problem.on_cpu[node]]
+        refused = [node for node in island if parts.fallbacks[node].rule not in CHOICES]
+        refused = [
+            node for node in refused if problem.on_cpu[node]
+        ] or refused  # a view is to blame only if it is alone
         received = {value for node in island for value in node.inputs if value.node in offloaded}
         made = (value for node in island for value in node.outputs)
         sent = {value for value in made if any(user in offloaded for user in problem.function.users[value])}

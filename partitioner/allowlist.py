@@ -81,6 +81,8 @@ def _operator(node: Node, limits: Limits) -> str | None:
     """The accelerator has the operator."""
     if node.op == "call":
         return "a user-defined operator runs on the CPU"
+    if node.op == "bitcast":
+        return "it reads the same bytes as another type, which takes no time on the CPU"
     if node.bodies:
         return f"control flow ({node.op}) and all that is inside it runs on the CPU"
     if node.op in limits.operators or node.op == "convert":

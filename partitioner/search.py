@@ -8,7 +8,7 @@ from offramp.ir.cost import macs
 from offramp.partitioner.plan import Plan, Problem
 from offramp.partitioner.regions import consumers, first_plan, producers
 
-_WORTHWHILE_MS = 0.01  # the timing model resolves nothing finer, so a smaller gain moves no layer
+_WORTHWHILE = 0.06  # of a dispatch: a smaller gain is lost in the timing model's error, and moves no layer
 _MAX_DRAGGED = 12  # nodes that one push may take along
 _MAX_ROUNDS = 4
 
@@ -56,13 +56,17 @@ def _improve(plan: Plan) -> None:
             break
 
 
+def _to_beat(plan: Plan) -> float:
+    return plan.ms - _WORTHWHILE * plan.problem.dispatch - 1e-9
+
+
 def _trim(plan: Plan, stage: int, direction: int) -> None:
     """Hands the CPU the best run of layers from a subgraph's front (-1) or back (1), short of all of them."""
-    best, lowest = plan.mark(), plan.ms - _WORTHWHILE_MS
+    best, lowest = plan.mark(), _to_beat(plan)
     for node in plan.members(stage)[::-direction][:-1]:
         plan.move(node, stage + direction)
         if plan.ms < lowest and plan.is_sound(stage):
-            best, lowest = plan.mark(), plan.ms - _WORTHWHILE_MS
+            best, lowest = plan.mark(), plan.ms
     plan.undo(best)
 
 
@@ -146,7 +150,7 @@ def _push(plan: Plan, node: Node, target: int) -> None:
                 pending.append(other)
                 if len(moves) > _MAX_DRAGGED:
                     return
-    mark, before = plan.mark(), plan.ms
+    mark, to_beat = plan.mark(), _to_beat(plan)
     plan.move_all(moves)
-    if plan.ms > before - _WORTHWHILE_MS or not all(map(plan.is_sound, plan.touched(mark))):
+    if plan.ms >= to_beat or not all(map(plan.is_sound, plan.touched(mark))):
         plan.undo(mark)

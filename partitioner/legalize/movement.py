@@ -62,7 +62,7 @@ def add_batch_axis(node: Node, limits: Limits) -> Value | None:
     """The first axis of a tensor that is no 4-D map is no batch, so it gets one in front."""
     if node.output.rank == 4:
         return None
-    changes = {
+    changes: dict[str, dict[str, object]] = {
         "concat": {"axis": 1},
         "pad": {"pads": ((0, 0), *node.attrs.get("pads", ()))},
         "slice": {
