@@ -66,6 +66,7 @@ def build_report(
                 change.text, tuple(dict.fromkeys(layers[index_of[node]].name for node in change.nodes)), change.gain_ms
             )
             for change in best_changes(parts)
+            if change.gain_ms or not mixed  # widening changes which layer is the slowest
         ),
         notices=tuple(dict.fromkeys((*notices, *parts.notices, *_caveats(parts)))),
         widened=widened,

@@ -75,15 +75,18 @@ class Drawing:
         yield f'<style>{_STYLE}</style>{_ARROW}<path d="M0,-3L6,0L0,3Z" fill="#8a919c"/></marker>'
         yield _rectangle(*frame, Colours("none", "white"))
         yield from _text(self.title, frame[0] + _PADDING, top)
+        captions: list[str] = []
         for cluster, caption in self.captions.items():
             left, bottom, right, upper = _numbers(graph.get_subgraph(f"cluster_{cluster}").graph_attr["bb"])
             yield f'<g class="cluster"><title>cluster_{cluster}</title>'
-            yield _rectangle(left, -upper, right - left, upper - bottom, self.cluster_colours)
-            yield from (*_text([caption], left + 6, 4 - upper), "</g>")
+            yield _rectangle(left, -upper, right - left, upper - bottom, self.cluster_colours) + "</g>"
+            captions += _text([caption], left + 6, 4 - upper)
         for edge in graph.edges():
             curve = [_numbers(point) for point in edge.attr["pos"].split(";")[0].split() if point[0] not in "es"]
             start, *rest = (f"{x:.1f},{-y:.1f}" for x, y in curve)
             yield f'<path class="edge" d="M{start}C{" ".join(rest)}" {_LINE}/>'
+        halo = f'stroke="{self.cluster_colours.fill}" stroke-width="4" stroke-linejoin="round" paint-order="stroke"'
+        yield from (f"<g {halo}>", *captions, "</g>")  # over the arrows that cross them
         for box in self.boxes:
             placed = graph.get_node(box.key).attr
             (x, y), across, down = _numbers(placed["pos"]), 72 * float(placed["width"]), 72 * float(placed["height"])

@@ -106,7 +106,7 @@ function tiles() {
   const whole = report.total_macs ? quantity(report.total_macs, "MACs") : counted(layers.length, "layer");
   const ratios = (report.fidelity?.outputs ?? []).map((output) => output.sqnr_db);
   return [
-    tile("Offloaded", percent(share < 1 ? Math.min(share, 0.999) : 1), `of ${whole}, in ${counted(report.subgraphs.length, "subgraph")}`),
+    tile("Offloaded", percent(share < 1 ? Math.min(share, 0.999) : 1), `of ${whole}; ${counted(report.subgraphs.length, "subgraph")}`),
     tile("Estimated latency", ms(report.estimated_ms), `${ms(report.estimated_cpu_only_ms)} on Arm alone`),
     tile("Estimated memory", quantity(report.estimated_weight_bytes + report.estimated_activation_bytes, "B"),
       `${quantity(report.estimated_weight_bytes, "B")} of it weights`),
