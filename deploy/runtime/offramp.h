@@ -44,8 +44,7 @@ typedef struct {
 /* The OFFRAMP_ABI_VERSION that the library was built with. */
 OFFRAMP_API int offramp_abi_version(void);
 
-/* Checks this CPU and the three files in `folder`, maps the weights and starts `threads` - 1 threads. NULL on failure.
- */
+/* Checks this CPU and the files in `folder`, maps the weights and starts `threads` - 1 threads. NULL on failure. */
 OFFRAMP_API offramp_model *offramp_open(const char *folder, int threads);
 
 /* Descriptions in the source model's order, with null `data`. NULL past the end. */
