@@ -86,25 +86,24 @@ class Function:
 
     def _view(self, argument: Argument, tensor: Any) -> NDArray[Any]:
         try:
-            is_numpy = isinstance(tensor, np.ndarray | np.generic)
-            array = np.asarray(tensor) if is_numpy else np.from_dlpack(tensor)
+            array = np.asarray(tensor) if isinstance(tensor, np.ndarray | np.generic) else np.from_dlpack(tensor)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
-            kind = type(tensor).__name__
-            raise OfframpError(
-                f"{self.name}: {argument.name} must be a NumPy array or a DLPack tensor on the CPU, not {kind} ({error})"
-            ) from None
-        if argument.is_output and (isinstance(tensor, np.generic) or not array.flags.writeable):
-            if is_numpy or not (array.flags.c_contiguous and _predates_read_only(tensor)):
-                raise OfframpError(f"{self.name}: {argument.name} is an output, so it must be writable")
+            wanted = f"{argument.name} must be a NumPy array or a DLPack tensor on the CPU"
+            raise OfframpError(f"{self.name}: {wanted}, not {type(tensor).__name__} ({error})") from None
+        if argument.is_output and not _is_writable(tensor, array):
+            raise OfframpError(f"{self.name}: {argument.name} is an output, so it must be writable")
         return array
 
     def __repr__(self) -> str:
         return f"<function {self.name}({', '.join(argument.name for argument in self.arguments)}) for {self.target}>"
 
 
-def _predates_read_only(tensor: Any) -> bool:
-    """Before DLPack 1.0 a tensor could not say whether it is writable, and NumPy assumes that it is not."""
+def _is_writable(tensor: Any, view: NDArray[Any]) -> bool:
+    if isinstance(tensor, np.ndarray | np.generic) or view.flags.writeable:
+        return view.flags.writeable and not isinstance(tensor, np.generic)
+    # Before DLPack 1.0 a tensor could not say whether it is writable, and NumPy assumes that it is not.
     try:
-        return "versioned" not in repr(tensor.__dlpack__(max_version=(1, 0)))
+        versioned = "versioned" in repr(tensor.__dlpack__(max_version=(1, 0)))
     except TypeError:
-        return True
+        versioned = False
+    return view.flags.c_contiguous and not versioned

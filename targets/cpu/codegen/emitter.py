@@ -122,6 +122,7 @@ class _Printer:
                 case Store(buffer, offset, value):
                     element, at = self._value(value), self._value(offset)
                     self._write(f"{self._buffer(buffer)}[{at}] = {element};")
+                    self._forget_changing()
                 case Loop(axis, stop, inside, mark):
                     with self._loop(axis, stop, _HINTS[mark], shared):
                         self._statements(inside)
@@ -131,6 +132,10 @@ class _Printer:
                         self._write(f"{c_type(buffer.dtype)} totals[{max(buffer.shape[0], 1)}];")
                         self._buffers[buffer] = "totals"
                         self._statements(inside)
+
+    def _forget_changing(self) -> None:
+        for scope in self._scopes:
+            scope.names = {expr: name for expr, name in scope.names.items() if expr not in self._changing}
 
     def _known(self, expr: Expr) -> str | None:
         if expr.op == "const":

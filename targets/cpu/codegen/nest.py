@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from statistics import median_low
 
-from offramp.ir.te.affine import index, is_exact, terms_of
+from offramp.ir.te.affine import combine, index, is_exact, terms_of
 from offramp.ir.te.algebra import is_branch, substitute
 from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Assignment, Buffer
@@ -51,6 +52,8 @@ class Nest:
 
     def exchange(self, loops: Mapping[Axis, Sequence[Axis]], meanings: Mapping[Axis, Expr]) -> Nest:
         """Puts other loops in the place of some, given what the old axes are in terms of the new."""
+        if not meanings:
+            return self
         offset, value, term = substitute([self.offset, self.value, self.term], meanings)
         axes, reduced = (
             tuple(new for old in group for new in loops.get(old, [old])) for group in (self.axes, self.reduced)
@@ -66,10 +69,10 @@ def simplified(nest: Nest) -> list[Nest]:
 
 
 def _cuts(nest: Nest) -> Iterator[tuple[Axis, int]]:
-    """The points of the outer loops at which a comparison changes, those nearest the root first."""
-    for expr in reversed(nest.parts):
+    """The points of the outer loops at which a comparison changes."""
+    for expr in nest.parts:
         if expr.op in ("less", "less_equal") and len(expr.free) == 1 and all(map(is_exact, expr.args)):
-            terms, constant = terms_of(expr.args[0] - expr.args[1] - int(expr.op == "less_equal"))
+            terms, constant = terms_of(combine(zip(expr.args, (1, -1), strict=True), -(expr.op == "less_equal")))
             for axis in nest.axes:
                 if len(terms) == 1 and (slope := terms.get(axis)):
                     # The first point at which `slope * axis + constant < 0` is not what it was.
@@ -84,12 +87,13 @@ def _partition(nest: Nest) -> list[Nest]:
     pending, budget = [nest], 2 * len(list(_cuts(nest)))
     while pending:
         piece = pending.pop()
-        depth = {axis: position for position, axis in enumerate(piece.axes)}
-        cuts = sorted(_cuts(piece), key=lambda cut: depth[cut[0]]) if budget else []
+        cuts = list(_cuts(piece)) if budget else []
         if not cuts:
             done.append(piece)
             continue
-        (axis, cut), budget = cuts[0], budget - 1
+        # Halving the outermost loop that has a cut keeps rows whole, and the work near linear.
+        axis = next(axis for axis in piece.axes if any(axis is other for other, _ in cuts))
+        cut, budget = median_low(point for other, point in cuts if other is axis), budget - 1
         for start, length in ((cut, axis.length - cut), (0, cut)):
             part = [Axis(length)] if length > 1 else []
             pending.append(piece.exchange({axis: part}, {axis: sum(part, index(start))}))

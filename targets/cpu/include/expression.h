@@ -9,7 +9,7 @@
 /* A loop that cannot be vectorized is still right. */
 #pragma clang diagnostic ignored "-Wpass-failed"
 /* This would let Clang reorder a float reduction, so it is never put on a loop that carries one. */
-#define OFR_VECTORIZE _Pragma("clang loop vectorize(enable) interleave_count(2)")
+#define OFR_VECTORIZE _Pragma("clang loop vectorize(enable) interleave_count(1)")
 #define OFR_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define OFR_VECTORIZE
