@@ -105,7 +105,9 @@ def _reshape(w: Writer, node: Node) -> Held:
 
 @rule("broadcast")
 def _broadcast(w: Writer, node: Node) -> Held:
-    return in_order(w.add("Expand", w.read(node.inputs[0]), w.literal(node.output.shape)), node.output)
+    (x,), shape = node.inputs, node.output.shape
+    axes = w.axes_of(x) if x.rank == len(shape) else tuple(range(len(shape)))
+    return Held(w.add("Expand", w.read(x, axes), w.literal(np.take(shape, axes))), axes)
 
 
 @rule("slice")

@@ -73,6 +73,7 @@ def test_movement_and_reductions():
             b.concat([x, weights(2, 5, 6, 1), x], 3),
             b.pad(x, [(0, 1), (2, 0), (0, 0), (1, 1)], 0.5),
             b.broadcast(x, (2, *x.shape)),
+            b.broadcast(b.slice_axis(x, 1, 0, 1), x.shape),
             b.gather(x, rows, 2),
             b.scatter(x, [1, 1], x * 2, "add"),
             b.scatter(x, [1, 0], x),
@@ -161,4 +162,4 @@ def test_what_onnx_lacks_is_refused_by_name():
 
 def test_every_primitive_is_written_or_known_not_to_be():
     elsewhere = {"call", "if", "while", "bitcast", "conv2d_transpose"}  # the last is expanded before calibration
-    assert set(OPS) - set(RULES) - elsewhere == {"atan2", "shift_left", "shift_right"}
+    assert set(OPS) - set(RULES) - elsewhere == {"atan2", "compute", "shift_left", "shift_right"}
