@@ -11,7 +11,7 @@ from offramp.ir.passes.matching import unwrapping
 from offramp.ir.passes.sweep import Uses, merging, sweep
 from offramp.ir.rewrite import clone
 
-_PICKING = ("reshape", "transpose", "slice", "broadcast", "concat", "max_pool2d")
+_PICKING = ("reshape", "transpose", "slice", "broadcast", "concat", "pad", "max_pool2d")
 
 
 def keep_values_quantized(function: Function) -> Function:
@@ -30,7 +30,12 @@ def _pick_before_unwrapping(node: Node, uses: Uses) -> Value | None:
     steps = [step for value in node.inputs if (step := unwrapping(value))]
     if len(steps) < len(node.inputs) or len({step.inputs[0].quant for step in steps}) > 1:
         return None
-    picked = apply(node.op, *(step.inputs[0] for step in steps), **node.attrs)
+    attrs, quant = dict(node.attrs), steps[0].inputs[0].quant
+    if node.op == "pad":
+        if not quant or attrs["value"] != (quant.zero_point if steps[0].op == "bitcast" else 0):
+            return None
+        attrs["value"] = 0
+    picked = apply(node.op, *(step.inputs[0] for step in steps), **attrs)
     with merging(*steps):
         return clone(steps[0], [picked])[0]
 

@@ -63,6 +63,13 @@ def test_operators_on_bare_codes_stay_quantized():
     assert ops(function) == "convert transpose conv2d max_pool2d concat conv2d transpose"
 
 
+@pytest.mark.parametrize(("code", "left"), [(128, "convert conv2d"), (0, "convert bitcast pad bitcast conv2d")])
+def test_codes_padded_with_their_zero_point_are_padded_with_zeros(code, left):
+    x = tensor(1, 4, 4, 3)
+    padded = b.pad(quantize(x), [(0, 0), (1, 1), (0, 1), (0, 0)], code)
+    assert ops(simplified(x, conv(b.bitcast(padded, UINT8)))) == left
+
+
 def test_codes_read_with_another_sign_are_pooled_as_such():
     x = tensor(1, 4, 4, 3)
     assert (
