@@ -24,6 +24,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from offramp import compat as compat
+    from offramp import te as te
+    from offramp import tensorflow as tensorflow
     from offramp.builder import Builder
     from offramp.checker import check
     from offramp.compiler import compile
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from offramp.plugins import register_operator
     from offramp.report import Report
 else:
+    _MODULES = ("compat", "te", "tensorflow")
     _HOMES = {
         "Builder": "builder",
         "Model": "deploy.model",
@@ -44,6 +48,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -20,6 +20,7 @@ from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
+from offramp.messages import describe_failure
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.pipeline import Notify, Progress, Source, silent
@@ -74,7 +75,13 @@ class Compilation:
     def write(self, folder: str | os.PathLike[str]) -> Report:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise OfframpError(f"the bundle's folder must be a path, not {folder!r}")
-        check_destination(folder)
+        try:
+            check_destination(folder)
+            return self._write(folder)
+        except (OSError, MemoryError) as error:
+            raise OfframpError(describe_failure(error)) from error
+
+    def _write(self, folder: str | os.PathLike[str]) -> Report:
         options, debug = self.options, DebugLog(self.options.verbosity)
 
         self.progress("importing", 0, 1)

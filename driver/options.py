@@ -11,7 +11,7 @@ from offramp.data.labels import LabelSource
 from offramp.data.preprocess import Preprocess
 from offramp.data.samples import SampleSource
 from offramp.errors import OfframpError
-from offramp.quantizer import Calibration, QuantizeOptions
+from offramp.quantizer import Calibration, QuantizeOptions, Recipe
 from offramp.targets.cpu.target import Target, find_target
 from offramp.targets.soc import Soc, load_soc
 
@@ -38,7 +38,7 @@ class CompileOptions:
     deny: Sequence[str] = ()
     input_shapes: Mapping[str, Sequence[int]] | None = None
     outputs: Sequence[str] | None = None
-    effort: str = "full"
+    effort: str | Recipe = "full"
     widen: Sequence[str] = ()
     saved_calibration: str | os.PathLike[str] | None = None
     debug_level: int | None = None

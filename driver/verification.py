@@ -77,8 +77,8 @@ def _warnings(outputs: Sequence[OutputFidelity], quantized: bool, real_data: boo
         advice = "The input was noise, which may be the cause: run `offramp compare` on a real one."
     elif quantized:
         advice = (
-            "Check that the preprocessing is the model's own. Then `offramp compare` ranks the layers at fault, "
-            "and --latency-budget 1.3 or --bits 16 buys accuracy with time."
+            "Check that the preprocessing is the model's own. Then run `offramp compare` on the bundle: "
+            "it ranks the layers at fault, and prints the flags that mend them."
         )
     else:
         advice = (

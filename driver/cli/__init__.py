@@ -2,7 +2,6 @@
 
 import importlib
 import io
-import os
 import sys
 import traceback
 from typing import Any, NoReturn
@@ -11,14 +10,14 @@ import click
 
 from offramp import __version__
 from offramp.errors import OfframpError
+from offramp.messages import describe_failure, printable
 
 COMMANDS = ("demo", "check", "compile", "run", "compare", "eval", "bench", "inspect", "package", "export")
 INTERNAL_ERROR, INTERRUPTED = 70, 130
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
-    # A name from a model may hold a terminal's control codes.
-    shown = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)
+    shown = "\n".join(map(printable, message.split("\n")))
     click.echo(f"offramp: {shown}", err=True)
     sys.exit(status)
 
@@ -48,12 +47,8 @@ def _explain(error: BaseException) -> tuple[str, int]:
             return "interrupted", INTERRUPTED
         case OfframpError():
             return f"error: {error}", 1
-        case OSError(filename=str() | bytes() | os.PathLike() as path):
-            return f"error: {os.fsdecode(path)}: {error.strerror}", 1
-        case OSError():
-            return f"error: {error}", 1
-        case MemoryError():
-            return "error: out of memory; try a smaller input shape or a lower --effort", 1
+        case OSError() | MemoryError():
+            return f"error: {describe_failure(error)}", 1
     advice = "This is a fault in Offramp. `offramp --traceback COMMAND ...` shows where."
     return f"internal error: {type(error).__name__}: {error}\n{advice}", INTERNAL_ERROR
 

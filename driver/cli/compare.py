@@ -9,20 +9,22 @@ from typing import Any
 import click
 
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options
-from offramp.cli.terminal import notify, print_table, progress_bars, say
+from offramp.cli.terminal import console, notify, print_table, progress_bars, say
 from offramp.compare.advice import remedies
 from offramp.compare.dump import pair_dumps, save_pairs
 from offramp.compare.layers import Layer, LayerComparison, Pair, rank_culprits
 from offramp.compare.metrics import format_db
 from offramp.compare.plot import plot_pair
 from offramp.compare.provenance import find_source
-from offramp.compare.table import HEADINGS, NAME_COLUMNS, as_record, as_row
+from offramp.compare.table import NAME_HEADINGS, SHARE_HEADINGS, TOTAL_HEADINGS, as_record, as_row
 from offramp.data.samples import KEPT_SAMPLE, open_samples
 from offramp.deploy.bundle import GRAPH_FILE, read_bundle
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.layers import read_dump
 from offramp.errors import OfframpError
 from offramp.pipeline import is_quantized
+
+_FULL_WIDTH = 110
 
 
 @click.command("compare")
@@ -112,8 +114,10 @@ def _print(layers: Sequence[Layer], culprits: Sequence[Layer], advice: list[str]
         records = [as_record(layer, whole_only=dumps) for layer in layers]
         click.echo(json.dumps({"layers": records, "culprits": [c.name for c in culprits], "advice": advice}, indent=2))
         return
-    shown = slice(-3 if dumps else None)
-    print_table(HEADINGS[shown], (as_row(layer)[shown] for layer in layers), NAME_COLUMNS)
+    narrow = console.is_terminal and console.width < _FULL_WIDTH
+    names = [heading for heading in NAME_HEADINGS if not narrow or heading in ("Place", "Layer")]
+    headings = [*names, *TOTAL_HEADINGS, *(() if dumps else SHARE_HEADINGS)]
+    print_table(headings, ([row[heading] for heading in headings] for row in map(as_row, layers)), len(names))
     if culprits and not dumps:
         say()
         say(

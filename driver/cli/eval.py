@@ -12,7 +12,7 @@ from offramp.compare.metrics import format_db
 from offramp.compare.outputs import OutputComparison
 from offramp.compare.provenance import find_source
 from offramp.data.labels import class_count, read_labels
-from offramp.data.samples import open_samples
+from offramp.data.samples import open_samples, spread_indices
 from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import load_anywhere
 from offramp.ir import evaluate_module
@@ -54,20 +54,21 @@ def command(bundle: str, data: str, as_json: bool, **flags: Any) -> None:
 def _measure(folder: str, data: str, flags: dict[str, Any]) -> dict[str, Any]:
     bundle = read_bundle(folder)
     samples = open_samples(data, bundle.inputs, preprocess_from(flags) or bundle.metadata.get("preprocess"), notify)
-    classes, truths = class_count(bundle.outputs), None
+    names = bundle.metadata.get("labels", [])
+    if flags["labels"]:
+        names = read_labels(flags["labels"], class_count(bundle.outputs), notify)
+    classes, truths = class_count(bundle.outputs, names), None
     if classes:
-        names = read_labels(flags["labels"], classes, notify) if flags["labels"] else bundle.metadata.get("labels", [])
         truths = true_classes(samples.items, names, classes, flags["label_offset"], notify)
     elif any(item.label and not item.in_subfolder for item in samples.items):
         notify("the model does not give one vector of class scores, so the data's labels are not used")
     compared = truths is None or flags["agreement"] or flags["model"]
     source = find_source(bundle, flags["model"]) if compared else None
     ours, theirs, outputs = Accuracy(), Accuracy(), OutputComparison(bundle.outputs)
-    count = min(flags["limit"] or len(samples), len(samples))
+    chosen = spread_indices(len(samples), flags["limit"] or len(samples))
     with load_anywhere(folder, threads=flags["threads"], notify=notify) as model, progress_bars() as progress:
-        for done in range(count):
-            progress("evaluating", done, count)
-            at = done * len(samples) // count
+        for done, at in enumerate(chosen):
+            progress("evaluating", done, len(chosen))
             results = model.run(feed := samples[at])
             model.reset()
             if source:
@@ -76,7 +77,7 @@ def _measure(folder: str, data: str, flags: dict[str, Any]) -> dict[str, Any]:
                 ours.add(results[0].ravel()[:classes], truths[at])
             if truths and source:
                 theirs.add(expected[0].ravel()[:classes], truths[at])
-    figures: dict[str, Any] = {"samples": count}
+    figures: dict[str, Any] = {"samples": len(chosen)}
     for prefix, accuracy in (("", ours), ("source_", theirs)):
         figures |= {f"{prefix}top{k}": accuracy.top(k) for k in (1, 5) if accuracy.ranks}
     if offset := ours.likely_offset:

@@ -44,8 +44,8 @@ def command(
         samples = open_samples(list(inputs), model.inputs, preprocess, notify)
         if dump and len(samples) > 1:
             raise OfframpError(f"--dump takes one sample, not {len(samples)}")
-        labels = model.metadata.get("labels")
-        classifies = class_count(model.outputs) and (labels or samples.recipe)
+        labels = model.metadata.get("labels", [])
+        classifies = class_count(model.outputs, labels) and (labels or samples.recipe)
         kept = []
         for item, feed in zip(samples.items, samples, strict=True):
             results = model.run(feed)
@@ -63,7 +63,7 @@ def command(
             fresh.dump(samples[0], dump)
 
 
-def _print_classes(scores: Array, port: Port, labels: Sequence[str] | None, top: int) -> None:
+def _print_classes(scores: Array, port: Port, labels: Sequence[str], top: int) -> None:
     best = top_classes(real_values(scores, port).reshape(-1, class_count([port]) or 1)[0], labels, top)
     width = max(len(name) for _, name, _ in best)
     for index, name, score in best:

@@ -1,6 +1,7 @@
 """Results go to standard output; notices and progress go to standard error."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
@@ -9,13 +10,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from offramp.messages import printable
+
 # Names from a model are data, so no string is read as markup.
 console = Console(markup=False, emoji=False, highlight=False)
 errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(line: str = "", style: str | None = None) -> None:
@@ -28,13 +27,23 @@ def notify(message: str) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
-    """The first `names` columns hold words, and the others figures. A pipe gets each row on one line."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    """The first `names` columns hold words, and the others figures. A pipe gets each row whole, on one line."""
+    cells = [[_fitted(printable(cell)) for cell in row] for row in rows]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if column < names else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        if column < names:
+            table.add_column(heading, overflow="fold")
+        else:  # only the heading of a column of figures may wrap
+            parts = [*(heading.split() if console.is_terminal else [heading]), *(row[column] for row in cells)]
+            table.add_column(heading, justify="right", width=max(map(len, parts)))
+    for row in cells:
+        table.add_row(*map(Text, row))
     (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def _fitted(cell: str) -> str:
+    """TensorFlow's names run to hundreds of characters. A terminal gets their two ends."""
+    return re.sub(r"(\S{20})\S{4,}(\S{9})", r"\1...\2", cell) if console.is_terminal else cell
 
 
 @contextlib.contextmanager

@@ -85,7 +85,7 @@ def _scatter(column: int, title: str, span: Span, expected: Array, actual: Array
     worst = np.argsort(np.abs(actual - expected))[-_POINTS // 20 :]
     spread = np.unique(np.digitize(expected, np.linspace(*span, _SIDE)), return_index=True)[1]
     chosen = np.unique([*np.random.default_rng(0).permutation(len(expected))[:_POINTS], *worst, *spread])
-    dots = "".join("M{} {}h0".format(*panel.at(expected[at], actual[at])) for at in chosen)
+    dots = "".join("M{} {}h0".format(*panel.at(expected[at], actual[at])) for at in map(int, chosen))
     return [
         *panel.frame(title, counts=False),
         panel.line([(end, end) for end in span], _EXPECTED),

@@ -6,19 +6,16 @@ from typing import Any
 from offramp.compare.layers import Layer
 from offramp.compare.metrics import format_db
 
-HEADINGS = (
-    *("Place", "Layer", "Operator", "Tensor", "Stored"),
-    *("SQNR dB", "Cosine", "Largest error", "Added dB", "Inherited dB", "Saturated"),
-)
-NAME_COLUMNS = 5
+NAME_HEADINGS = ("Place", "Layer", "Operator", "Tensor", "Stored")
+TOTAL_HEADINGS = ("SQNR dB", "Cosine", "Max error")
+SHARE_HEADINGS = ("Added dB", "Inherited dB", "Saturated")
 
 
-def as_row(layer: Layer) -> list[str]:
-    return [
-        *(layer.place, layer.name, layer.op_type, layer.tensor, layer.storage),
-        *(format_db(layer.total.sqnr_db), f"{layer.total.cosine:.5f}", f"{layer.total.largest:.3g}"),
-        *(format_db(layer.added.sqnr_db), format_db(layer.inherited.sqnr_db), f"{layer.saturation:.1%}"),
-    ]
+def as_row(layer: Layer) -> dict[str, str]:
+    names = layer.place, layer.name, layer.op_type, layer.tensor, layer.storage
+    total = format_db(layer.total.sqnr_db), f"{layer.total.cosine:.5f}", f"{layer.total.largest:.3g}"
+    shares = format_db(layer.added.sqnr_db), format_db(layer.inherited.sqnr_db), f"{layer.saturation:.1%}"
+    return dict(zip(NAME_HEADINGS + TOTAL_HEADINGS + SHARE_HEADINGS, names + total + shares, strict=True))
 
 
 def as_record(layer: Layer, whole_only: bool = False) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class StoredArray:
         with self._open() as (file, size):
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             shape, _, dtype = read_header(file)
+            if min(shape, default=0) < 0 or dtype.shape:
+                raise ValueError("its header is damaged")
             if not dtype.hasobject and size - file.tell() < math.prod(shape) * dtype.itemsize:
                 raise ValueError("it is cut short")
         self.shape: Shape = shape
@@ -74,8 +76,10 @@ class StoredArray:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise OfframpError(f"{path} cannot be read as NumPy data: {error}") from None
+    except (OSError, ValueError, EOFError, TokenError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise OfframpError(
+            f"{path} cannot be read as NumPy data: {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 def open_arrays(path: Path) -> dict[str, StoredArray] | StoredArray:

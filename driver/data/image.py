@@ -12,17 +12,29 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 LETTERBOX_GREY = 114
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
     """The picture as a viewer shows it: upright, and in 8-bit RGB. Raises OSError or ValueError."""
     try:
         with Image.open(path) as stored:
-            return to_rgb(ImageOps.exif_transpose(stored))
-    except Image.UnidentifiedImageError:
+            image = to_rgb(stored)
+            # `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong.
+            turn = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+            return image.transpose(Image.Transpose[turn]) if turn else image
+    except UnidentifiedImageError:
         raise ValueError("it is not an image in a format that Pillow reads") from None
     except (Image.DecompressionBombError, SyntaxError, EOFError) as error:  # Pillow's words for a damaged file
         raise ValueError(str(error)) from None
@@ -83,7 +95,8 @@ def prepare(
     """An RGB image as the array that an input takes. An input with a batch gets the image in every slot."""
     layout, height, width, channels = geometry(shape, recipe.get("layout"))
     order = recipe.get("channels", "RGB")
-    pixels = np.atleast_3d(_fit(image.convert("L") if channels == 1 or order == "L" else image, recipe, height, width))
+    fitted = _fit(image.convert("L") if channels == 1 or order == "L" else image, recipe, height, width)
+    pixels = np.atleast_3d(np.asarray(fitted))
     mean, std = np.asarray(recipe.get("mean", 0), np.float32), np.asarray(recipe.get("std", 1), np.float32)
     values = ((pixels[..., ::-1] if order == "BGR" else pixels) - mean) / std
     if np.dtype(dtype).kind in "iu":

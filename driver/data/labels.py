@@ -16,12 +16,11 @@ _MAX_INDEX = 1_000_000
 _IMAGENET_CLASSES = 1000
 
 
-def class_count(outputs: Sequence[Port]) -> int | None:
-    """How many classes the model scores, if its only output is one vector of scores."""
-    if len(outputs) != 1 or not (shape := outputs[0].shape):
-        return None
+def class_count(outputs: Sequence[Port], names: Sequence[str] = ()) -> int | None:
+    """How many classes the first output scores, if it is a vector that stands alone or has as many `names`."""
+    shape = outputs[0].shape if outputs else ()
     extents = [extent for extent in (shape[1:] or shape) if extent > 1]
-    return extents[0] if len(extents) == 1 else None
+    return extents[0] if len(extents) == 1 and (len(outputs) == 1 or extents[0] == len(names)) else None
 
 
 def read_labels(source: LabelSource, classes: int | None, notify: Callable[[str], None]) -> list[str]:

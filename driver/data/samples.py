@@ -64,9 +64,14 @@ class Samples(Sequence[Feed]):
         return (self[index] for index in range(len(self)))
 
     def spread(self, count: int) -> "Samples":
-        """At most `count` samples, evenly spaced, since data sets are often sorted by class."""
-        count = min(count, len(self))
-        return Samples([self.items[at * len(self) // count] for at in range(count)], self.recipe, self._screen)
+        return Samples([self.items[at] for at in spread_indices(len(self), count)], self.recipe, self._screen)
+
+
+def spread_indices(total: int, count: int) -> list[int]:
+    """One seeded pick from each of `count` equal parts: data sets come sorted by class, or cycle through them."""
+    count = min(count, total)
+    edges = np.arange(count + 1) * total // count
+    return [int(at) for at in np.random.default_rng(0).integers(edges[:-1], edges[1:])]
 
 
 def open_samples(
@@ -115,7 +120,7 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
     screened = Samples(samples.items, samples.recipe, require_finite)
     first = screened[0]
     if len(screened) * max((array.size for array in first.values()), default=0) > 1 and not any(
-        _varies(feed[port.name], first[port.name], bool(samples.recipe)) for feed in screened for port in ports
+        _varies(feed[port.name], first[port.name], samples.recipe) for feed in screened for port in ports
     ):
         value = real_values(first[ports[0].name], ports[0]).flat[0]
         raise OfframpError(
@@ -125,9 +130,11 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
     return screened
 
 
-def _varies(array: Array, first: Array, is_image: bool) -> bool:
-    """A blank image has one value per channel."""
-    return not np.array_equal(array, first) or len(np.unique(array)) > (3 if is_image and array.size > 12 else 1)
+def _varies(array: Array, first: Array, recipe: Recipe | None) -> bool:
+    """A blank image is constant too, though each of its channels has a value of its own."""
+    planes = np.moveaxis(array, -1, 0) if recipe and recipe["layout"] == "NHWC" else array
+    corner = planes[..., :1, :1] if recipe else array.ravel()[:1]
+    return not np.array_equal(array, first) or bool(array.size and (planes != corner).any())
 
 
 class _Reader:

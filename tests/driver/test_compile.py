@@ -102,6 +102,7 @@ def test_made_up_data_never_enters_a_loop_or_fails_a_compile(tmp_path):
         ({"debug_level": 5}, "debug_level must be"),
         ({"preprocess": {"mean": 0}}, "must be an offramp.Preprocess"),
         ({"labels": ["a", "b"], "offload": False}, "labels names 2"),
+        ({"labels": "gone.txt"}, "gone.txt: No such file"),
         ({"input_shapes": {"img": (1,)}}, "not an input"),
     ],
 )

@@ -78,7 +78,7 @@ def first_column(title):
 
 def test_the_reference_lists_exactly_the_public_names_and_keywords():
     assert first_column("Python API") == set(offramp.__all__)
-    assert all(getattr(offramp, name) for name in offramp.__all__)
+    assert all(getattr(offramp, name) for name in [*offramp.__all__, "compat", "te"])
     assert first_column("Keywords of `compile`") == {field.name for field in dataclasses.fields(CompileOptions)}
     assert first_column("Keywords of `Preprocess`") == {field.name for field in dataclasses.fields(offramp.Preprocess)}
 

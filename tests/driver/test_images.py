@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from offramp import OfframpError, Preprocess
+from offramp.data.image import read_image
 from offramp.data.ports import Port
 from offramp.data.samples import open_samples
 
@@ -50,6 +51,16 @@ def palette():
 def test_every_kind_of_image_gives_the_pixels_that_a_viewer_shows(tmp_path, name, made, wanted):
     made[0].save(tmp_path / name, **made[1])
     np.testing.assert_array_equal(prepared(tmp_path)[0], wanted)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_turned_as_pillow_turns_it(tmp_path, suffix, orientation):
+    path, exif = tmp_path / f"photo.{suffix}", Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(PIXELS).save(path, exif=exif)
+    with Image.open(path) as stored:
+        np.testing.assert_array_equal(read_image(path), ImageOps.exif_transpose(stored))
 
 
 def test_layout_channels_mean_and_std():

@@ -8,7 +8,7 @@ from PIL import Image
 
 from offramp import OfframpError, Preprocess
 from offramp.data.ports import Port
-from offramp.data.samples import for_calibration, open_samples
+from offramp.data.samples import for_calibration, open_samples, spread_indices
 
 FLOAT = np.dtype("float32")
 X = Port("x", (1, 3, 4, 5), FLOAT, None, None)
@@ -85,6 +85,12 @@ def test_stray_files_are_skipped_and_named(tmp_path):
     assert notices[0].endswith("array: labels.txt") and "no preprocessing was given" in notices[1]
 
 
+def test_a_subset_meets_every_class_whether_the_data_is_sorted_or_cycles():
+    chosen = np.array(spread_indices(2000, 200))
+    assert set(chosen % 10) == set(range(10)) and np.bincount(chosen // 200).tolist() == [20] * 10
+    assert spread_indices(3, 8) == [0, 1, 2]
+
+
 def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
     monkeypatch.setattr("offramp.data.samples._CACHE_BYTES", 0)
     np.savez_compressed(tmp_path / "big.npz", x=np.ones((200, 25_000), np.float32))
@@ -126,6 +132,15 @@ def test_a_truncated_array_is_named(tmp_path, suffix, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(OfframpError, match=f"cut{suffix}"):
         stacked(path)
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 4, 5), (1, 4, 5, 3), (1, 4, 5)])
+def test_a_blank_image_is_constant_and_a_two_tone_one_is_not(shape):
+    ports, blank = [Port("x", shape, FLOAT)], Image.new("RGB", (5, 4), (10, 20, 30))
+    with pytest.raises(OfframpError, match="is constant"):
+        for_calibration(open_samples([blank, blank], ports), ports, "the data")
+    blank.putpixel((2, 2), (30, 10, 200))
+    assert len(for_calibration(open_samples(blank, ports), ports, "the data")) == 1
 
 
 def test_pickles_are_never_loaded(tmp_path):
