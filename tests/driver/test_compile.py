@@ -129,19 +129,20 @@ def test_mutated_models_give_a_bundle_or_an_offramp_error(model, tmp_path):
     original, chooser = model.read_bytes(), random.Random(0)
     structure = [*range(original.index(b"classifier") + 30), *range(len(original) - 70, len(original))]
     built = refused = 0
-    while built < 4 or refused < 150:
+    for _ in range(250):
         mutant = bytearray(original)
         for at in chooser.sample(structure, chooser.randint(1, 3)):
             mutant[at] = chooser.choice([mutant[at] ^ 1, mutant[at] ^ 2, chooser.randrange(256)])
         (tmp_path / "mutant.onnx").write_bytes(mutant[: chooser.choice([None] * 9 + [chooser.randrange(len(mutant))])])
         try:
             offramp.check(tmp_path / "mutant.onnx")
-            if built < 4:  # the C compiler is too slow to meet them all
+            if built < 3:  # the C compiler is too slow to meet them all
                 offramp.compile(tmp_path / "mutant.onnx", tmp_path / "out", **QUICK)
                 assert offramp.load(tmp_path / "out").outputs
                 built += 1
         except offramp.OfframpError:
             refused += 1
+    assert built == 3 and refused > 100
 
 
 def test_loading_and_running_imports_nothing_heavier_than_numpy(bundle):

@@ -17,6 +17,8 @@ MAY_IMPORT = {
     "deploy": {"ir", "targets"},
 }
 PUBLIC_MODULES = {"compat", "te", "tensorflow"}
+# These make or measure parts of Offramp itself, and are not for users to copy.
+MAINTENANCE_SCRIPTS = {"fit_timing", "quantization_steps", "timing_networks", "train_demo_model"}
 ORACLES = {"onnxruntime", "ai_edge_litert", "openvino", "openvino_telemetry", "dlr", "torch"}
 
 
@@ -45,7 +47,7 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
 
 def test_scripts_use_only_the_public_api():
     users = {path for path, _ in strays("scripts", {*offramp.__all__, *PUBLIC_MODULES})}
-    assert users <= {"scripts/train_demo_model.py"}  # which makes a part of the package, and is not for users to copy
+    assert users <= {f"scripts/{name}.py" for name in MAINTENANCE_SCRIPTS}
 
 
 @pytest.mark.parametrize("folder", [*MAY_IMPORT, "driver"])
