@@ -2,21 +2,25 @@
 """Show what each step of calibration gains, by adding them one at a time.
 
 The model has one input. Both data files are .npz archives that hold a stack of samples under that input's name.
-Each row compiles the model and compares its first output with the float model's: the signal-to-error ratio, and how
-often the largest entry is the same.
+Each row quantizes the model and compares its first output with the float model's, both in the IR's evaluator, so no C
+is compiled. Like fit_timing.py, this measures the compiler's insides and is no example of the public API.
 """
 
 import argparse
 import dataclasses
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-import offramp
-from offramp.quantizer import Recipe
+from offramp import ir
+from offramp.frontends import import_model
+from offramp.ir.passes import expand_transposed_convolutions, simplify
+from offramp.partitioner import partition
+from offramp.quantizer import QuantizeOptions, Recipe, quantize
+from offramp.targets.soc import load_soc
+
+Feeds = list[dict[str, np.ndarray]]
 
 
 def recipes() -> Iterator[tuple[str, Recipe]]:
@@ -27,13 +31,14 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
         yield f"+ {step.name}", recipe
 
 
-def outputs(model: Path, samples: Path, **options: Any) -> np.ndarray:
-    with tempfile.TemporaryDirectory() as folder, np.load(samples) as stacks:
-        offramp.compile(model, Path(folder) / "bundle", **options)
-        bundle = offramp.load(Path(folder) / "bundle")
-        (port,) = bundle.inputs
-        results = [bundle.run({port.name: sample.reshape(port.shape)})[0].ravel() for sample in stacks[port.name]]
-    return np.array(results, np.float64)
+def read_samples(path: Path, module: ir.Module) -> Feeds:
+    ((name, port),) = module.inputs.items()
+    with np.load(path) as stacks:
+        return [{name: sample.reshape(port.shape)} for sample in stacks[name]]
+
+
+def outputs(module: ir.Module, feeds: Feeds) -> np.ndarray:
+    return np.array([ir.evaluate_module(module, feed)[0].ravel() for feed in feeds], np.float64)
 
 
 def main() -> None:
@@ -43,14 +48,16 @@ def main() -> None:
     parser.add_argument("evaluation", type=Path, help="other samples, to judge by")
     parser.add_argument("--soc", nargs="+", default=["am68a", "tda4vm"])
     args = parser.parse_args()
-    expected = outputs(args.model, args.evaluation, offload=False)
-    for soc in args.soc:
+
+    module = simplify(import_model(args.model))
+    samples, feeds = read_samples(args.calibration, module), read_samples(args.evaluation, module)
+    expected = outputs(module, feeds)
+    for soc in map(load_soc, args.soc):
+        parts = expand_transposed_convolutions(partition(module, soc, policy="coverage").module)
         for name, recipe in recipes():
-            options = {"calibration": args.calibration, "soc": soc, "policy": "coverage", "effort": recipe}
-            actual = outputs(args.model, args.evaluation, **options)
+            actual = outputs(quantize(parts, soc, samples, QuantizeOptions(effort=recipe)).module, feeds)
             decibels = 10 * np.log10(np.sum(expected**2) / np.sum((expected - actual) ** 2))
-            agreement = np.mean(expected.argmax(1) == actual.argmax(1))
-            print(f"{soc:8} {name:22} {decibels:5.1f} dB  {agreement:6.1%} agree", flush=True)
+            print(f"{soc.name:8} {name:22} {decibels:5.1f} dB", flush=True)
 
 
 if __name__ == "__main__":
