@@ -80,9 +80,14 @@ def accelerator_section() -> list[str]:
     socs_by_limits: dict[str, list[str]] = {}
     for name in SOCS:
         soc = load_soc(name)
-        general = [f"- {constraint.statement(soc)}" for constraint in allowlist.CONSTRAINTS if not constraint.ops]
-        own = {op: "; ".join(statements) or "none" for op, statements in allowlist.describe(soc).items()}
-        text = "\n\n".join(["For every layer:", "\n".join(general), table(("IR operator", "Further limits"), own)])
+        operators = allowlist.describe(soc).keys()
+        rows = [
+            f"| {names(operators & constraint.ops) or 'all'} | {constraint.statement(soc)} |"
+            for constraint in allowlist.CONSTRAINTS
+        ]
+        text = "\n".join(
+            [paragraph(f"It has {names(operators)}."), "", "| Operators | Limit |", "| --- | --- |", *rows]
+        )
         socs_by_limits.setdefault(text, []).append(name)
     return [
         "## The accelerator",

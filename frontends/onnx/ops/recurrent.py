@@ -70,8 +70,8 @@ def _float_dense(_: int, x: Value, weights: Value, bias: Value) -> Value:
 def _run(
     cell: Cell,
     default_activations: list[str],
-    operands: tuple[Value, Value, Value, Value | None, Value | None],
-    initial: Sequence[Value | None],
+    operands: Sequence[Value | None],
+    state_count: int,
     *,
     products: tuple[Dense, Dense] = (_float_dense, _float_dense),
     hidden_size: int | None = None,
@@ -86,7 +86,9 @@ def _run(
 
     `products` multiplies by the input weights and by the recurrent weights.
     """
-    x, input_weights, hidden_weights, biases, lengths = operands
+    x, input_weights, hidden_weights, biases, lengths, *initial = [*operands, *[None] * 4][: 5 + state_count]
+    if x is None or input_weights is None or hidden_weights is None:
+        raise ValueError("it lacks its input or its weights")
     both = choice("direction", direction, "forward", "reverse", "bidirectional") == "bidirectional"
     backwards = [False, True] if both else [direction == "reverse"]
     count, width, size = hidden_weights.shape
@@ -126,35 +128,17 @@ def _run(
 
 
 @converts("RNN")
-def rnn(
-    x: Value,
-    w: Value,
-    r: Value,
-    biases: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    **attributes: Any,
-) -> list[Value]:
+def rnn(*operands: Value | None, **attributes: Any) -> list[Value]:
     def cell(direction: Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
         return [direction.gate(0, projected + direction.project(state[0]))]
 
-    return _run(cell, ["Tanh"], (x, w, r, biases, lengths), [hidden], **attributes)
+    return _run(cell, ["Tanh"], operands, 1, **attributes)
 
 
 @converts("GRU")
-def gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    biases: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attributes: Any,
-) -> list[Value]:
+def gru(*operands: Value | None, linear_before_reset: int = 0, **attributes: Any) -> list[Value]:
     def cell(direction: Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
-        (h,), size = state, r.shape[2]
+        (h,), size = state, state[0].shape[1]
         gates, candidate = indexing.split(projected, [2 * size, size], 1)
         opened = direction.gate(0, gates + direction.project(h, slice(2 * size)))
         update, reset = indexing.split(opened, [size, size], 1)
@@ -162,25 +146,15 @@ def gru(
         candidate += reset * direction.project(h, last) if linear_before_reset else direction.project(reset * h, last)
         return [(1 - update) * direction.gate(1, candidate) + update * h]
 
-    return _run(cell, ["Sigmoid", "Tanh"], (x, w, r, biases, lengths), [hidden], **attributes)
+    return _run(cell, ["Sigmoid", "Tanh"], operands, 1, **attributes)
 
 
 @converts("LSTM")
-def lstm(
-    x: Value,
-    w: Value,
-    r: Value,
-    biases: Value | None = None,
-    lengths: Value | None = None,
-    hidden: Value | None = None,
-    memory: Value | None = None,
-    peepholes: Value | None = None,
-    *,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> list[Value]:
+def lstm(*operands: Value | None, input_forget: int = 0, **attributes: Any) -> list[Value]:
+    peepholes = operands[7] if len(operands) > 7 else None
+
     def cell(direction: Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
-        (h, c), size = state, r.shape[2]
+        (h, c), size = state, state[0].shape[1]
         *gates, candidate = indexing.split(projected + direction.project(h), [size] * 4, 1)
 
         def gate(slot: int, seen: Value) -> Value:
@@ -194,4 +168,4 @@ def lstm(
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * direction.gate(1, candidate)
         return [gate(1, c) * direction.activations[2](c), c]
 
-    return _run(cell, ["Sigmoid", "Tanh", "Tanh"], (x, w, r, biases, lengths), [hidden, memory], **attributes)
+    return _run(cell, ["Sigmoid", "Tanh", "Tanh"], operands, 2, **attributes)
