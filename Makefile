@@ -16,6 +16,7 @@ test: $(VENV)/.tests
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(shell git ls-files '*.c' '*.h' '*.inc')
 
 # mypy needs the package in its installed shape.
 types: $(VENV)/.tests

@@ -8,11 +8,11 @@
 /* Weights, scratch and workspaces start on this boundary. Tensors are aligned only to their element size. */
 #define OFR_ALIGNMENT 64
 
-/* Does items [begin, end) of a parallel loop. `workspace` belongs to the calling thread until the task returns. */
+/* Does items [begin, end) of a parallel loop. `workspace` is the task's own until it returns. */
 typedef void (*ofr_task)(const void *closure, int begin, int end, void *workspace);
 
 struct ofr_context {
-    /* Covers [0, count) with at most one call of `task` per thread, in equal contiguous shares, and waits. */
+    /* Covers [0, count) in equal contiguous shares, and waits. One thread may do several: none may wait for another. */
     void (*parallel)(struct ofr_context *context, ofr_task task, const void *closure, int count);
     /* The workspace of the thread that runs the routine, for work too small to share. */
     void *workspace;
