@@ -28,7 +28,7 @@ def apply_expression(define: Callable[..., Buffer | Sequence[Buffer]], *values: 
         raise GraphError("a tensor expression needs an operand")
     operands = [Buffer(value.shape, value.dtype, f"operand{slot}") for slot, value in enumerate(values)]
     returned = define(*operands)
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    results = list(returned) if isinstance(returned, Sequence) else [returned]
     if not all(isinstance(result, Buffer) for result in results):
         raise GraphError(f"a tensor expression must return what te.compute makes, not {returned!r}")
     return tuple(

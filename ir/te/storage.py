@@ -11,10 +11,10 @@ from offramp.ir.te.tensor import Tensor, View, mapped, table
 from offramp.ir.types import Array, Quant, TensorType
 
 
-def constant_tensor(data: Array) -> Tensor:
-    """A table that leaves out the axes along which `data` was broadcast, or a literal if one value is left."""
+def constant_tensor(data: Array, inline: bool = True) -> Tensor:
+    """A table that leaves out the axes along which `data` was broadcast, or `inline` if one value is left."""
     kept = data[(*(slice(None) if stride else slice(1) for stride in data.strides), ...)]
-    if kept.size == 1 and not np.isnan(kept).any():
+    if inline and kept.size == 1 and not np.isnan(kept).any():
         literal = const(kept.item(), data.dtype.name)
         return View(data.shape, data.dtype.name, lambda *_: literal, lambda _: literal)
     packed = table(kept)

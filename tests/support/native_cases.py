@@ -6,6 +6,7 @@ from offramp import ir
 from support.native import compile_all, trace
 
 _RELATIVE = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
+TRAP_UNDEFINED = ("-fsanitize=undefined", "-fsanitize-trap=undefined")
 _ODD_FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -3.0, 100.0, -300.0, 6e4, 1e-4, np.inf, -np.inf, np.nan]
 
 
@@ -36,8 +37,8 @@ class Cases:
         arguments = [array[0] if isinstance(array, tuple) else array for array in arrays]
         self._cases.append((name, trace(build, *arrays), arguments, exact))
 
-    def check(self, target="host"):
-        natives = compile_all([function for _, function, _, _ in self._cases], target)
+    def check(self, target="host", flags=()):
+        natives = compile_all([function for _, function, _, _ in self._cases], target, flags)
         failures = []
         for native, (name, function, arguments, exact) in zip(natives, self._cases, strict=True):
             results = zip(

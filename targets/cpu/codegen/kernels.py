@@ -10,6 +10,7 @@ from offramp.ir.te.expr import Expr
 from offramp.ir.te.nodes import express
 from offramp.ir.te.storage import constant_tensor
 from offramp.ir.te.tensor import Buffer, Tensor, buffers_behind, indices_of, reshaped, stored
+from offramp.ir.types import FLOATS
 from offramp.targets.cpu.codegen.autoschedule import stages_of
 from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
 from offramp.targets.cpu.codegen.fusion import Group
@@ -44,7 +45,9 @@ def group_kernel(group: Group, in_place: bool = False) -> Kernel:
     for node in group.nodes:
         for value in node.inputs:
             if value not in tensors and value.data is not None:
-                tensors[value] = constant_tensor(value.data)
+                # A float in the source would keep this kernel from sharing its code, and few operators gain by it.
+                inline = value.dtype not in FLOATS or node.op in ("pow", "minimum", "maximum")
+                tensors[value] = constant_tensor(value.data, inline)
             elif value not in tensors:
                 tensors[value] = inputs[value] = Buffer(value.shape, value.type.storage)
         tensors[node.output] = express(node, [tensors[value] for value in node.inputs])

@@ -86,7 +86,7 @@ class Loops:
             _allow(axis not in self._reducing, f"threads cannot share the reduction axis {axis}")
         self._parallel.update(axes)
 
-    def _position(self, axis: Axis) -> int:
+    def _position(self, axis: Expr) -> int:
         found = [position for position, loop in enumerate(self._order) if loop is axis]
         _allow(found, f"{axis!r} is not a loop of {self._nest.buffer.name}, whose loops are now {self._order}")
         return found[0]
@@ -110,7 +110,8 @@ class Loops:
         nest = self._nest.exchange({}, self._meanings)
         first = next((at for at, axis in enumerate(self._order) if axis in self._reducing), len(self._order))
         outer, inner = self._order[:first], self._order[first:]
-        body = self._reduction(nest, inner) if inner else [Store(nest.buffer, nest.offset, nest.value)]
+        store: Statement = Store(nest.buffer, nest.offset, nest.value)
+        body = self._reduction(nest, inner) if inner else [store]
         shared = outer[: len(self._parallel)]
         body = self._wrap(outer[len(shared) :], body)
         return Stage(nest.buffer, [self._share(shared, body)] if shared else body, bool(shared))
@@ -146,7 +147,8 @@ class Loops:
     def _guards(self, loops: Sequence[Axis]) -> list[Guard]:
         """The limits that splits set, of those whose innermost loop is among `loops`."""
         guards = [(self._meanings[whole], whole.extent) for whole, _, _ in self._ragged]
-        return [guard for guard in guards if max(guard[0].free, key=self._position) in set(loops)]
+        positions = set(map(self._position, loops))
+        return [guard for guard in guards if max(map(self._position, guard[0].free)) in positions]
 
     def _wrap(self, loops: Sequence[Axis], body: list[Statement]) -> list[Statement]:
         for axis in reversed(loops):

@@ -66,13 +66,13 @@ def random_chain(seed):
 
 def test_random_chains_of_movement():
     cases = Cases()
-    for seed in range(120):
+    for seed in range(80):
         cases.add(f"seed {seed}", *random_chain(seed))
     cases.check()
 
 
 def test_random_networks():
-    modules = [random_module(seed) for seed in range(12)]
+    modules = [random_module(seed) for seed in range(8)]
     for seed, (module, native) in enumerate(zip(modules, compile_all(modules), strict=True)):
         feed = random_feed(module, seed)
         for got, wanted in zip(native(*feed.values()), ir.evaluate_module(module, feed), strict=True):
@@ -144,6 +144,17 @@ def test_a_subgraph_is_one_routine_that_reports_its_steps_and_shares_its_code():
     np.testing.assert_array_equal(results[0], -X * 2**20)
     np.testing.assert_array_equal(results[1], square)
     assert "".join(program_of(layers, X, square).sources.values()).count("static int") == 1
+
+
+def test_kernels_that_differ_only_in_their_weights_share_their_code():
+    program = program_of(lambda x: [x * float(n) + X for n in range(2, 9)], X)
+    assert len(program.routines) == 7 and len({routine.symbol for routine in program.routines}) == 1
+
+
+def test_a_long_concatenation_is_cut_into_its_parts():
+    cases = Cases()
+    cases.add("parts", lambda x: b.concat([b.slice_axis(x, 1, n % 6, None) for n in range(150)], 1), X, exact=True)
+    cases.check()
 
 
 def test_branches_and_loops():

@@ -15,7 +15,7 @@ from offramp.ir.te.primitives import RULES
 from offramp.ir.types import DTYPES, INTEGERS
 from offramp.targets.cpu.codegen import generator
 from support.native import compile_all, trace
-from support.native_cases import Cases, edges, sample
+from support.native_cases import TRAP_UNDEFINED, Cases, edges, sample
 
 SPECIAL = ("activation", "bitcast", "cast", "convert", "where")
 SIMPLE = [name for name, op in OPS.items() if op.kind == "elementwise" and name not in SPECIAL]
@@ -49,6 +49,7 @@ def test_elementwise_operators_at_the_edges_of_every_dtype():
                 except GraphError:
                     continue
     cases.check()
+    cases.check(flags=TRAP_UNDEFINED)
 
 
 def test_casts_between_all_dtypes():
@@ -59,7 +60,7 @@ def test_casts_between_all_dtypes():
             x = np.concatenate([x, np.array([3e9, -3e9, 2.0**63, -(2.0**63), 1e30, 1 + 2**-11 + 2**-30], source)])
         cases.add(source, lambda x: [b.cast(x, dtype) for dtype in DTYPES], x, exact=True)
     cases.add("bits", lambda x: b.bitcast(b.bitcast(-x, "int32") + 1, "float32") * 2, edges("float32")[2:9], exact=True)
-    cases.check()
+    cases.check(flags=TRAP_UNDEFINED)
 
 
 def test_literals_keep_their_bits():
