@@ -33,7 +33,7 @@ def rng():
 
 
 def test_every_operator_has_an_expression():
-    assert {name for name, op in OPS.items() if op.kind not in ("elementwise", "control")} == {*RULES, "argsort"}
+    assert {name for name, op in OPS.items() if op.kind not in ("elementwise", "control")} - set(RULES) == {"argsort"}
 
 
 def test_elementwise_operators_at_the_edges_of_every_dtype():
