@@ -22,7 +22,7 @@ from offramp.quantizer.storage import find_groups, find_sources
 from offramp.quantizer.survey import survey
 from offramp.targets.soc import Soc
 
-_FEW_SAMPLES = 8  # the extremes of fewer than this are not taken at their word
+_FEW_SAMPLES = 32  # the extremes of fewer than this are not taken at their word
 
 
 class Calibrator:

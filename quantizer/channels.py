@@ -12,7 +12,9 @@ from offramp.targets.soc import Numerics
 
 PINNED = 0  # the class of channels whose gain is one
 _UNBOUNDED = ("hard_swish", "silu")
-_CEILING_SPREADS = 6.0  # a channel this far below a ReLU6's ceiling does not need it to stay where it is
+# A channel this many spreads below a ReLU6's ceiling does not need it to stay where it is. One scale for all of a
+# layer's weights leaves more to gain from free channels, and so is worth more risk.
+_CEILING_SPREADS_PER_CHANNEL, _CEILING_SPREADS_PER_TENSOR = 16, 6
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ def find_classes(
 
     pairs: list[tuple[Array, Array | int]] = []
     ceilings = []
+    margin = _CEILING_SPREADS_PER_CHANNEL if numerics.per_channel_weights else _CEILING_SPREADS_PER_TENSOR
     for node in network.offloaded:
         result, activation = slots_of(node.output), node.attrs.get("activation")
         if only_moves(node) and node.op != "convert":
@@ -79,7 +82,7 @@ def find_classes(
             if activation.alpha not in (0, -np.inf) or activation.beta <= 0 or node in uniform:
                 pairs.append((result, result[0]))
             elif activation.beta < np.inf:
-                levels = survey[node.output].reach(_CEILING_SPREADS)[1] / activation.beta
+                levels = survey[node.output].reach(margin)[1] / activation.beta
                 ceilings.append(Ceiling(node, tied := levels >= 1, levels))
                 pairs.append((result[tied], result[tied][:1]))
     kept, classes = np.unique(components(count, pairs), return_inverse=True)

@@ -37,7 +37,7 @@ def rounding_of(numerics: Numerics) -> Rounding:
 
 def step_for(span: Range, numerics: Numerics) -> float:
     """The smallest step that covers `span`, before it is rounded to a scale."""
-    low, high, codes = min(span.low, 0.0), max(span.high, 0.0), 2**span.bits
+    low, high, codes = min(span.low, 0.0), max(span.high, 0.0), 1 << span.bits
     if low == 0 or (numerics.asymmetric_activations and span.bits == 8):
         return (high - low) / (codes - 1)
     return max(-low / (codes // 2), high / (codes // 2 - 1))

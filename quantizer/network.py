@@ -88,7 +88,7 @@ class Network:
         touched = dict.fromkeys([*self.operands(node), *node.outputs])
         return [value for value in touched if not value.is_constant and self.users[value][-1:] in ([], [node])]
 
-    def label_of(self, value: Value) -> Label | None:
+    def _label_of(self, value: Value) -> Label | None:
         """A tensor's own label, or that of the input which it only converts."""
         while not value.label and (node := value.producer("convert", "transpose")):
             value = self.resolve(node.inputs[0])
@@ -100,7 +100,7 @@ class Network:
         seen: Counter[str] = Counter()
         names = {}
         for node in sorted(self.offloaded, key=lambda node: node.op in ("reshape", "transpose")):  # these need no range
-            seen[name := label.name if (label := self.label_of(node.output)) else node.name] += 1
+            seen[name := label.name if (label := self._label_of(node.output)) else node.name] += 1
             names[node.output] = name if seen[name] == 1 else f"{name} #{seen[name]}"
         return names
 
@@ -138,7 +138,8 @@ class Network:
 
     def map_subgraphs(self, transform: Callable[[Function], Function]) -> Module:
         def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-            return clone(node, inputs, function=transform(function)) if (function := subgraph_of(node)) else None
+            subgraph = subgraph_of(node)
+            return clone(node, inputs, function=transform(subgraph)) if subgraph else None
 
         main = self.module.main
         new = replay(main.nodes, {}, rule)

@@ -82,10 +82,8 @@ class WeightNoise:
     def largest(self, gains_of: GainsOf) -> float:
         """The largest weight once the gains are folded in."""
         before, after = self._gains(gains_of)
-        return (
-            float((self._powers * after[:, :, None] ** POWER / before[:, None] ** POWER).max()) ** (1 / POWER)
-            * self._unit
-        )
+        powers = self._powers * after[:, :, None] ** POWER / before[:, None] ** POWER
+        return float(powers.max() ** (1 / POWER)) * self._unit
 
     def _gains(self, gains_of: GainsOf) -> Iterator[Array]:
         return (gains_of(value).reshape(len(self._powers), -1) for value in (self.node.inputs[0], self.node.output))

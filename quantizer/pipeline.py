@@ -1,7 +1,6 @@
 """The way in. A calibration, fresh or saved, holds every decision, and the quantized module is built from it alone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from offramp.errors import OfframpError
 from offramp.ir import Module, Node, Value
@@ -10,7 +9,6 @@ from offramp.quantizer.boundaries import open_boundaries
 from offramp.quantizer.calibration import Calibration, Widened
 from offramp.quantizer.calibrator import Calibrator
 from offramp.quantizer.equalization import Gains
-from offramp.quantizer.formats import range_of
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.precision import widen_by_name
@@ -21,11 +19,10 @@ from offramp.targets.soc import Soc
 
 @dataclass(frozen=True)
 class Quantized:
-    """`equalized` is the float module that `module` rounds, and `ranges` are those of its labelled tensors."""
+    """`equalized` is the float module that `module` rounds: the same nodes in the same order, `convert` aside."""
 
     module: Module
     equalized: Module
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     widened: tuple[Widened, ...] = ()
     calibration: Calibration | None = None
 
@@ -66,11 +63,9 @@ def _realize(network: Network, calibration: Calibration) -> Quantized:
     formats = rescaled.formats(find_sources(network), spans, calibration.numerics)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
-    stored = {label.name: range_of(quant) for v, quant in formats.items() if (label := rescaled.network.label_of(v))}
     return Quantized(
         assemble(rescaled.network, formats, fitted, calibration.numerics),
         rescaled.network.rewrite(_skip_idle_convert)[0],
-        {name: (span.low, span.high) for name, span in stored.items()},
         calibration.widened,
         calibration,
     )

@@ -53,9 +53,8 @@ def _why_not(network: Network, name: str, offloaded: Iterable[str]) -> str:
 def widen_within_budget(
     network: Network, groups: Sequence[Group], model: NoiseModel, gains: Gains, soc: Soc, budget: float
 ) -> list[Widened]:
-    """Greedily, by predicted error removed per estimated millisecond added."""
+    """Greedily, by predicted error removed per estimated millisecond added. What is already wide is paid for first."""
     extra = {node: timing.layer_ms(node, soc, 16) - timing.layer_ms(node, soc, 8) for node in network.offloaded}
-    narrow_ms = timing.estimate(network.module, soc, 8).total_ms
 
     def readers(chosen: Iterable[Group]) -> set[Node]:
         return {node for group in chosen for node in group.readers if node in extra}
@@ -64,7 +63,7 @@ def widen_within_budget(
         return sum(sorted(extra[node] for node in nodes))
 
     wide = readers(group for group in groups if group.bits == 16)
-    spare = budget * (narrow_ms + added_ms(readers(group for group in groups if group.always_wide))) - narrow_ms
+    spare = (budget - 1) * timing.estimate(network.module, soc, 8).total_ms - added_ms(wide)
     errors = dict.fromkeys(groups, 0.0)
     for tensor in model.tensors:
         errors[tensor.group] += tensor.predict(gains.of)[0]
@@ -73,9 +72,8 @@ def widen_within_budget(
             errors[weights.source] += weights.predict(gains.of)[0]
     total = sum(errors.values())
 
-    widened = []
+    widened: list[Widened] = []
     candidates = [group for group in groups if group.bits == 8 and errors[group] > _NEGLIGIBLE * total]
-    spare -= added_ms(wide)
     while True:
         costs = {group: added_ms(readers([group]) - wide) for group in candidates}
         if not (candidates := [group for group in candidates if costs[group] <= spare]):

@@ -82,7 +82,7 @@ def measure_sensitivity(network: Network, samples: Samples, survey: Survey, prog
 
 def _energy(gradient: Array, value: Value) -> Array:
     rows = gradient.reshape(-1, channels(value))
-    return np.nan_to_num(np.einsum("rc,rc->c", rows, rows)).astype(np.float64)
+    return np.asarray(np.nan_to_num(np.einsum("rc,rc->c", rows, rows)), np.float64)
 
 
 def _trace(network: Network, arguments: list[Array]) -> tuple[dict[Value, Array], dict[Node, Array]]:

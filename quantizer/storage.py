@@ -18,7 +18,6 @@ class Group:
     rounded: list[Value] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
     bits: int = 8
-    always_wide: bool = False
 
     @property
     def layers(self) -> list[Node]:
@@ -84,8 +83,7 @@ def find_groups(network: Network, bits: int, extent: Callable[[Value], float]) -
             group.rounded.append(value)
     upstream, scores = _upstream_of_layers(network), find_scores(network)
     for group in groups.values():
-        group.always_wide = bits == 16 or _is_cheap_to_widen(group, upstream, scores)
-        group.bits = 16 if group.always_wide else 8
+        group.bits = 16 if _is_cheap_to_widen(group, upstream, scores) else bits
     return list(groups.values())
 
 

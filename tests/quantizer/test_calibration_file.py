@@ -31,7 +31,7 @@ def test_reuse_gives_the_same_model_without_samples(soc, options, tmp_path):
     again = quantized(mobile_net(HARD_SWISH), [], soc, calibration=Calibration.load(tmp_path / "calibration.json"))
     (feed,) = pictures(MODULE, 1, seed=1)
     np.testing.assert_array_equal(ir.evaluate_module(first.module, feed), ir.evaluate_module(again.module, feed))
-    assert (again.widened, again.ranges) == (first.widened, first.ranges)
+    assert again.widened == first.widened
 
 
 def test_an_edited_range_is_used(saved, tmp_path):
