@@ -22,6 +22,7 @@ from offramp.ir.window import Pads, Window
 Rule = Callable[..., Element]
 Indices = Sequence[Expr]
 RULES: dict[str, Rule] = {}
+LONGEST_FLOAT32_SUM = 4096  # beyond this, the rounding of a running total can show, so it is kept in float64
 
 
 def rule(function: Rule) -> Rule:
@@ -156,7 +157,10 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> 
 
 def _over(kind: str, shape: Sequence[int], term: Element) -> Expr:
     axes = axes_over(shape, "k")
-    return reduce(kind, term(*indices_of(axes)), [axis for axis in axes if axis.length != 1])
+    value = term(*indices_of(axes))
+    drifts = kind == "sum" and value.dtype == "float32" and math.prod(shape) > LONGEST_FLOAT32_SUM
+    loops = [axis for axis in axes if axis.length != 1]
+    return reduce(kind, value.astype("float64") if drifts else value, loops).astype(value.dtype)
 
 
 def _reduced(kind: str, element: Element, shape: Shape, axes: Sequence[int]) -> Element:
@@ -270,7 +274,7 @@ def _matmul(a: Tensor, b: Tensor) -> Element:
         def term(k: Expr) -> Expr:
             return accumulate("prod", broadcast_at(a, (*at[:-1], k)), broadcast_at(b, (*at[:-2], k, at[-1])))
 
-        return _over("sum", a.shape[-1:], term) if a.size else const(0, a.dtype)
+        return _over("sum", a.shape[-1:], term)
 
     return element
 

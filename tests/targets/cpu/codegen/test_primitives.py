@@ -122,6 +122,12 @@ def test_reductions(rng):
     cases.check()
 
 
+def test_a_long_sum_does_not_drift():
+    x = np.full((300_000, 3), 0.1, np.float32)
+    (means,) = compile_all([trace(lambda x: b.reduce("mean", x, 0), x)])[0](x)
+    np.testing.assert_allclose(means, 0.1, rtol=1e-6)
+
+
 def test_layers(rng):
     cases = Cases()
     for trial in range(6):
@@ -148,6 +154,7 @@ def test_layers(rng):
     for dtype in ("float32", "int32", "bool"):
         cases.add(f"matmul {dtype}", b.matmul, sample(rng, (2, 1, 5, 9), dtype), sample(rng, (3, 9, 37), dtype))
     cases.add("empty matmul", b.matmul, sample(rng, (2, 0)), sample(rng, (0, 3)))
+    cases.add("empty pad", lambda x: b.pad(x, [(1, 0), (1, 1)], 2), sample(rng, (2, 0)))
     wide, unit = Quant.of("int32", 1), Quant.of("uint8", 1, 0)
     codes = (np.full((2, 3001), 255, np.uint8), unit), (np.full((3001, 2), 253, np.uint8), unit)
     cases.add("exact sums", lambda x, y: ir.apply_all("matmul", [x, y], {}, wide), *codes, exact=True)
