@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offramp import __version__, pipeline
-from offramp.compare.provenance import record_source
+from offramp.compare.provenance import CALIBRATION, record_source
 from offramp.data.labels import LabelSource, class_count, read_labels
 from offramp.data.ports import input_ports, output_ports
 from offramp.data.preprocess import Preprocess, recipe_for
@@ -173,5 +173,5 @@ class Compilation:
     def _keep_for_people(self, staged: Path, quantized: Quantized, samples: Samples | None) -> None:
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
-            quantized.calibration.save(staged / TEMP_DIR / "calibration.json")
+            quantized.calibration.save(staged / CALIBRATION)
         record_source(staged, self.source, self.options, samples[0] if samples else None)

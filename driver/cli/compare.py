@@ -15,7 +15,7 @@ from offramp.compare.dump import pair_dumps, save_pairs
 from offramp.compare.layers import Layer, LayerComparison, Pair, rank_culprits
 from offramp.compare.metrics import format_db
 from offramp.compare.plot import plot_pair
-from offramp.compare.provenance import find_source
+from offramp.compare.provenance import CALIBRATION, find_source
 from offramp.compare.table import NAME_HEADINGS, SHARE_HEADINGS, TOTAL_HEADINGS, as_record, as_row
 from offramp.data.samples import KEPT_SAMPLE, open_samples
 from offramp.deploy.bundle import GRAPH_FILE, read_bundle
@@ -67,7 +67,7 @@ def command(bundle: Path, data: Path | None, layer: str | None, plot: Path | Non
 
 
 def _run(folder: Path, data: Path | None, flags: dict[str, Any], trace: bool) -> tuple[list[Pair], bool]:
-    """The first sample's tensors, with figures pooled over all, and whether the source model is quantized itself."""
+    """The first sample's tensors, with figures pooled over all, and whether the scales are all the source model's."""
     bundle = read_bundle(folder)
     source = find_source(bundle, flags["model"])
     if data is None and not (folder / KEPT_SAMPLE).exists():
@@ -83,7 +83,7 @@ def _run(folder: Path, data: Path | None, flags: dict[str, Any], trace: bool) ->
             model.reset()
     if not first:
         raise OfframpError(f"no layer of {folder} computes a named tensor of the source model")
-    return first, is_quantized(source)
+    return first, is_quantized(source) and not (folder / CALIBRATION).exists()
 
 
 def _judge_dumps(pairs: Sequence[Pair]) -> tuple[list[Layer], list[str]]:

@@ -16,6 +16,7 @@ from offramp.options import CompileOptions
 from offramp.pipeline import Source, import_source
 
 FORMAT_VERSION = 1
+CALIBRATION = "tempDir/calibration.json"
 _RECORD, _BUILT = "tempDir/source.json", "tempDir/source.ir"
 
 

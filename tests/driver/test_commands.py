@@ -164,6 +164,15 @@ def test_compare_refuses_a_source_model_that_has_changed():
         original.replace("net.onnx")
 
 
+def test_a_built_model_is_compared_without_any_file_of_its_own():
+    builder = offramp.Builder()
+    (scores,) = builder.call("net.onnx", {"image": builder.parameter("x", INPUTS[0].shape) * 0.5})
+    offramp.compile(builder.build({"best": builder.softmax(scores)}), "built", calibration=INPUTS, policy="coverage")
+    layers = {layer["tensor"]: layer for layer in figures("compare", "built")["layers"]}
+    assert 25 < layers["r2"]["added_db"] < 60
+    assert figures("eval", "built", "built/tempDir/sample.npz")["outputs"][0]["sqnr_db"] > 25
+
+
 def script(name, *words):
     done = subprocess.run([sys.executable, SCRIPTS / name, *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

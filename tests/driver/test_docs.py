@@ -1,6 +1,7 @@
 """The manual's commands work, its links lead somewhere, and its reference lists all that is public."""
 
 import dataclasses
+import importlib.util
 import os
 import re
 import shlex
@@ -33,8 +34,8 @@ def blocks(page):
 def run(command, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
-    if done.returncode and "qemu-user" in done.stderr:
-        require(False, "QEMU")
+    if done.returncode and "qemu" in done.stderr:
+        require(shutil.which("qemu-aarch64") and shutil.which("qemu-x86_64"), "QEMU")
     assert done.returncode == 0, f"{shlex.join(command)}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
 
 
@@ -48,6 +49,8 @@ def demo_folder(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run_in_order(page, demo_folder, tmp_path):
     """A page's shell and Python blocks are one Python session, so later blocks may use earlier ones' names."""
+    if any("import tensorflow" in code for _, code in blocks(page)):
+        require(importlib.util.find_spec("tensorflow"), "TensorFlow")
     folder = shutil.copytree(demo_folder, tmp_path / "work")
     (folder / "scripts").symlink_to(ROOT / "scripts")
     steps = [
