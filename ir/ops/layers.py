@@ -1,5 +1,7 @@
 """The operators that do a network's heavy work. Maps are channels-last: [N, H, W, C]."""
 
+import math
+
 import numpy as np
 
 from offramp.ir.activation import Activation
@@ -104,7 +106,7 @@ def _conv2d_transpose(
 
 
 def _evaluate_dense(x: Array, weights: Array, bias: Array, *, activation: Activation | None = None) -> Array:
-    sums = x.reshape(-1, x.shape[-1]) @ weights.T
+    sums = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ weights.T
     return _finish(sums.reshape(*x.shape[:-1], len(weights)), bias, activation)
 
 

@@ -20,7 +20,7 @@ class Kernel:
     """
 
     nodes: tuple[Node, ...]
-    inputs: tuple[Value, ...]  # live values only: constants are packed into `weights`
+    inputs: tuple[Value, ...]  # a tuned kernel takes live values only, and packs constants into `weights`
     outputs: tuple[Value, ...]
     source: str
     weights: bytes = b""
