@@ -9,7 +9,7 @@ static inline int KERNEL(precedes)(KERNEL(key) a, KERNEL(key) b) {
     return low < high || (high != high && low == low);
 }
 
-static void KERNEL(merge)(const KERNEL(key) *keys, const int32_t *from, int32_t *to, int64_t width) {
+static void KERNEL(merge)(const KERNEL(key) * keys, const int32_t *from, int32_t *to, int64_t width) {
     for (int64_t start = 0; start < KERNEL(length); start += 2 * width) {
         const int64_t middle = start + width < KERNEL(length) ? start + width : KERNEL(length);
         const int64_t end = middle + width < KERNEL(length) ? middle + width : KERNEL(length);
@@ -48,6 +48,5 @@ static void KERNEL(sort)(const void *closure, int begin, int end, void *workspac
 OFR_DEFINE_ROUTINE(KERNEL(run)) {
     if (KERNEL(lines) > 1 && KERNEL(lines) * KERNEL(length) >= 2048)
         context->parallel(context, KERNEL(sort), tensors, KERNEL(lines));
-    else
-        KERNEL(sort)(tensors, 0, KERNEL(lines), context->workspace);
+    else KERNEL(sort)(tensors, 0, KERNEL(lines), context->workspace);
 }

@@ -11,8 +11,9 @@ struct ofr_frame {
     uint8_t *scratch;
 };
 
-#define OFR_DEFINE_ROUTINE(name) \
+#define OFR_DEFINE_ROUTINE(name)                                                                                       \
     void name(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch)
-#define OFR_FRAME const struct ofr_frame *frame = &(struct ofr_frame){context, tensors, weights, scratch}
+#define OFR_FRAME                                                                                                      \
+    const struct ofr_frame *frame = &(struct ofr_frame) { context, tensors, weights, scratch }
 
 #endif

@@ -9,22 +9,29 @@
 #include <stdint.h>
 
 #define OFR_SCALAR static inline __attribute__((always_inline, unused))
-#define OFR_BITCAST(from, to, value) (((union { from in; to out; }){.in = (value)}).out)
+#define OFR_BITCAST(from, to, value)                                                                                   \
+    (((union {                                                                                                         \
+         from in;                                                                                                      \
+         to out;                                                                                                       \
+     }){.in = (value)})                                                                                                \
+         .out)
 
 /* Division by zero gives zero, and the lowest value divided by -1 wraps around to itself. */
-#define OFR_INTEGER_OPERATIONS(name, T)                                                                              \
-    OFR_SCALAR T ofr_div_##name(T a, T b) { return b == 0 ? 0 : b < 0 && b == (T)-1 ? (T)-(uint64_t)a : a / b; }     \
-    OFR_SCALAR T ofr_fmod_##name(T a, T b) { return b == 0 || (b < 0 && b == (T)-1) ? 0 : a % b; }                   \
-    OFR_SCALAR int ofr_rounds_up_##name(T a, T b) { return ofr_fmod_##name(a, b) != 0 && (a < 0) != (b < 0); }       \
-    OFR_SCALAR T ofr_floordiv_##name(T a, T b) { return ofr_div_##name(a, b) - ofr_rounds_up_##name(a, b); }         \
-    OFR_SCALAR T ofr_mod_##name(T a, T b) { return ofr_fmod_##name(a, b) + (ofr_rounds_up_##name(a, b) ? b : 0); }   \
-    OFR_SCALAR T ofr_shift_left_##name(T a, T b) { return (uint64_t)b < 8 * sizeof a ? (T)((uint64_t)a << b) : 0; }  \
-    OFR_SCALAR T ofr_shift_right_##name(T a, T b) { return (uint64_t)b < 8 * sizeof a ? a >> b : a < 0 ? (T)-1 : 0; } \
-    OFR_SCALAR T ofr_pow_##name(T a, T b) {                                                                          \
-        if (b < 0) return a == 1 || a == (T)-1 ? (b & 1 ? a : 1) : 0;                                                \
-        uint64_t power = 1;                                                                                          \
-        for (uint64_t square = a; b; b >>= 1, square *= square) power *= b & 1 ? square : 1;                         \
-        return (T)power;                                                                                             \
+#define OFR_INTEGER_OPERATIONS(name, T)                                                                                \
+    OFR_SCALAR T ofr_div_##name(T a, T b) { return b == 0 ? 0 : b < 0 && b == (T) - 1 ? (T) - (uint64_t)a : a / b; }   \
+    OFR_SCALAR T ofr_fmod_##name(T a, T b) { return b == 0 || (b < 0 && b == (T) - 1) ? 0 : a % b; }                   \
+    OFR_SCALAR int ofr_rounds_up_##name(T a, T b) { return ofr_fmod_##name(a, b) != 0 && (a < 0) != (b < 0); }         \
+    OFR_SCALAR T ofr_floordiv_##name(T a, T b) { return ofr_div_##name(a, b) - ofr_rounds_up_##name(a, b); }           \
+    OFR_SCALAR T ofr_mod_##name(T a, T b) { return ofr_fmod_##name(a, b) + (ofr_rounds_up_##name(a, b) ? b : 0); }     \
+    OFR_SCALAR T ofr_shift_left_##name(T a, T b) { return (uint64_t)b < 8 * sizeof a ? (T)((uint64_t)a << b) : 0; }    \
+    OFR_SCALAR T ofr_shift_right_##name(T a, T b) {                                                                    \
+        return (uint64_t)b < 8 * sizeof a ? a >> b : a < 0 ? (T) - 1 : 0;                                              \
+    }                                                                                                                  \
+    OFR_SCALAR T ofr_pow_##name(T a, T b) {                                                                            \
+        if (b < 0) return a == 1 || a == (T) - 1 ? (b & 1 ? a : 1) : 0;                                                \
+        uint64_t power = 1;                                                                                            \
+        for (uint64_t square = a; b; b >>= 1, square *= square) power *= b & 1 ? square : 1;                           \
+        return (T)power;                                                                                               \
     }
 
 OFR_INTEGER_OPERATIONS(int8, int8_t)

@@ -120,7 +120,8 @@ int offramp_te_call(const struct offramp_te_tensor *arguments, int count, int th
     const int all = ofr_function.arguments + ofr_function.temporaries;
     int64_t sizes[ofr_function.sizes + 1];
     void *tensors[all + ofr_function.sizes], *owned[all];
-    struct call call = {{.parallel = parallel}, threads < MAX_THREADS ? threads : MAX_THREADS, sizes, message, capacity};
+    struct call call = {
+        {.parallel = parallel}, threads < MAX_THREADS ? threads : MAX_THREADS, sizes, message, capacity};
     if (count != ofr_function.arguments) return fail(&call, "takes %d tensors, not %d", ofr_function.arguments, count);
     if (threads < 1) return fail(&call, "threads must be at least 1, not %d", threads);
     for (int i = 0; i < ofr_function.sizes; i++) {

@@ -25,16 +25,20 @@ struct conv {
 
 INLINE int conv_pixels(const struct conv *s) { return s->out_height * s->out_width; }
 
-INLINE int conv_rows_read(const struct conv *s, int out_rows) { return (out_rows - 1) * s->strides[0] + (s->segments[0] - 1) * s->dilations[0] + 1; }
+INLINE int conv_rows_read(const struct conv *s, int out_rows) {
+    return (out_rows - 1) * s->strides[0] + (s->segments[0] - 1) * s->dilations[0] + 1;
+}
 
 /* The last tile steps back to stay whole, and computes a few pixels again. */
 INLINE int conv_tile_start(const struct conv *s, int tile) { return lesser(tile * s->rows, conv_pixels(s) - s->rows); }
 
 INLINE ptrdiff_t conv_panel_size(const struct conv *s, int vectors) {
-    return constants_size(&s->epilogue, vectors) + (ptrdiff_t)s->segments[0] * s->segments[1] * s->steps * vectors * weight_vector_size(s->widens);
+    return constants_size(&s->epilogue, vectors) +
+           (ptrdiff_t)s->segments[0] * s->segments[1] * s->steps * vectors * weight_vector_size(s->widens);
 }
 
-INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *inputs, const uint8_t *panel, u32v *sums, u32v *high) {
+INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *inputs, const uint8_t *panel, u32v *sums,
+                      u32v *high) {
     const uint8_t *weights = panel + constants_size(&s->epilogue, vectors);
     const int wide = s->epilogue.sums == WIDE_SUMS, count = s->rows * vectors;
     UNROLL for (int i = 0; i < count; i++) {
@@ -43,16 +47,21 @@ INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *i
     }
     ROLLED for (int y = 0; y < s->segments[0]; y++) {
         ROLLED for (int x = 0; x < s->segments[1]; x++) {
-            const ptrdiff_t offset = y * s->dilations[0] * staged_row(&s->input) + x * s->dilations[1] * staged_pixel(&s->input);
+            const ptrdiff_t offset =
+                y * s->dilations[0] * staged_row(&s->input) + x * s->dilations[1] * staged_pixel(&s->input);
             if (!wide) {
-                weights = accumulate(s->input.product, s->widens, s->rows, vectors, sums, inputs, offset, s->steps, weights);
+                weights =
+                    accumulate(s->input.product, s->widens, s->rows, vectors, sums, inputs, offset, s->steps, weights);
                 continue;
             }
             ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
                 u32v parts[MAX_TILE];
-                UNROLL for (int i = 0; i < count; i++) parts[i] = (u32v){0};
-                weights = accumulate(PAIRS, s->widens, s->rows, vectors, parts, inputs, offset + 4 * step, lesser(s->chunk, s->steps - step), weights);
-                UNROLL for (int i = 0; i < count; i++) add_to_wide(&sums[i], &high[i], parts[i]);
+                UNROLL for (int i = 0; i < count; i++)
+                    parts[i] = (u32v){0};
+                weights = accumulate(PAIRS, s->widens, s->rows, vectors, parts, inputs, offset + 4 * step,
+                                     lesser(s->chunk, s->steps - step), weights);
+                UNROLL for (int i = 0; i < count; i++)
+                    add_to_wide(&sums[i], &high[i], parts[i]);
             }
         }
     }
@@ -71,8 +80,8 @@ INLINE void conv_windows(const struct conv *s, const uint8_t *staged, int first_
 }
 
 /* One panel over a band of tiles. `first` is the panel's first output. */
-INLINE void conv_panel(const struct conv *s, const struct job *job, int columns, struct range tiles, const uint8_t *staged, int first_row,
-                       const uint8_t *panel, ptrdiff_t first) {
+INLINE void conv_panel(const struct conv *s, const struct job *job, int columns, struct range tiles,
+                       const uint8_t *staged, int first_row, const uint8_t *panel, ptrdiff_t first) {
     const ptrdiff_t size = size_of(s->epilogue.output.type), pitch = s->groups * s->filters * size;
     const uint8_t *residual = job->tensors[1] + first * size;
     uint8_t *output = job->tensors[1 + s->epilogue.residual] + first * size;
@@ -95,19 +104,24 @@ INLINE void conv(const struct conv *s, const struct job *job) {
     const int per_image = divide_up(conv_pixels(s), s->rows), width = s->vectors * LANES;
     const int whole = s->filters / width, rest = s->filters % width;
     const ptrdiff_t group_size = whole * conv_panel_size(s, s->vectors) + conv_panel_size(s, divide_up(rest, LANES));
-    const struct range all = share_of(job, !s->splits_panels, s->batch * per_image), panels = share_of(job, s->splits_panels, whole + (rest > 0));
+    const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
+                       panels = share_of(job, s->splits_panels, whole + (rest > 0));
     for (int next = all.begin; next < all.end;) {
-        const int image = next / per_image, first = next % per_image, count = lesser(s->band, lesser(per_image - first, all.end - next));
+        const int image = next / per_image, first = next % per_image,
+                  count = lesser(s->band, lesser(per_image - first, all.end - next));
         const int first_row = conv_tile_start(s, first) / s->out_width;
         const int last_row = (conv_tile_start(s, first + count - 1) + s->rows - 1) / s->out_width;
         const int staged_rows = conv_rows_read(s, last_row - first_row + 1);
         const struct range tiles = {first, first + count};
         ROLLED for (int group = 0; group < s->groups; group++) {
-            const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0], staged_rows, job->workspace);
+            const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
+                                               staged_rows, job->workspace);
             ROLLED for (int index = panels.begin; index < panels.end; index++) {
                 const uint8_t *panel = job->weights + group * group_size + index * conv_panel_size(s, s->vectors);
-                const ptrdiff_t output = ((ptrdiff_t)image * conv_pixels(s) * s->groups + group) * s->filters + index * width;
-                if (!rest || (whole && index < whole)) conv_panel(s, job, width, tiles, staged, first_row, panel, output);
+                const ptrdiff_t output =
+                    ((ptrdiff_t)image * conv_pixels(s) * s->groups + group) * s->filters + index * width;
+                if (!rest || (whole && index < whole))
+                    conv_panel(s, job, width, tiles, staged, first_row, panel, output);
                 else conv_panel(s, job, rest, tiles, staged, first_row, panel, output);
             }
         }

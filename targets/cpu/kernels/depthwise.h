@@ -22,7 +22,9 @@ struct depthwise {
     int source_weights, source_workspace; /* offsets */
 };
 
-INLINE int depthwise_in_floats(const struct depthwise *s) { return s->epilogue.sums == REAL_SUMS || s->epilogue.sums == WHOLE_SUMS; }
+INLINE int depthwise_in_floats(const struct depthwise *s) {
+    return s->epilogue.sums == REAL_SUMS || s->epilogue.sums == WHOLE_SUMS;
+}
 INLINE int depthwise_columns(const struct depthwise *s) { return lesser(s->channels, s->vectors * LANES); }
 INLINE int depthwise_span(const struct depthwise *s) { return (s->kernel[0] - 1) * s->dilations[0] + 1; }
 
@@ -31,12 +33,14 @@ INLINE u32v depthwise_padding(const struct depthwise *s) {
 }
 
 /* Row `y` of the source's result. `staged` is where the source's staged rows would start if they were all there. */
-INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *staged, const uint8_t *panel, int y, u32v *ring) {
+INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *staged, const uint8_t *panel, int y,
+                                  u32v *ring) {
     const struct conv *source = s->source;
     const ptrdiff_t across = source->strides[1] * staged_pixel(&source->input);
     ROLLED for (int x = 0; x < s->width; x += source->rows) {
         const ptrdiff_t start = lesser(x, s->width - source->rows);
-        const uint8_t *first = staged + y * source->strides[0] * staged_row(&source->input) + start * across, *inputs[MAX_ROWS];
+        const uint8_t *first = staged + y * source->strides[0] * staged_row(&source->input) + start * across,
+                      *inputs[MAX_ROWS];
         uint8_t *to[MAX_ROWS];
         u32v sums[MAX_TILE];
         UNROLL for (int row = 0; row < source->rows; row++) {
@@ -53,7 +57,8 @@ INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, con
     const ptrdiff_t size = size_of(s->type);
     to += s->left * s->vectors;
     if (y < 0 || y >= s->height) {
-        ROLLED for (int i = 0; i < s->width * s->vectors; i++) to[i] = depthwise_padding(s);
+        ROLLED for (int i = 0; i < s->width * s->vectors; i++)
+            to[i] = depthwise_padding(s);
         return;
     }
     if (s->source) {
@@ -63,17 +68,21 @@ INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, con
     input += (ptrdiff_t)y * s->width * s->channels * size;
     ROLLED for (int x = 0; x < s->width; x++, input += s->channels * size, to += s->vectors) {
         UNROLL for (int vector = 0; vector < s->vectors; vector++) {
-            const u32v lanes = load_lanes(s->type, input + vector * LANES * size, lanes_of(vector, depthwise_columns(s))) + (uint32_t)s->flip;
+            const u32v lanes =
+                load_lanes(s->type, input + vector * LANES * size, lanes_of(vector, depthwise_columns(s))) +
+                (uint32_t)s->flip;
             to[vector] = s->epilogue.sums == WHOLE_SUMS ? (u32v)to_float(lanes) : lanes;
         }
     }
 }
 
-INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, int start, const uint8_t *constants, uint8_t *output) {
+INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, int start,
+                           const uint8_t *constants, uint8_t *output) {
     const int count = s->pixels * s->vectors, wide = s->epilogue.sums == WIDE_SUMS;
     const u32v *weights = (const u32v *)(constants + constants_size(&s->epilogue, s->vectors));
     u32v sums[MAX_TILE], high[MAX_TILE];
-    UNROLL for (int i = 0; i < count; i++) sums[i] = wide ? (u32v){0} : channel_constant(&s->epilogue, constants, i % s->vectors, BIAS);
+    UNROLL for (int i = 0; i < count; i++)
+        sums[i] = wide ? (u32v){0} : channel_constant(&s->epilogue, constants, i % s->vectors, BIAS);
     int slot = first_slot;
     ROLLED for (int y = 0; y < s->kernel[0]; y++, weights += s->kernel[1] * s->vectors) {
         const u32v *row = ring + ((ptrdiff_t)slot * s->ring_width + start * s->strides[1]) * s->vectors;
@@ -81,9 +90,11 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
         UNROLL for (int vector = 0; vector < s->vectors; vector++) {
             UNROLL for (int tap = 0; tap < s->pixels * s->kernel[1]; tap++) {
                 const int pixel = tap / s->kernel[1], x = tap % s->kernel[1];
-                const u32v value = row[(pixel * s->strides[1] + x * s->dilations[1]) * s->vectors + vector], weight = weights[x * s->vectors + vector];
+                const u32v value = row[(pixel * s->strides[1] + x * s->dilations[1]) * s->vectors + vector],
+                           weight = weights[x * s->vectors + vector];
                 u32v *sum = &sums[pixel * s->vectors + vector];
-                *sum = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)*sum) : *sum + multiply_halves(value, weight);
+                *sum = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)*sum)
+                                              : *sum + multiply_halves(value, weight);
             }
         }
         slot += s->dilations[0];
@@ -96,24 +107,33 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
         add_to_wide(&sums[i], &high[i], part);
     }
     uint8_t *to[MAX_ROWS];
-    UNROLL for (int pixel = 0; pixel < s->pixels; pixel++) to[pixel] = output + (ptrdiff_t)(start + pixel) * s->channels * size_of(s->epilogue.output.type);
+    UNROLL for (int pixel = 0; pixel < s->pixels; pixel++)
+        to[pixel] = output + (ptrdiff_t)(start + pixel) * s->channels * size_of(s->epilogue.output.type);
     store_sums(&s->epilogue, constants, sums, high, s->pixels, depthwise_columns(s), NULL, to);
 }
 
 /* The last block of channels, like the last tile of a row, steps back to stay whole. */
-INLINE void depthwise_block(const struct depthwise *s, const struct job *job, const uint8_t *input, int image, struct range rows, int block) {
-    const int channel = lesser(block * s->vectors * LANES, s->channels - depthwise_columns(s)), span = depthwise_span(s);
-    const uint8_t *constants = job->weights + block * (constants_size(&s->epilogue, s->vectors) + s->kernel[0] * s->kernel[1] * s->vectors * VECTOR_BYTES);
-    const uint8_t *panel = s->source ? job->weights + s->source_weights + block * conv_panel_size(s->source, s->vectors) : NULL;
+INLINE void depthwise_block(const struct depthwise *s, const struct job *job, const uint8_t *input, int image,
+                            struct range rows, int block) {
+    const int channel = lesser(block * s->vectors * LANES, s->channels - depthwise_columns(s)),
+              span = depthwise_span(s);
+    const uint8_t *constants = job->weights + block * (constants_size(&s->epilogue, s->vectors) +
+                                                       s->kernel[0] * s->kernel[1] * s->vectors * VECTOR_BYTES);
+    const uint8_t *panel =
+        s->source ? job->weights + s->source_weights + block * conv_panel_size(s->source, s->vectors) : NULL;
     if (!s->source) input += channel * size_of(s->type);
     u32v *ring = (u32v *)job->workspace;
     int staged = 0;
     ROLLED for (int y = rows.begin; y < rows.end; y++) {
         const int top = y * s->strides[0];
         ROLLED for (staged = greater(staged, top); staged < top + span; staged++)
-            depthwise_stage(s, input, panel, staged - s->top, ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
-        uint8_t *output = job->tensors[1] + (((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel) * size_of(s->epilogue.output.type);
-        ROLLED for (int x = 0; x < s->out_width; x += s->pixels) depthwise_tile(s, ring, top % span, lesser(x, s->out_width - s->pixels), constants, output);
+            depthwise_stage(s, input, panel, staged - s->top,
+                            ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
+        uint8_t *output =
+            job->tensors[1] + (((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel) *
+                                  size_of(s->epilogue.output.type);
+        ROLLED for (int x = 0; x < s->out_width; x += s->pixels)
+            depthwise_tile(s, ring, top % span, lesser(x, s->out_width - s->pixels), constants, output);
     }
 }
 
@@ -124,7 +144,8 @@ INLINE const uint8_t *depthwise_input(const struct depthwise *s, const struct jo
     const int first = greater(rows.begin * s->strides[0] - s->top, 0);
     const int end = lesser((rows.end - 1) * s->strides[0] - s->top + depthwise_span(s), s->height);
     const int top = first * source->strides[0], count = end > first ? conv_rows_read(source, end - first) : 0;
-    return stage_rows(&source->input, job->tensors[0], image, 0, top, count, job->workspace + s->source_workspace) - top * staged_row(&source->input);
+    return stage_rows(&source->input, job->tensors[0], image, 0, top, count, job->workspace + s->source_workspace) -
+           top * staged_row(&source->input);
 }
 
 INLINE void depthwise(const struct depthwise *s, const struct job *job) {
@@ -132,14 +153,17 @@ INLINE void depthwise(const struct depthwise *s, const struct job *job) {
     const struct range blocks = share_of(job, s->splits_blocks, divide_up(s->channels, s->vectors * LANES));
     ROLLED for (int slot = 0; slot < depthwise_span(s); slot++) {
         u32v *row = (u32v *)job->workspace + (ptrdiff_t)slot * s->ring_width * s->vectors;
-        ROLLED for (int i = 0; i < s->left * s->vectors; i++) row[i] = depthwise_padding(s);
-        ROLLED for (int i = (s->left + s->width) * s->vectors; i < s->ring_width * s->vectors; i++) row[i] = depthwise_padding(s);
+        ROLLED for (int i = 0; i < s->left * s->vectors; i++)
+            row[i] = depthwise_padding(s);
+        ROLLED for (int i = (s->left + s->width) * s->vectors; i < s->ring_width * s->vectors; i++)
+            row[i] = depthwise_padding(s);
     }
     for (int next = all.begin; next < all.end;) {
         const int first = next % s->out_height, count = lesser(s->band, lesser(s->out_height - first, all.end - next));
         const struct range rows = {first, first + count};
         const uint8_t *input = depthwise_input(s, job, next / s->out_height, rows);
-        ROLLED for (int block = blocks.begin; block < blocks.end; block++) depthwise_block(s, job, input, next / s->out_height, rows, block);
+        ROLLED for (int block = blocks.begin; block < blocks.end; block++)
+            depthwise_block(s, job, input, next / s->out_height, rows, block);
         next += count;
     }
 }

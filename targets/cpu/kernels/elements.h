@@ -13,7 +13,9 @@ struct encoding {
     int zero_point;
 };
 
-INLINE ptrdiff_t size_of(enum element type) { return type == UINT8 || type == INT8 ? 1 : type == UINT16 || type == INT16 ? 2 : 4; }
+INLINE ptrdiff_t size_of(enum element type) {
+    return type == UINT8 || type == INT8 ? 1 : type == UINT16 || type == INT16 ? 2 : 4;
+}
 
 INLINE int load_code(enum element type, const uint8_t *from, ptrdiff_t index) {
     switch (type) {
@@ -25,11 +27,11 @@ INLINE int load_code(enum element type, const uint8_t *from, ptrdiff_t index) {
     }
 }
 
-#define RETURN_WIDENED(narrow, wide, lanes)                              \
-    do {                                                                 \
-        narrow __attribute__((vector_size(sizeof(narrow) * (lanes)))) x = {0}; \
-        copy_bytes(&x, from, sizeof(narrow) * (size_t)count);            \
-        return (u32v) __builtin_convertvector(x, wide);                  \
+#define RETURN_WIDENED(narrow, wide, lanes)                                                                            \
+    do {                                                                                                               \
+        narrow __attribute__((vector_size(sizeof(narrow) * (lanes)))) x = {0};                                         \
+        copy_bytes(&x, from, sizeof(narrow) * (size_t)count);                                                          \
+        return (u32v) __builtin_convertvector(x, wide);                                                                \
     } while (0)
 
 /* `count` elements, at most LANES: codes as integers, floats as their bits. The other lanes are zero. */

@@ -15,7 +15,9 @@ INLINE ptrdiff_t operand_size(enum product product) { return product == FLOATS ?
 /* Weights for pairs may be stored as bytes, and widened as they are loaded. */
 INLINE ptrdiff_t weight_vector_size(int widens) { return widens ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
 
-INLINE u32v load_weights(int widens, const uint8_t *from) { return widens ? load_halves(INT8, from, 2 * LANES) : load_vector(from); }
+INLINE u32v load_weights(int widens, const uint8_t *from) {
+    return widens ? load_halves(INT8, from, 2 * LANES) : load_vector(from);
+}
 
 INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v weights) {
     if (product == FLOATS) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
@@ -23,13 +25,15 @@ INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v
 }
 
 /* Adds `steps` steps, from `offset` bytes into each input row, to rows x vectors sums. Returns the next weights. */
-INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int vectors, u32v *sums, const uint8_t *const *inputs,
-                                 ptrdiff_t offset, int steps, const uint8_t *weights) {
+INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int vectors, u32v *sums,
+                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights) {
     ROLLED for (ptrdiff_t at = offset; at < offset + 4 * (ptrdiff_t)steps; at += 4) {
         u32v loaded[MAX_VECTORS];
-        UNROLL for (int vector = 0; vector < vectors; vector++) loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
+        UNROLL for (int vector = 0; vector < vectors; vector++)
+            loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
         weights += vectors * weight_vector_size(widens);
-        UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = multiply_step(product, sums[i], inputs[i / vectors] + at, loaded[i % vectors]);
+        UNROLL for (int i = 0; i < rows * vectors; i++)
+            sums[i] = multiply_step(product, sums[i], inputs[i / vectors] + at, loaded[i % vectors]);
     }
     return weights;
 }

@@ -22,15 +22,15 @@ INLINE struct range share_of(const struct job *job, int is_split, int count) {
     return is_split ? (struct range){job->begin, job->end} : (struct range){0, count};
 }
 
-#define DEFINE_KERNEL(kernel, items, threaded)                                                                     \
-    static __attribute__((noinline)) void KERNEL(task)(const void *closure, int begin, int end, void *workspace) { \
-        const struct job *whole = closure;                                                                         \
-        kernel(&KERNEL(shape), &(struct job){whole->tensors, whole->weights, begin, end, workspace});              \
-    }                                                                                                              \
-    void KERNEL(run)(struct ofr_context * context, void *const *tensors, const uint8_t *weights, uint8_t *scratch) { \
-        const struct job whole = {(uint8_t *const *)tensors, weights, 0, items, context->workspace};               \
-        if (threaded) context->parallel(context, KERNEL(task), &whole, items);                                     \
-        else KERNEL(task)(&whole, 0, items, context->workspace);                                                   \
+#define DEFINE_KERNEL(kernel, items, threaded)                                                                         \
+    static __attribute__((noinline)) void KERNEL(task)(const void *closure, int begin, int end, void *workspace) {     \
+        const struct job *whole = closure;                                                                             \
+        kernel(&KERNEL(shape), &(struct job){whole->tensors, whole->weights, begin, end, workspace});                  \
+    }                                                                                                                  \
+    void KERNEL(run)(struct ofr_context * context, void *const *tensors, const uint8_t *weights, uint8_t *scratch) {   \
+        const struct job whole = {(uint8_t *const *)tensors, weights, 0, items, context->workspace};                   \
+        if (threaded) context->parallel(context, KERNEL(task), &whole, items);                                         \
+        else KERNEL(task)(&whole, 0, items, context->workspace);                                                       \
     }
 
 #endif

@@ -46,7 +46,9 @@ INLINE f32v map_load(const struct view *view, const uint8_t *from, int at, int c
     u32v lanes = {0};
     if (view->along == 1) lanes = load_lanes(type, from + at * size_of(type), count);
     else if (view->along == 0) lanes += (uint32_t)load_code(type, from, 0);
-    else UNROLL for (int lane = 0; lane < count; lane++) lanes[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + lane) * view->along);
+    else UNROLL
+        for (int lane = 0; lane < count; lane++)
+            lanes[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + lane) * view->along);
     return centre(&view->encoding, lanes) * view->encoding.scale;
 }
 
@@ -79,24 +81,28 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
         UNROLL for (int vector = 0; vector < divide_up(part->columns, LANES); vector++) {
             const int first = at + vector * LANES, count = lanes_of(vector, part->columns);
             f32v x = map_load(&part->inputs[0], inputs[0], first, count);
-            if (part->operands > 1) x = map_step(part->steps[0], x, map_load(&part->inputs[1], inputs[1], first, count));
-            if (part->operands > 2) x = map_step(part->steps[1], x, map_load(&part->inputs[2], inputs[2], first, count));
+            if (part->operands > 1)
+                x = map_step(part->steps[0], x, map_load(&part->inputs[1], inputs[1], first, count));
+            if (part->operands > 2)
+                x = map_step(part->steps[1], x, map_load(&part->inputs[2], inputs[2], first, count));
             values[vector] = map_finish(s, part, x);
         }
         store_rows(s->output.type, values, 1, part->columns, &to);
     }
 }
 
-#define INTERLEAVE(type)                                                                               \
-    for (int i = 0; i < part->run; i++)                                                                \
-        UNROLL for (int plane = 0; plane < part->across; plane++)                                      \
-            ((type *)output)[i * part->across + plane] = ((const type *)planes[plane])[i]
+#define INTERLEAVE(type)                                                                                               \
+    for (int i = 0; i < part->run; i++) UNROLL                                                                         \
+        for (int plane = 0; plane < part->across; plane++)                                                             \
+    ((type *)output)[i * part->across + plane] = ((const type *)planes[plane])[i]
 
-INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t **inputs, uint8_t *restrict output) {
+INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t **inputs,
+                            uint8_t *restrict output) {
     u32v planes[MAX_INTERLEAVED][INTERLEAVED_RUN / LANES];
     ROLLED for (int plane = 0; plane < part->across; plane++) {
         const uint8_t *moved[MAX_OPERANDS];
-        UNROLL for (int i = 0; i < part->operands; i++) moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].encoding.type);
+        UNROLL for (int i = 0; i < part->operands; i++)
+            moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].encoding.type);
         map_run(s, part, moved, (uint8_t *)planes[plane]);
     }
     if (size_of(s->output.type) == 1) INTERLEAVE(uint8_t);
@@ -105,26 +111,31 @@ INLINE void map_interleaved(const struct map *s, const struct map_part *part, co
 }
 
 /* Where run number `index` starts. The last run of an axis steps back to stay whole. */
-INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view, const struct job *job, unsigned index) {
+INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view, const struct job *job,
+                           unsigned index) {
     const unsigned runs = (unsigned)divide_up(part->length, part->run);
-    ptrdiff_t at = view->offset + (ptrdiff_t)lesser((int)(index % runs) * part->run, part->length - part->run) * view->along;
+    ptrdiff_t at =
+        view->offset + (ptrdiff_t)lesser((int)(index % runs) * part->run, part->length - part->run) * view->along;
     index /= runs;
     UNROLL for (int i = 0; i < part->axes; i++) {
         const int axis = part->axes - 1 - i;
         at += (ptrdiff_t)(axis ? index % (unsigned)part->outer[axis] : index) * view->outer[axis];
         index /= (unsigned)part->outer[axis];
     }
-    return (view->tensor < 0 ? (uint8_t *)job->weights : job->tensors[view->tensor]) + at * size_of(view->encoding.type);
+    return (view->tensor < 0 ? (uint8_t *)job->weights : job->tensors[view->tensor]) +
+           at * size_of(view->encoding.type);
 }
 
 /* A job's items stand for the same fraction of every part. */
 INLINE void map_part(const struct map *s, const struct map_part *part, const struct job *job) {
     int64_t runs = divide_up(part->length, part->run);
-    UNROLL for (int axis = 0; axis < part->axes; axis++) runs *= part->outer[axis];
+    UNROLL for (int axis = 0; axis < part->axes; axis++)
+        runs *= part->outer[axis];
     const unsigned end = (unsigned)(runs * job->end / s->items);
     ROLLED for (unsigned index = (unsigned)(runs * job->begin / s->items); index < end; index++) {
         const uint8_t *inputs[MAX_OPERANDS];
-        UNROLL for (int i = 0; i < part->operands; i++) inputs[i] = map_locate(part, &part->inputs[i], job, index);
+        UNROLL for (int i = 0; i < part->operands; i++)
+            inputs[i] = map_locate(part, &part->inputs[i], job, index);
         uint8_t *output = map_locate(part, &part->to, job, index);
         if (part->copies) copy_bytes(output, inputs[0], (size_t)(part->run * size_of(s->output.type)));
         else if (part->across > 1) map_interleaved(s, part, inputs, output);
@@ -133,7 +144,8 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
 }
 
 /* Spelled out, not a loop, so that each part is a constant where it is inlined. */
-#define MAP_PART(index) if (s->count > (index)) map_part(s, &s->parts[index], job)
+#define MAP_PART(index)                                                                                                \
+    if (s->count > (index)) map_part(s, &s->parts[index], job)
 
 INLINE void map(const struct map *s, const struct job *job) {
     MAP_PART(0);

@@ -41,7 +41,8 @@ INLINE void matmul_pack(const struct matmul *s, const uint8_t *right, u32v *pane
     ROLLED for (int step = 0; step < matmul_steps(s); step++) {
         UNROLL for (int vector = 0; vector < s->vectors; vector++)
             *panel++ = s->product == FLOATS ? matmul_row(s, right, step, vector)
-                                            : pair_up(matmul_row(s, right, 2 * step, vector), matmul_row(s, right, 2 * step + 1, vector));
+                                            : pair_up(matmul_row(s, right, 2 * step, vector),
+                                                      matmul_row(s, right, 2 * step + 1, vector));
     }
 }
 
@@ -54,7 +55,8 @@ INLINE void matmul_tile(const struct matmul *s, const uint8_t *left, const u32v 
         inputs[row] = left + (ptrdiff_t)row * s->k * operand_size(s->product);
         to[row] = output + (ptrdiff_t)row * s->n * size_of(s->output.type);
     }
-    UNROLL for (int i = 0; i < s->rows * s->vectors; i++) sums[i] = (u32v){0} + (uint32_t)matmul_half(s);
+    UNROLL for (int i = 0; i < s->rows * s->vectors; i++)
+        sums[i] = (u32v){0} + (uint32_t)matmul_half(s);
     accumulate(s->product, 0, s->rows, s->vectors, sums, inputs, 0, matmul_steps(s), (const uint8_t *)panel);
     UNROLL for (int i = 0; i < s->rows * s->vectors; i++) {
         const f32v x = s->product == FLOATS ? (f32v)sums[i] : to_float(sums[i] & (uint32_t)(~(uint64_t)0 << s->shift));
@@ -71,13 +73,15 @@ INLINE void matmul_wide_row(const struct matmul *s, const uint8_t *left, const u
     ROLLED for (int k = 0; k < s->k; k++) {
         const int a = load_code(s->left.type, left, k) - s->left.zero_point;
         for (int column = 0; column < matmul_columns(s); column++)
-            sums[column] += (int64_t)a * (load_code(s->right.type, right, (ptrdiff_t)k * s->n + column) - s->right.zero_point);
+            sums[column] +=
+                (int64_t)a * (load_code(s->right.type, right, (ptrdiff_t)k * s->n + column) - s->right.zero_point);
     }
     ROLLED for (int column = 0; column < matmul_columns(s); column++) {
         const int64_t sum = sums[column] & (int64_t)(~(uint64_t)0 << s->shift);
         ((float *)values)[column] = (float)(sum >> 16) * 65536 + (float)(sum & 0xFFFF);
     }
-    UNROLL for (int vector = 0; vector < s->vectors; vector++) values[vector] = finish(&s->output, values[vector], splat(s->multiplier));
+    UNROLL for (int vector = 0; vector < s->vectors; vector++)
+        values[vector] = finish(&s->output, values[vector], splat(s->multiplier));
     store_rows(s->output.type, values, 1, matmul_columns(s), &to);
 }
 
@@ -87,22 +91,26 @@ INLINE void matmul(const struct matmul *s, const struct job *job) {
     const int32_t *sources = (const int32_t *)job->weights;
     const ptrdiff_t out_row = s->n * size_of(s->output.type);
     const uint8_t *lefts = s->constant == LEFT ? job->weights + s->constant_offset : job->tensors[0];
-    const uint8_t *rights = s->constant == RIGHT ? job->weights + s->constant_offset : job->tensors[s->constant == NEITHER];
+    const uint8_t *rights =
+        s->constant == RIGHT ? job->weights + s->constant_offset : job->tensors[s->constant == NEITHER];
     uint8_t *outputs = job->tensors[s->constant == NEITHER ? 2 : 1];
     u32v *panel = (u32v *)job->workspace;
     int16_t *centred = (int16_t *)(panel + (ptrdiff_t)matmul_steps(s) * s->vectors);
     for (int item = job->begin; item < job->end; item++) {
         const int matrix = item / panels, column = lesser(item % panels * matmul_columns(s), s->n - matmul_columns(s));
         const uint8_t *left = lefts + (ptrdiff_t)sources[2 * matrix] * s->m * s->k * size_of(s->left.type);
-        const uint8_t *right = rights + ((ptrdiff_t)sources[2 * matrix + 1] * s->k * s->n + column) * size_of(s->right.type);
+        const uint8_t *right =
+            rights + ((ptrdiff_t)sources[2 * matrix + 1] * s->k * s->n + column) * size_of(s->right.type);
         uint8_t *output = outputs + (ptrdiff_t)matrix * s->m * out_row + column * size_of(s->output.type);
         if (s->wide) {
-            ROLLED for (int row = 0; row < s->m; row++) matmul_wide_row(s, left + (ptrdiff_t)row * s->k * size_of(s->left.type), right, output + row * out_row);
+            ROLLED for (int row = 0; row < s->m; row++)
+                matmul_wide_row(s, left + (ptrdiff_t)row * s->k * size_of(s->left.type), right, output + row * out_row);
             continue;
         }
         if (s->product == PAIRS) {
             if (item == job->begin || item % panels == 0)
-                for (int i = 0; i < s->m * s->k; i++) centred[i] = (int16_t)(load_code(s->left.type, left, i) - s->left.zero_point);
+                for (int i = 0; i < s->m * s->k; i++)
+                    centred[i] = (int16_t)(load_code(s->left.type, left, i) - s->left.zero_point);
             left = (const uint8_t *)centred;
         }
         matmul_pack(s, right, panel);

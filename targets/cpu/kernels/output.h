@@ -24,7 +24,8 @@ INLINE f32v clamp(f32v x, float low, float high) { return smaller(splat(high), l
 /* 1 + exp(-x). Adding the shifter leaves the rounded exponent, biased, in the low bits. */
 INLINE f32v logistic_denominator(f32v x) {
     const f32v shifter = splat(0x1.8p23f + 127);
-    f32v power = clamp(x * -0x1.715476p0f, -120, 120), shifted = power + shifter, fraction = power - (shifted - shifter);
+    f32v power = clamp(x * -0x1.715476p0f, -120, 120), shifted = power + shifter,
+         fraction = power - (shifted - shifter);
     f32v series = fused(fraction, splat(0x1.5bba14p-10f), splat(0x1.3cea88p-7f));
     series = fused(series, fraction, splat(0x1.c6b752p-5f));
     series = fused(series, fraction, splat(0x1.ebf9bcp-3f));
@@ -60,7 +61,8 @@ INLINE f32v finish(const struct output *output, f32v x, f32v multiplier) {
 INLINE u32v pack(enum element type, const f32v *values, int first, int count) {
     i32v codes[4];
     if (size_of(type) == 4) return (u32v)values[first];
-    UNROLL for (int i = 0; i < 4; i++) codes[i] = round_to_int(values[lesser(first + i, count - 1)]);
+    UNROLL for (int i = 0; i < 4; i++)
+        codes[i] = round_to_int(values[lesser(first + i, count - 1)]);
     if (size_of(type) == 2) return pack_halves(codes[0], codes[1], type == INT16);
     return pack_bytes(codes[0], codes[1], codes[2], codes[3], type == INT8);
 }
@@ -74,7 +76,8 @@ INLINE void store_rows(enum element type, const f32v *values, int rows, int colu
         if (part == 0) packed = pack(type, values, at, rows * vectors);
         if (part == 0 || vector == 0) {
             const int count = lesser((together - part) * LANES, columns - vector * LANES);
-            copy_bytes(to[at / vectors] + vector * LANES * size, (const uint8_t *)&packed + part * LANES * size, (size_t)(count * size));
+            copy_bytes(to[at / vectors] + vector * LANES * size, (const uint8_t *)&packed + part * LANES * size,
+                       (size_t)(count * size));
         }
     }
 }

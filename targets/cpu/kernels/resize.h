@@ -38,11 +38,13 @@ INLINE void resize_rows(const struct resize *s, const uint8_t *first, const uint
 INLINE void resize_pixel(const struct resize *s, const float *line, struct sample column, uint8_t *pixel) {
     ROLLED for (int block = 0; block < s->channels; block += s->columns) {
         const int channel = lesser(block, s->channels - s->columns);
-        const float *first = line + column.first * s->channels + channel, *second = line + column.second * s->channels + channel;
+        const float *first = line + column.first * s->channels + channel,
+                    *second = line + column.second * s->channels + channel;
         uint8_t *to = pixel + channel * size_of(s->output.type);
         f32v values[MAX_TILE];
         UNROLL for (int vector = 0; vector < divide_up(s->columns, LANES); vector++) {
-            const f32v x = resize_blend(s, (f32v)load_vector(first + vector * LANES), (f32v)load_vector(second + vector * LANES), column.weight);
+            const f32v x = resize_blend(s, (f32v)load_vector(first + vector * LANES),
+                                        (f32v)load_vector(second + vector * LANES), column.weight);
             values[vector] = finish(&s->output, x, splat(s->multiplier));
         }
         store_rows(s->output.type, values, 1, s->columns, &to);
@@ -52,7 +54,8 @@ INLINE void resize_pixel(const struct resize *s, const float *line, struct sampl
 /* Items are output rows. */
 INLINE void resize(const struct resize *s, const struct job *job) {
     const struct sample *rows = (const struct sample *)job->weights, *columns = rows + s->out_height;
-    const ptrdiff_t pitch = s->width * s->channels * size_of(s->input.type), pixel = s->channels * size_of(s->output.type);
+    const ptrdiff_t pitch = s->width * s->channels * size_of(s->input.type),
+                    pixel = s->channels * size_of(s->output.type);
     float *line = (float *)job->workspace;
     for (int item = job->begin; item < job->end; item++) {
         const struct sample row = rows[item % s->out_height];

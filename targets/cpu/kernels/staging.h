@@ -8,12 +8,12 @@
 struct staging {
     enum product product;
     enum element type;
-    int height, width, channels; /* of the input */
-    int top, left;               /* padding */
+    int height, width, channels;       /* of the input */
+    int top, left;                     /* padding */
     int staged_width, staged_channels; /* the latter is one group's */
-    uint32_t flip;               /* a word of sign bits, where the product wants the other signedness */
-    uint32_t padding;            /* a word of staged zero points */
-    int in_place;                /* the input is already in this form */
+    uint32_t flip;                     /* a word of sign bits, where the product wants the other signedness */
+    uint32_t padding;                  /* a word of staged zero points */
+    int in_place;                      /* the input is already in this form */
 };
 
 INLINE ptrdiff_t staged_pixel(const struct staging *s) { return s->staged_channels * operand_size(s->product); }
@@ -21,7 +21,8 @@ INLINE ptrdiff_t staged_row(const struct staging *s) { return s->staged_width * 
 
 /* Writes whole vectors, so up to one too many bytes: rows are staged left to right, and the workspace has slack. */
 INLINE void stage_padding(const struct staging *s, uint8_t *to, ptrdiff_t bytes) {
-    ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES) store_vector(to + at, (u32v){0} + s->padding);
+    ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES)
+        store_vector(to + at, (u32v){0} + s->padding);
 }
 
 INLINE void stage_vector(const struct staging *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
@@ -38,12 +39,14 @@ INLINE void stage_run(const struct staging *s, uint8_t *to, const uint8_t *from,
         stage_vector(s, to, from, 0, (int)count);
         return;
     }
-    ROLLED for (ptrdiff_t at = 0; at < count - whole; at += whole) stage_vector(s, to, from, at, whole);
+    ROLLED for (ptrdiff_t at = 0; at < count - whole; at += whole)
+        stage_vector(s, to, from, at, whole);
     stage_vector(s, to, from, count - whole, whole);
 }
 
 /* Stages `count` rows of the padded map from row `first`, and returns where they are. */
-INLINE const uint8_t *stage_rows(const struct staging *s, const uint8_t *input, int image, int group, int first, int count, uint8_t *workspace) {
+INLINE const uint8_t *stage_rows(const struct staging *s, const uint8_t *input, int image, int group, int first,
+                                 int count, uint8_t *workspace) {
     const ptrdiff_t pixel = s->channels * size_of(s->type), row = s->width * pixel;
     const int right = s->staged_width - s->left - s->width;
     input += (ptrdiff_t)image * s->height * row + group * s->staged_channels * size_of(s->type);
@@ -62,7 +65,9 @@ INLINE const uint8_t *stage_rows(const struct staging *s, const uint8_t *input, 
         stage_padding(s, to, s->left * staged_pixel(s));
         to += s->left * staged_pixel(s);
         if (s->staged_channels == s->channels) stage_run(s, to, input + y * row, (ptrdiff_t)s->width * s->channels);
-        else ROLLED for (int x = 0; x < s->width; x++) stage_run(s, to + x * staged_pixel(s), input + y * row + x * pixel, s->staged_channels);
+        else ROLLED
+            for (int x = 0; x < s->width; x++)
+                stage_run(s, to + x * staged_pixel(s), input + y * row + x * pixel, s->staged_channels);
         stage_padding(s, to + s->width * staged_pixel(s), right * staged_pixel(s));
     }
     return workspace;

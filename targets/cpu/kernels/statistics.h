@@ -24,7 +24,8 @@ INLINE void statistics_store(const struct statistics *s, const struct job *job, 
     const int length = s->count * s->inner, columns = lesser(length, LANES);
     ROLLED for (int block = 0; block < length; block += LANES) {
         const ptrdiff_t at = lesser(block, length - columns);
-        const f32v value = finish(&s->output, (f32v)load_lanes(FLOAT32, job->workspace + 4 * at, columns), splat(multiplier));
+        const f32v value =
+            finish(&s->output, (f32v)load_lanes(FLOAT32, job->workspace + 4 * at, columns), splat(multiplier));
         uint8_t *to = job->tensors[1] + ((ptrdiff_t)item * length + at) * size_of(s->output.type);
         store_rows(s->output.type, &value, 1, columns, &to);
     }
@@ -68,7 +69,8 @@ INLINE void normalize(const struct statistics *s, const struct job *job) {
             gains[j] = (float)(1 / __builtin_sqrt((variance > 0 ? variance : 0) + s->epsilon));
         }
         for (ptrdiff_t row = 0; row < length; row += s->inner)
-            for (int j = 0; j < s->inner; j++) values[row + j] = ((float)load_code(s->input.type, input, row + j) - means[j]) * gains[j];
+            for (int j = 0; j < s->inner; j++)
+                values[row + j] = ((float)load_code(s->input.type, input, row + j) - means[j]) * gains[j];
         statistics_store(s, job, item, s->multiplier);
     }
 }
@@ -79,7 +81,8 @@ INLINE void arg_reduce(const struct statistics *s, const struct job *job) {
         for (int j = 0; j < s->inner; j++) {
             int best = INT32_MIN, found = 0;
             for (int i = 0; i < s->count; i++) {
-                const int code = load_code(s->input.type, input, (ptrdiff_t)i * s->inner + j), merit = s->smallest ? -code : code;
+                const int code = load_code(s->input.type, input, (ptrdiff_t)i * s->inner + j),
+                          merit = s->smallest ? -code : code;
                 if (merit > best) best = merit, found = i;
             }
             ((int64_t *)job->tensors[1])[(ptrdiff_t)item * s->inner + j] = found;

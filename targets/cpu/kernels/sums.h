@@ -16,10 +16,10 @@ enum { BIAS, MULTIPLIER, GAIN, BIAS_HIGH };
 
 struct epilogue {
     enum sum_kind sums;
-    int shift;     /* where requantization is a shift: the bits that it drops */
-    int residual;  /* floats only: the second tensor is added before the activation */
-    int gains;     /* each channel is multiplied by a gain after the activation */
-    int constants; /* vectors of constants per vector of channels */
+    int shift;        /* where requantization is a shift: the bits that it drops */
+    int residual;     /* floats only: the second tensor is added before the activation */
+    int gains;        /* each channel is multiplied by a gain after the activation */
+    int constants;    /* vectors of constants per vector of channels */
     float multiplier; /* of real sums, which need none per channel */
     struct output output;
 };
@@ -28,7 +28,9 @@ INLINE u32v channel_constant(const struct epilogue *epilogue, const uint8_t *con
     return load_vector(constants + (vector * epilogue->constants + which) * VECTOR_BYTES);
 }
 
-INLINE ptrdiff_t constants_size(const struct epilogue *epilogue, int vectors) { return vectors * epilogue->constants * VECTOR_BYTES; }
+INLINE ptrdiff_t constants_size(const struct epilogue *epilogue, int vectors) {
+    return vectors * epilogue->constants * VECTOR_BYTES;
+}
 
 INLINE void add_to_wide(u32v *low, u32v *high, u32v part) {
     *low += part;
@@ -40,20 +42,23 @@ INLINE f32v sum_as_float(const struct epilogue *epilogue, u32v sum, u32v high) {
     if (epilogue->sums == NARROW_SUMS) return to_float(sum & (uint32_t)kept);
     if (epilogue->sums != WIDE_SUMS) return (f32v)sum;
     high += (sum - (high << 16)) >> 16;
-    return multiply_add(to_float(high & (uint32_t)(kept >> 16)), splat(65536), to_float(sum & (uint32_t)(kept & 0xFFFF)));
+    return multiply_add(to_float(high & (uint32_t)(kept >> 16)), splat(65536),
+                        to_float(sum & (uint32_t)(kept & 0xFFFF)));
 }
 
 /* Finishes a tile whose sums include their bias. `added` is read only with a residual, and `high` with wide sums. */
-INLINE void store_sums(const struct epilogue *epilogue, const uint8_t *constants, const u32v *sums, const u32v *high, int rows,
-                       int columns, const uint8_t *const *added, uint8_t *const *to) {
+INLINE void store_sums(const struct epilogue *epilogue, const uint8_t *constants, const u32v *sums, const u32v *high,
+                       int rows, int columns, const uint8_t *const *added, uint8_t *const *to) {
     const int vectors = divide_up(columns, LANES);
     const struct output *output = &epilogue->output;
     f32v values[MAX_TILE];
     UNROLL for (int at = 0; at < rows * vectors; at++) {
         const int vector = at % vectors;
         f32v x = sum_as_float(epilogue, sums[at], epilogue->sums == WIDE_SUMS ? high[at] : sums[at]);
-        if (epilogue->residual) x += (f32v)load_lanes(FLOAT32, added[at / vectors] + vector * VECTOR_BYTES, lanes_of(vector, columns));
-        f32v multiplier = epilogue->sums == REAL_SUMS ? splat(epilogue->multiplier) : (f32v)channel_constant(epilogue, constants, vector, MULTIPLIER);
+        if (epilogue->residual)
+            x += (f32v)load_lanes(FLOAT32, added[at / vectors] + vector * VECTOR_BYTES, lanes_of(vector, columns));
+        f32v multiplier = epilogue->sums == REAL_SUMS ? splat(epilogue->multiplier)
+                                                      : (f32v)channel_constant(epilogue, constants, vector, MULTIPLIER);
         if (epilogue->gains) {
             x = activate(output, x * multiplier) * (f32v)channel_constant(epilogue, constants, vector, GAIN);
             values[at] = rescale(output, x, splat(output->inverse_scale));

@@ -16,7 +16,8 @@ INLINE void table(const struct table *s, const struct job *job) {
     const uint8_t *input = job->tensors[0];
     uint8_t *output = job->tensors[1];
     for (ptrdiff_t at = job->begin; at < job->end; at++)
-        copy_bytes(output + at * size, job->weights + (load_code(s->input, input, at) - s->lowest) * size, (size_t)size);
+        copy_bytes(output + at * size, job->weights + (load_code(s->input, input, at) - s->lowest) * size,
+                   (size_t)size);
 }
 
 #endif

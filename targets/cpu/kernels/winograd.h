@@ -21,7 +21,7 @@ struct winograd {
     int rows, vectors; /* of a tile: patches by filters */
     int band;          /* patches, a multiple of `rows` */
     int splits_panels;
-    int patch_pitch, point_pitch;                 /* bytes, in the transformed input */
+    int patch_pitch, point_pitch;                   /* bytes, in the transformed input */
     int points_offset, weights_offset, sums_offset; /* in the workspace, after the staged rows */
 };
 
@@ -35,7 +35,9 @@ INLINE u32v mix(enum lane lane, u32v a, int factor, u32v b) {
     return (u32v)multiply_add((f32v)a, splat((float)factor), (f32v)b);
 }
 
-INLINE u32v times(enum lane lane, u32v a, int factor) { return lane == REALS ? (u32v)((f32v)a * (float)factor) : mix(lane, a, factor, (u32v){0}); }
+INLINE u32v times(enum lane lane, u32v a, int factor) {
+    return lane == REALS ? (u32v)((f32v)a * (float)factor) : mix(lane, a, factor, (u32v){0});
+}
 
 INLINE void transform_input(enum lane lane, int size, const u32v *d, u32v *out) {
     if (size == 2) {
@@ -99,22 +101,28 @@ INLINE u32v unscale(enum lane lane, int size, u32v x, u32v bias) {
 
 INLINE int winograd_across(const struct winograd *s) { return divide_up(s->out_width, s->size); }
 INLINE enum lane operand_lane(const struct winograd *s) { return s->input.product == FLOATS ? REALS : HALVES; }
-INLINE ptrdiff_t winograd_sums_pitch(const struct winograd *s) { return ((ptrdiff_t)s->band * s->vectors + 1) * VECTOR_BYTES; }
+INLINE ptrdiff_t winograd_sums_pitch(const struct winograd *s) {
+    return ((ptrdiff_t)s->band * s->vectors + 1) * VECTOR_BYTES;
+}
 
 INLINE void winograd_inputs(const struct winograd *s, const uint8_t *staged, struct range patches, uint8_t *to) {
     const int points = s->size + 2, across = winograd_across(s);
     ROLLED for (int patch = patches.begin; patch < patches.end; patch++, to += s->patch_pitch) {
-        const uint8_t *corner = staged + s->size * ((patch / across - patches.begin / across) * staged_row(&s->input) + patch % across * staged_pixel(&s->input));
+        const uint8_t *corner = staged + s->size * ((patch / across - patches.begin / across) * staged_row(&s->input) +
+                                                    patch % across * staged_pixel(&s->input));
         ROLLED for (int at = 0; at < 4 * s->steps; at += VECTOR_BYTES) {
             u32v half[MAX_POINTS][MAX_POINTS], in[MAX_POINTS], out[MAX_POINTS];
             ROLLED for (int x = 0; x < points; x++) {
-                UNROLL for (int y = 0; y < points; y++) in[y] = load_vector(corner + y * staged_row(&s->input) + x * staged_pixel(&s->input) + at);
+                UNROLL for (int y = 0; y < points; y++)
+                    in[y] = load_vector(corner + y * staged_row(&s->input) + x * staged_pixel(&s->input) + at);
                 transform_input(operand_lane(s), s->size, in, out);
-                UNROLL for (int y = 0; y < points; y++) half[y][x] = out[y];
+                UNROLL for (int y = 0; y < points; y++)
+                    half[y][x] = out[y];
             }
             ROLLED for (int y = 0; y < points; y++) {
                 transform_input(operand_lane(s), s->size, half[y], out);
-                UNROLL for (int x = 0; x < points; x++) store_vector(to + (ptrdiff_t)(y * points + x) * s->point_pitch + at, out[x]);
+                UNROLL for (int x = 0; x < points; x++)
+                    store_vector(to + (ptrdiff_t)(y * points + x) * s->point_pitch + at, out[x]);
             }
         }
     }
@@ -130,39 +138,51 @@ INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int 
         u32v g[3], out[MAX_POINTS];
         UNROLL for (int x = 0; x < 3; x++) {
             u32v column[3];
-            UNROLL for (int k = 0; k < 3; k++) column[k] = load_weights(widens, taps + (3 * k + x) * weight_vector_size(widens));
+            UNROLL for (int k = 0; k < 3; k++)
+                column[k] = load_weights(widens, taps + (3 * k + x) * weight_vector_size(widens));
             g[x] = widens ? mix(lane, column[2], third, mix(lane, column[1], second, times(lane, column[0], first)))
-                          : (u32v)multiply_add((f32v)column[2], splat((float)third), multiply_add((f32v)column[1], splat((float)second), (f32v)column[0] * (float)first));
+                          : (u32v)multiply_add(
+                                (f32v)column[2], splat((float)third),
+                                multiply_add((f32v)column[1], splat((float)second), (f32v)column[0] * (float)first));
         }
         transform_weights(lane, s->size, g, out);
-        UNROLL for (int x = 0; x < s->size + 2; x++) to[x * pitch + i] = out[x];
+        UNROLL for (int x = 0; x < s->size + 2; x++)
+            to[x * pitch + i] = out[x];
     }
 }
 
 /* The products of one point, over one chunk of channels, for every patch of the band. */
-INLINE void winograd_products(const struct winograd *s, const uint8_t *input, const u32v *weights, int patches, int steps, int adds, u32v *to) {
+INLINE void winograd_products(const struct winograd *s, const uint8_t *input, const u32v *weights, int patches,
+                              int steps, int adds, u32v *to) {
     const int count = s->rows * s->vectors;
     ROLLED for (int patch = 0; patch < patches; patch += s->rows, to += count) {
         const uint8_t *inputs[MAX_ROWS];
         u32v sums[MAX_TILE];
-        UNROLL for (int row = 0; row < s->rows; row++) inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
-        UNROLL for (int i = 0; i < count; i++) sums[i] = adds ? to[i] : (u32v){0};
+        UNROLL for (int row = 0; row < s->rows; row++)
+            inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
+        UNROLL for (int i = 0; i < count; i++)
+            sums[i] = adds ? to[i] : (u32v){0};
         accumulate(s->input.product, 0, s->rows, s->vectors, sums, inputs, 0, steps, (const uint8_t *)weights);
-        UNROLL for (int i = 0; i < count; i++) to[i] = sums[i];
+        UNROLL for (int i = 0; i < count; i++)
+            to[i] = sums[i];
     }
 }
 
 /* One patch of one panel. `first` is the index of the image's first output in the panel's first channel. */
-INLINE void winograd_outputs(const struct winograd *s, const struct job *job, const uint8_t *sums, const uint8_t *constants, int patch, ptrdiff_t first) {
-    const int points = s->size + 2, top = patch / winograd_across(s) * s->size, left = patch % winograd_across(s) * s->size;
+INLINE void winograd_outputs(const struct winograd *s, const struct job *job, const uint8_t *sums,
+                             const uint8_t *constants, int patch, ptrdiff_t first) {
+    const int points = s->size + 2, top = patch / winograd_across(s) * s->size,
+              left = patch % winograd_across(s) * s->size;
     const int columns = lesser(s->filters, s->vectors * LANES);
     const enum lane lane = s->input.product == FLOATS ? REALS : WORDS;
     u32v half[4][MAX_VECTORS][MAX_POINTS], in[MAX_POINTS], out[4];
     ROLLED for (int x = 0; x < points; x++) {
         UNROLL for (int vector = 0; vector < s->vectors; vector++) {
-            UNROLL for (int y = 0; y < points; y++) in[y] = load_vector(sums + (y * points + x) * winograd_sums_pitch(s) + vector * VECTOR_BYTES);
+            UNROLL for (int y = 0; y < points; y++)
+                in[y] = load_vector(sums + (y * points + x) * winograd_sums_pitch(s) + vector * VECTOR_BYTES);
             transform_output(lane, s->size, in, out);
-            UNROLL for (int y = 0; y < s->size; y++) half[y][vector][x] = out[y];
+            UNROLL for (int y = 0; y < s->size; y++)
+                half[y][vector][x] = out[y];
         }
     }
     ROLLED for (int y = 0; y < lesser(s->size, s->out_height - top); y++) {
@@ -173,11 +193,13 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
             transform_output(lane, s->size, half[y][vector], out);
             /* Right to left, so that a pixel past the edge is written first, where the last real one then goes. */
             UNROLL for (int x = 0; x < s->size; x++)
-                row[(s->size - 1 - x) * s->vectors + vector] = unscale(lane, s->size, out[x], channel_constant(&s->epilogue, constants, vector, BIAS));
+                row[(s->size - 1 - x) * s->vectors + vector] =
+                    unscale(lane, s->size, out[x], channel_constant(&s->epilogue, constants, vector, BIAS));
         }
         UNROLL for (int x = 0; x < s->size; x++) {
             const int column = s->out_width % s->size ? lesser(left + x, s->out_width - 1) : left + x;
-            const ptrdiff_t at = (first + ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters) * size_of(s->epilogue.output.type);
+            const ptrdiff_t at = (first + ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters) *
+                                 size_of(s->epilogue.output.type);
             added[s->size - 1 - x] = job->tensors[1] + at;
             to[s->size - 1 - x] = job->tensors[1 + s->epilogue.residual] + at;
         }
@@ -186,11 +208,14 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
 }
 
 /* The last panel steps back to stay whole. */
-INLINE void winograd_panel(const struct winograd *s, const struct job *job, int image, struct range patches, int index) {
-    const int points = s->size + 2, count = patches.end - patches.begin, width = s->vectors * LANES, pitch = s->chunk * s->vectors + 2;
+INLINE void winograd_panel(const struct winograd *s, const struct job *job, int image, struct range patches,
+                           int index) {
+    const int points = s->size + 2, count = patches.end - patches.begin, width = s->vectors * LANES,
+              pitch = s->chunk * s->vectors + 2;
     const ptrdiff_t step_size = 9 * s->vectors * weight_vector_size(s->input.product == PAIRS);
     const uint8_t *constants = job->weights + index * (constants_size(&s->epilogue, s->vectors) + s->steps * step_size);
-    const uint8_t *taps = constants + constants_size(&s->epilogue, s->vectors), *inputs = job->workspace + s->points_offset;
+    const uint8_t *taps = constants + constants_size(&s->epilogue, s->vectors),
+                  *inputs = job->workspace + s->points_offset;
     u32v *weights = (u32v *)(job->workspace + s->weights_offset);
     uint8_t *sums = job->workspace + s->sums_offset;
     ROLLED for (int y = 0; y < points; y++) {
@@ -199,17 +224,20 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
             winograd_weights(s, taps + step * step_size, y, steps * s->vectors, weights, pitch);
             ROLLED for (int x = 0; x < points; x++) {
                 const ptrdiff_t point = y * points + x;
-                winograd_products(s, inputs + point * s->point_pitch + 4 * step, weights + x * pitch, count, steps, step > 0,
-                                  (u32v *)(sums + point * winograd_sums_pitch(s)));
+                winograd_products(s, inputs + point * s->point_pitch + 4 * step, weights + x * pitch, count, steps,
+                                  step > 0, (u32v *)(sums + point * winograd_sums_pitch(s)));
             }
         }
     }
-    const ptrdiff_t first = (ptrdiff_t)image * s->out_height * s->out_width * s->filters + greater(0, lesser(index * width, s->filters - width));
-    ROLLED for (int i = 0; i < count; i++) winograd_outputs(s, job, sums + i * s->vectors * VECTOR_BYTES, constants, patches.begin + i, first);
+    const ptrdiff_t first = (ptrdiff_t)image * s->out_height * s->out_width * s->filters +
+                            greater(0, lesser(index * width, s->filters - width));
+    ROLLED for (int i = 0; i < count; i++)
+        winograd_outputs(s, job, sums + i * s->vectors * VECTOR_BYTES, constants, patches.begin + i, first);
 }
 
 INLINE void winograd(const struct winograd *s, const struct job *job) {
-    const int across = winograd_across(s), per_image = divide_up(s->out_height, s->size) * across, tiles = divide_up(per_image, s->rows);
+    const int across = winograd_across(s), per_image = divide_up(s->out_height, s->size) * across,
+              tiles = divide_up(per_image, s->rows);
     const struct range all = share_of(job, !s->splits_panels, s->batch * tiles);
     const struct range panels = share_of(job, s->splits_panels, divide_up(s->filters, s->vectors * LANES));
     for (int next = all.begin; next < all.end;) {
@@ -220,7 +248,8 @@ INLINE void winograd(const struct winograd *s, const struct job *job) {
         const int top = patches.begin / across, rows = ((patches.end - 1) / across - top + 1) * s->size + 2;
         const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
         winograd_inputs(s, staged, patches, job->workspace + s->points_offset);
-        ROLLED for (int index = panels.begin; index < panels.end; index++) winograd_panel(s, job, image, patches, index);
+        ROLLED for (int index = panels.begin; index < panels.end; index++)
+            winograd_panel(s, job, image, patches, index);
         next += count;
     }
 }

@@ -16,11 +16,14 @@ INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
 }
 
 INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {
-    __m256i halves = is_signed ? _mm256_packs_epi32((__m256i)a, (__m256i)b) : _mm256_packus_epi32((__m256i)a, (__m256i)b);
+    __m256i halves =
+        is_signed ? _mm256_packs_epi32((__m256i)a, (__m256i)b) : _mm256_packus_epi32((__m256i)a, (__m256i)b);
     return (u32v)_mm256_permute4x64_epi64(halves, 0xD8);
 }
 
-INLINE u32v multiply_halves(u32v x, u32v weights) { return (u32v)_mm256_madd_epi16((__m256i)x, (__m256i)(weights & 0xFFFF)); }
+INLINE u32v multiply_halves(u32v x, u32v weights) {
+    return (u32v)_mm256_madd_epi16((__m256i)x, (__m256i)(weights & 0xFFFF));
+}
 
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm256_madd_epi16(_mm256_set1_epi32((int)load_word(x)), (__m256i)weights);

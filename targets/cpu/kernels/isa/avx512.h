@@ -19,12 +19,15 @@ INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
 }
 
 INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {
-    __m512i halves = is_signed ? _mm512_packs_epi32((__m512i)a, (__m512i)b) : _mm512_packus_epi32((__m512i)a, (__m512i)b);
+    __m512i halves =
+        is_signed ? _mm512_packs_epi32((__m512i)a, (__m512i)b) : _mm512_packus_epi32((__m512i)a, (__m512i)b);
     const i32v order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
     return (u32v)_mm512_permutexvar_epi32((__m512i)order, halves);
 }
 
-INLINE u32v multiply_halves(u32v x, u32v weights) { return (u32v)_mm512_madd_epi16((__m512i)x, (__m512i)(weights & 0xFFFF)); }
+INLINE u32v multiply_halves(u32v x, u32v weights) {
+    return (u32v)_mm512_madd_epi16((__m512i)x, (__m512i)(weights & 0xFFFF));
+}
 
 INLINE __m512i spread_word(const void *x) { return _mm512_set1_epi32((int)load_word(x)); }
 

@@ -23,7 +23,8 @@ INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
 
 INLINE u32v multiply_halves(u32v x, u32v weights) { return x * weights; }
 
-/* Both products load eight bytes and use four: a whole-register load needs no vector pipe. Staged rows have the slack. */
+/* Both products load eight bytes and use four: a whole-register load needs no vector pipe. Staged rows have the slack.
+ */
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     int16x4_t pair = vld1_s16(x);
     int32x4_t first = vmlal_lane_s16((int32x4_t)sum, vget_low_s16((int16x8_t)weights), pair, 0);

@@ -29,7 +29,8 @@ INLINE int saturate(int x, int bits, int is_signed) {
 INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
     const i32v parts[] = {a, b, c, d};
     u8v bytes = {0};
-    UNROLL for (int at = 0; at < 4 * LANES; at++) bytes[at] = (uint8_t)saturate(parts[at / LANES][at % LANES], 8, is_signed);
+    UNROLL for (int at = 0; at < 4 * LANES; at++)
+        bytes[at] = (uint8_t)saturate(parts[at / LANES][at % LANES], 8, is_signed);
     return (u32v)bytes;
 }
 
