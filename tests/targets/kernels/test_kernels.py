@@ -43,9 +43,8 @@ def write_cases(folder, target, cases):
         given = dict(zip(function.params, arguments, strict=True))
         sizes = ", ".join(str(value.type.nbytes) for value in (*kernel.inputs, *kernel.outputs))
         sources.append(f"#define KERNEL(name) case{index}_##name\n{kernel.source}#undef KERNEL\n")
-        rows.append(
-            f"{{case{index}_run, {len(kernel.weights)}, {kernel.workspace_bytes}, {len(kernel.inputs)}, {{{sizes}}}}},\n"
-        )
+        counts = f"{len(kernel.weights)}, {kernel.workspace_bytes}, {len(kernel.inputs)}"
+        rows.append(f"{{case{index}_run, {counts}, {{{sizes}}}}},\n")
         stream += kernel.weights + b"".join(given[value].tobytes() for value in kernel.inputs)
     (folder / "cases.inc").write_text(
         f"{''.join(sources)}static const struct test_case CASES[] = {{\n{''.join(rows)}{{0}}}};\n"
