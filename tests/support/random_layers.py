@@ -106,6 +106,14 @@ class Draw:
         x = self.live((self.pick(1, 2, 7, 50, 700), self.pick(1, 3, 16, 33, 64, 600)), self.quant())
         return self.finished("dense", x, *self.filters(x, (self.size(1, 150), x.shape[1])))
 
+    def bytewise(self):
+        """Whole quads of channels, and weights that every byte product takes."""
+        window, groups, depth = self.window(3), self.pick(1, 1, 2), self.pick(16, 20, 36, 100, 256, 300)
+        x = self.map(window, groups * depth, self.quant("uint8", "int8"), extra=8)
+        weights, bias = self.filters(x, (groups * self.size(24, 70), *window.kernel, depth), "int8")
+        weights = ir.constant(np.maximum(weights.data, self.pick(-127, -127, -128)), quant=weights.quant)
+        return self.finished("conv2d", x, weights, bias, window=window, groups=groups)
+
     def integer_sums(self):
         x = self.live((self.size(1, 9), 1200), Quant.of("uint8", 1, self.size(0, 255)))
         quant = Quant.of(self.pick("int8", "uint8"), 1)
@@ -219,7 +227,7 @@ class Draw:
 
 KINDS = (
     *("conv", "dense", "three_by_three", "depthwise") * 2,
-    *("expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
+    *("bytewise", "expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
     *("movement", "convert", "image_entry", "statistics"),
 )
 

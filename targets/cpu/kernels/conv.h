@@ -20,6 +20,7 @@ struct conv {
     int widens;
     int rows, vectors; /* of a tile */
     int band;          /* tiles */
+    int pace;          /* of the lookahead */
     int splits_panels; /* the threads share out panels rather than tiles */
 };
 
@@ -37,8 +38,13 @@ INLINE ptrdiff_t conv_panel_size(const struct conv *s, int vectors) {
            (ptrdiff_t)s->segments[0] * s->segments[1] * s->steps * vectors * weight_vector_size(s->widens);
 }
 
-INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *inputs, const uint8_t *panel, u32v *sums,
-                      u32v *high) {
+INLINE ptrdiff_t conv_segment(const struct conv *s, int y, int x) {
+    return y * s->dilations[0] * staged_row(&s->input) + x * s->dilations[1] * staged_pixel(&s->input);
+}
+
+/* `marks` are read only where the input is split, and `high` is written only with wide sums. */
+INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *inputs, const uint8_t *panel,
+                      const uint64_t *marks, struct lookahead *ahead, u32v *sums, u32v *high) {
     const uint8_t *weights = panel + constants_size(&s->epilogue, vectors);
     const int wide = s->epilogue.sums == WIDE_SUMS, count = s->rows * vectors;
     UNROLL for (int i = 0; i < count; i++) {
@@ -47,11 +53,12 @@ INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *i
     }
     ROLLED for (int y = 0; y < s->segments[0]; y++) {
         ROLLED for (int x = 0; x < s->segments[1]; x++) {
-            const ptrdiff_t offset =
-                y * s->dilations[0] * staged_row(&s->input) + x * s->dilations[1] * staged_pixel(&s->input);
+            const ptrdiff_t offset = conv_segment(s, y, x);
+            if (s->input.excess.plane)
+                marks = add_excess(&s->input.excess, s->rows, vectors, sums, inputs, offset, s->steps, weights, marks);
             if (!wide) {
-                weights =
-                    accumulate(s->input.product, s->widens, s->rows, vectors, sums, inputs, offset, s->steps, weights);
+                weights = accumulate(s->input.product, s->widens, s->rows, vectors, sums, inputs, offset, s->steps,
+                                     weights, ahead);
                 continue;
             }
             ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
@@ -59,7 +66,7 @@ INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *i
                 UNROLL for (int i = 0; i < count; i++)
                     parts[i] = (u32v){0};
                 weights = accumulate(PAIRS, s->widens, s->rows, vectors, parts, inputs, offset + 4 * step,
-                                     lesser(s->chunk, s->steps - step), weights);
+                                     lesser(s->chunk, s->steps - step), weights, ahead);
                 UNROLL for (int i = 0; i < count; i++)
                     add_to_wide(&sums[i], &high[i], parts[i]);
             }
@@ -79,12 +86,30 @@ INLINE void conv_windows(const struct conv *s, const uint8_t *staged, int first_
     }
 }
 
+/* The marks of a band's tiles follow its two staged planes. */
+INLINE uint64_t *conv_marks(const struct conv *s, const struct job *job, int tile_in_band) {
+    return (uint64_t *)(job->workspace + 2 * (ptrdiff_t)s->input.excess.plane) +
+           (ptrdiff_t)tile_in_band * s->segments[0] * s->segments[1] * divide_up(s->steps, STEPS_PER_MARK);
+}
+
+INLINE void conv_mark(const struct conv *s, struct range tiles, const uint8_t *staged, int first_row, uint64_t *marks) {
+    ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
+        const uint8_t *inputs[MAX_ROWS];
+        conv_windows(s, staged, first_row, (size_t)conv_tile_start(s, tile), inputs);
+        ROLLED for (int y = 0; y < s->segments[0]; y++) {
+            ROLLED for (int x = 0; x < s->segments[1]; x++)
+                marks = mark_excess(&s->input.excess, s->rows, inputs, conv_segment(s, y, x), s->steps, marks);
+        }
+    }
+}
+
 /* One panel over a band of tiles. `first` is the panel's first output. */
 INLINE void conv_panel(const struct conv *s, const struct job *job, int columns, struct range tiles,
                        const uint8_t *staged, int first_row, const uint8_t *panel, ptrdiff_t first) {
     const ptrdiff_t size = size_of(s->epilogue.output.type), pitch = s->groups * s->filters * size;
     const uint8_t *residual = job->tensors[1] + first * size;
     uint8_t *output = job->tensors[1 + s->epilogue.residual] + first * size;
+    struct lookahead ahead = {(uintptr_t)panel + (uintptr_t)conv_panel_size(s, s->vectors), s->pace};
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
         const size_t start = (size_t)conv_tile_start(s, tile);
         const uint8_t *inputs[MAX_ROWS], *added[MAX_ROWS];
@@ -95,7 +120,8 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
             to[row] = output + start * pitch + row * pitch;
         }
         u32v sums[MAX_TILE], high[MAX_TILE];
-        conv_sums(s, divide_up(columns, LANES), inputs, panel, sums, high);
+        const uint64_t *marks = s->input.excess.plane ? conv_marks(s, job, tile - tiles.begin) : NULL;
+        conv_sums(s, divide_up(columns, LANES), inputs, panel, marks, &ahead, sums, high);
         store_sums(&s->epilogue, panel, sums, high, s->rows, columns, added, to);
     }
 }
@@ -116,6 +142,7 @@ INLINE void conv(const struct conv *s, const struct job *job) {
         ROLLED for (int group = 0; group < s->groups; group++) {
             const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
                                                staged_rows, job->workspace);
+            if (s->input.excess.plane) conv_mark(s, tiles, staged, first_row, conv_marks(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++) {
                 const uint8_t *panel = job->weights + group * group_size + index * conv_panel_size(s, s->vectors);
                 const ptrdiff_t output =

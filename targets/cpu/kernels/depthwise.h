@@ -47,7 +47,7 @@ INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *stag
             inputs[row] = first + row * across;
             to[row] = (uint8_t *)(ring + start * s->vectors + row * s->vectors);
         }
-        conv_sums(source, s->vectors, inputs, panel, sums, NULL);
+        conv_sums(source, s->vectors, inputs, panel, NULL, NULL, sums, NULL);
         store_sums(&source->epilogue, panel, sums, NULL, source->rows, s->vectors * LANES, NULL, to);
     }
 }

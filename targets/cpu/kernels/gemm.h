@@ -24,16 +24,29 @@ INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v
     return product == PAIRS ? dot_pairs(sum, x, weights) : dot_quads(sum, x, weights);
 }
 
+/* Fetches the weights that come next into the second-level cache, `pace` bytes with each step. */
+struct lookahead {
+    uintptr_t at;
+    int pace;
+};
+
 /* Adds `steps` steps, from `offset` bytes into each input row, to rows x vectors sums. Returns the next weights. */
 INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int vectors, u32v *sums,
-                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights) {
+                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
+                                 struct lookahead *ahead) {
     ROLLED for (ptrdiff_t at = offset; at < offset + 4 * (ptrdiff_t)steps; at += 4) {
         u32v loaded[MAX_VECTORS];
         UNROLL for (int vector = 0; vector < vectors; vector++)
             loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
         weights += vectors * weight_vector_size(widens);
-        UNROLL for (int i = 0; i < rows * vectors; i++)
-            sums[i] = multiply_step(product, sums[i], inputs[i / vectors] + at, loaded[i % vectors]);
+        if (ahead && ahead->pace) __builtin_prefetch((const void *)(ahead->at += (uintptr_t)ahead->pace), 0, 2);
+        UNROLL for (int row = 0; row < rows; row++) {
+            u32v *sum = sums + row * vectors;
+            UNROLL for (int vector = 0; vector < vectors; vector++)
+                sum[vector] = multiply_step(product, sum[vector], inputs[row] + at, loaded[vector]);
+            UNROLL for (int vector = 0; vector < vectors; vector++)
+                sum[vector] = in_order(sum[vector]);
+        }
     }
     return weights;
 }

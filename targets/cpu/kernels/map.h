@@ -46,9 +46,10 @@ INLINE f32v map_load(const struct view *view, const uint8_t *from, int at, int c
     u32v lanes = {0};
     if (view->along == 1) lanes = load_lanes(type, from + at * size_of(type), count);
     else if (view->along == 0) lanes += (uint32_t)load_code(type, from, 0);
-    else UNROLL
-        for (int lane = 0; lane < count; lane++)
+    else {
+        UNROLL for (int lane = 0; lane < count; lane++)
             lanes[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + lane) * view->along);
+    }
     return centre(&view->encoding, lanes) * view->encoding.scale;
 }
 
@@ -92,9 +93,10 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
 }
 
 #define INTERLEAVE(type)                                                                                               \
-    for (int i = 0; i < part->run; i++) UNROLL                                                                         \
-        for (int plane = 0; plane < part->across; plane++)                                                             \
-    ((type *)output)[i * part->across + plane] = ((const type *)planes[plane])[i]
+    for (int i = 0; i < part->run; i++) {                                                                              \
+        UNROLL for (int plane = 0; plane < part->across; plane++)                                                      \
+            ((type *)output)[i * part->across + plane] = ((const type *)planes[plane])[i];                             \
+    }
 
 INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t **inputs,
                             uint8_t *restrict output) {
@@ -105,9 +107,11 @@ INLINE void map_interleaved(const struct map *s, const struct map_part *part, co
             moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].encoding.type);
         map_run(s, part, moved, (uint8_t *)planes[plane]);
     }
-    if (size_of(s->output.type) == 1) INTERLEAVE(uint8_t);
-    else if (size_of(s->output.type) == 2) INTERLEAVE(uint16_t);
-    else INTERLEAVE(uint32_t);
+    switch (size_of(s->output.type)) {
+    case 1: INTERLEAVE(uint8_t); break;
+    case 2: INTERLEAVE(uint16_t); break;
+    default: INTERLEAVE(uint32_t);
+    }
 }
 
 /* Where run number `index` starts. The last run of an axis steps back to stay whole. */

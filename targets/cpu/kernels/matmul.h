@@ -57,7 +57,7 @@ INLINE void matmul_tile(const struct matmul *s, const uint8_t *left, const u32v 
     }
     UNROLL for (int i = 0; i < s->rows * s->vectors; i++)
         sums[i] = (u32v){0} + (uint32_t)matmul_half(s);
-    accumulate(s->product, 0, s->rows, s->vectors, sums, inputs, 0, matmul_steps(s), (const uint8_t *)panel);
+    accumulate(s->product, 0, s->rows, s->vectors, sums, inputs, 0, matmul_steps(s), (const uint8_t *)panel, NULL);
     UNROLL for (int i = 0; i < s->rows * s->vectors; i++) {
         const f32v x = s->product == FLOATS ? (f32v)sums[i] : to_float(sums[i] & (uint32_t)(~(uint64_t)0 << s->shift));
         values[i] = s->output.type == INT32 ? (f32v)sums[i] : finish(&s->output, x, splat(s->multiplier));

@@ -21,27 +21,36 @@ struct output {
 
 INLINE f32v clamp(f32v x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
 
-/* 1 + exp(-x). Adding the shifter leaves the rounded exponent, biased, in the low bits. */
-INLINE f32v logistic_denominator(f32v x) {
+#define INTERLEAVED_CURVES 6
+#define EACH_VALUE UNROLL for (int i = 0; i < count; i++)
+
+/* Divides x, or 1, by 1 + exp(-x). A few values go through each step together, because one alone is a chain of
+ * latencies too long for the CPU to look past. Adding the shifter leaves the rounded exponent, biased, in the low bits.
+ */
+INLINE void logistic(f32v *x, int count, int times_x) {
+    static const float SERIES[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
     const f32v shifter = splat(0x1.8p23f + 127);
-    f32v power = clamp(x * -0x1.715476p0f, -120, 120), shifted = power + shifter,
-         fraction = power - (shifted - shifter);
-    f32v series = fused(fraction, splat(0x1.5bba14p-10f), splat(0x1.3cea88p-7f));
-    series = fused(series, fraction, splat(0x1.c6b752p-5f));
-    series = fused(series, fraction, splat(0x1.ebf9bcp-3f));
-    series = fused(series, fraction, splat(0x1.62e42ap-1f));
-    series = fused(series, fraction, splat(1));
-    return fused(series, (f32v)((u32v)shifted << 23), splat(1));
+    f32v power[INTERLEAVED_CURVES], shifted[INTERLEAVED_CURVES], series[INTERLEAVED_CURVES];
+    EACH_VALUE power[i] = x[i] * -0x1.715476p0f;
+    EACH_VALUE power[i] = clamp(power[i], -120, 120);
+    EACH_VALUE shifted[i] = power[i] + shifter;
+    EACH_VALUE power[i] -= shifted[i] - shifter;
+    EACH_VALUE series[i] = splat(0x1.5bba14p-10f);
+    UNROLL for (int term = 0; term < 5; term++)
+        EACH_VALUE series[i] = fused(series[i], power[i], splat(SERIES[term]));
+    EACH_VALUE series[i] = fused(series[i], (f32v)((u32v)shifted[i] << 23), splat(1));
+    EACH_VALUE x[i] = (times_x ? x[i] : splat(1)) / series[i];
 }
 
-INLINE f32v activate(const struct output *output, f32v x) {
+INLINE void activate(const struct output *output, f32v *x, int count) {
     switch (output->activation) {
-    case LEAKY_RELU: return choose(x < 0, x * output->alpha, x);
-    case HARD_SIGMOID: return clamp(fused(x, splat(output->alpha), splat(output->beta)), 0, 1);
-    case HARD_SWISH: return x * clamp(fused(x, splat(1.0f / 6), splat(0.5f)), 0, 1);
-    case SIGMOID: return 1 / logistic_denominator(x);
-    case SILU: return x / logistic_denominator(x);
-    default: return x;
+    case LINEAR: break;
+    case LEAKY_RELU: EACH_VALUE x[i] = choose(x[i] < 0, x[i] * output->alpha, x[i]); break;
+    case HARD_SIGMOID: EACH_VALUE x[i] = clamp(fused(x[i], splat(output->alpha), splat(output->beta)), 0, 1); break;
+    case HARD_SWISH: EACH_VALUE x[i] *= clamp(fused(x[i], splat(1.0f / 6), splat(0.5f)), 0, 1); break;
+    default:
+        UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
+            logistic(x + first, lesser(INTERLEAVED_CURVES, count - first), output->activation == SILU);
     }
 }
 
@@ -55,7 +64,9 @@ INLINE f32v rescale(const struct output *output, f32v x, f32v multiplier) {
 
 INLINE f32v finish(const struct output *output, f32v x, f32v multiplier) {
     if (output->activation == LINEAR) return rescale(output, x, multiplier);
-    return rescale(output, activate(output, x * multiplier), splat(output->inverse_scale));
+    x *= multiplier;
+    activate(output, &x, 1);
+    return rescale(output, x, splat(output->inverse_scale));
 }
 
 INLINE u32v pack(enum element type, const f32v *values, int first, int count) {

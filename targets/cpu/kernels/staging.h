@@ -3,7 +3,7 @@
 #ifndef OFFRAMP_STAGING_H
 #define OFFRAMP_STAGING_H
 
-#include "gemm.h"
+#include "excess.h"
 
 struct staging {
     enum product product;
@@ -14,15 +14,21 @@ struct staging {
     uint32_t flip;                     /* a word of sign bits, where the product wants the other signedness */
     uint32_t padding;                  /* a word of staged zero points */
     int in_place;                      /* the input is already in this form */
+    struct excess excess;
 };
 
 INLINE ptrdiff_t staged_pixel(const struct staging *s) { return s->staged_channels * operand_size(s->product); }
 INLINE ptrdiff_t staged_row(const struct staging *s) { return s->staged_width * staged_pixel(s); }
 
+INLINE void store_staged(const struct staging *s, uint8_t *to, u32v x) {
+    if (s->excess.plane) store_split(&s->excess, to, x);
+    else store_vector(to, x);
+}
+
 /* Writes whole vectors, so up to one too many bytes: rows are staged left to right, and the workspace has slack. */
 INLINE void stage_padding(const struct staging *s, uint8_t *to, ptrdiff_t bytes) {
     ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES)
-        store_vector(to + at, (u32v){0} + s->padding);
+        store_staged(s, to + at, (u32v){0} + s->padding);
 }
 
 INLINE void stage_vector(const struct staging *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
@@ -30,7 +36,7 @@ INLINE void stage_vector(const struct staging *s, uint8_t *to, const uint8_t *fr
     u32v x = {0};
     if (s->product == PAIRS) x = load_halves(s->type, from, count);
     else copy_bytes(&x, from, (size_t)(count * size_of(s->type)));
-    store_vector(to + at * operand_size(s->product), x ^ s->flip);
+    store_staged(s, to + at * operand_size(s->product), x ^ s->flip);
 }
 
 INLINE void stage_run(const struct staging *s, uint8_t *to, const uint8_t *from, ptrdiff_t count) {
@@ -64,10 +70,12 @@ INLINE const uint8_t *stage_rows(const struct staging *s, const uint8_t *input, 
         }
         stage_padding(s, to, s->left * staged_pixel(s));
         to += s->left * staged_pixel(s);
-        if (s->staged_channels == s->channels) stage_run(s, to, input + y * row, (ptrdiff_t)s->width * s->channels);
-        else ROLLED
-            for (int x = 0; x < s->width; x++)
+        if (s->staged_channels == s->channels) {
+            stage_run(s, to, input + y * row, (ptrdiff_t)s->width * s->channels);
+        } else {
+            ROLLED for (int x = 0; x < s->width; x++)
                 stage_run(s, to + x * staged_pixel(s), input + y * row + x * pixel, s->staged_channels);
+        }
         stage_padding(s, to + s->width * staged_pixel(s), right * staged_pixel(s));
     }
     return workspace;

@@ -59,11 +59,14 @@ INLINE void store_sums(const struct epilogue *epilogue, const uint8_t *constants
             x += (f32v)load_lanes(FLOAT32, added[at / vectors] + vector * VECTOR_BYTES, lanes_of(vector, columns));
         f32v multiplier = epilogue->sums == REAL_SUMS ? splat(epilogue->multiplier)
                                                       : (f32v)channel_constant(epilogue, constants, vector, MULTIPLIER);
-        if (epilogue->gains) {
-            x = activate(output, x * multiplier) * (f32v)channel_constant(epilogue, constants, vector, GAIN);
-            values[at] = rescale(output, x, splat(output->inverse_scale));
-        } else {
-            values[at] = output->type == INT32 ? (f32v)sums[at] : finish(output, x, multiplier);
+        if (output->activation != LINEAR) values[at] = x * multiplier;
+        else values[at] = output->type == INT32 ? (f32v)sums[at] : rescale(output, x, multiplier);
+    }
+    if (output->activation != LINEAR) {
+        activate(output, values, rows * vectors);
+        UNROLL for (int at = 0; at < rows * vectors; at++) {
+            if (epilogue->gains) values[at] *= (f32v)channel_constant(epilogue, constants, at % vectors, GAIN);
+            values[at] = rescale(output, values[at], splat(output->inverse_scale));
         }
     }
     store_rows(output->type, values, rows, columns, to);

@@ -79,11 +79,20 @@ INLINE uint32_t load_word(const void *from) {
  *   pack_bytes(a, b, c, d, signed), pack_halves(a, b, signed)     narrow in order, saturating
  *   multiply_halves(x, w)      32-bit products of lanes that hold 16-bit values
  *   dot_pairs(sum, x, w)       adds to each lane its two 16-bit weights times the two values at x
- *   dot_quads(sum, x, w)       the same for four bytes, where HAS_QUADS is defined */
+ *   dot_quads(sum, x, w)       the same for four bytes, within the limits that the header states
+ *   nonzero_lanes(x)           a bit for each lane, where QUADS_SATURATE is defined */
 #include ISA_HEADER
 
-#ifndef HAS_QUADS
-INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) { __builtin_trap(); }
+/* Keeps later loads behind the computing of `x`. With 16 registers, a load that the compiler hoists spills a sum. */
+INLINE u32v in_order(u32v x) {
+#if LANES == 8
+    __asm__ volatile("" : "+x"(x));
+#endif
+    return x;
+}
+
+#ifndef QUADS_SATURATE
+INLINE unsigned nonzero_lanes(u32v x) { __builtin_trap(); }
 #endif
 
 #endif

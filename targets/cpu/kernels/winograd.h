@@ -20,6 +20,7 @@ struct winograd {
     int steps, chunk;  /* over the input channels: all, and those transformed at once */
     int rows, vectors; /* of a tile: patches by filters */
     int band;          /* patches, a multiple of `rows` */
+    int pace;          /* of the lookahead */
     int splits_panels;
     int patch_pitch, point_pitch;                   /* bytes, in the transformed input */
     int points_offset, weights_offset, sums_offset; /* in the workspace, after the staged rows */
@@ -153,7 +154,7 @@ INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int 
 
 /* The products of one point, over one chunk of channels, for every patch of the band. */
 INLINE void winograd_products(const struct winograd *s, const uint8_t *input, const u32v *weights, int patches,
-                              int steps, int adds, u32v *to) {
+                              int steps, int adds, struct lookahead *ahead, u32v *to) {
     const int count = s->rows * s->vectors;
     ROLLED for (int patch = 0; patch < patches; patch += s->rows, to += count) {
         const uint8_t *inputs[MAX_ROWS];
@@ -162,7 +163,7 @@ INLINE void winograd_products(const struct winograd *s, const uint8_t *input, co
             inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
         UNROLL for (int i = 0; i < count; i++)
             sums[i] = adds ? to[i] : (u32v){0};
-        accumulate(s->input.product, 0, s->rows, s->vectors, sums, inputs, 0, steps, (const uint8_t *)weights);
+        accumulate(s->input.product, 0, s->rows, s->vectors, sums, inputs, 0, steps, (const uint8_t *)weights, ahead);
         UNROLL for (int i = 0; i < count; i++)
             to[i] = sums[i];
     }
@@ -218,14 +219,15 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
                   *inputs = job->workspace + s->points_offset;
     u32v *weights = (u32v *)(job->workspace + s->weights_offset);
     uint8_t *sums = job->workspace + s->sums_offset;
-    ROLLED for (int y = 0; y < points; y++) {
-        ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
-            const int steps = s->steps % s->chunk ? lesser(s->chunk, s->steps - step) : s->chunk;
+    ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
+        const int steps = s->steps % s->chunk ? lesser(s->chunk, s->steps - step) : s->chunk;
+        struct lookahead ahead = {(uintptr_t)(taps + (step + steps) * step_size), s->pace};
+        ROLLED for (int y = 0; y < points; y++) {
             winograd_weights(s, taps + step * step_size, y, steps * s->vectors, weights, pitch);
             ROLLED for (int x = 0; x < points; x++) {
                 const ptrdiff_t point = y * points + x;
                 winograd_products(s, inputs + point * s->point_pitch + 4 * step, weights + x * pitch, count, steps,
-                                  step > 0, (u32v *)(sums + point * winograd_sums_pitch(s)));
+                                  step > 0, &ahead, (u32v *)(sums + point * winograd_sums_pitch(s)));
             }
         }
     }

@@ -6,23 +6,33 @@ from dataclasses import replace
 import numpy as np
 
 from offramp.ir import Array, Window
+from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
 from offramp.targets.cpu.tuned.gemm import FLOATS, PAIRS, QUADS, Product, Staging
-from offramp.targets.cpu.tuned.shape import Fields, Plan, divide_up, item_size
+from offramp.targets.cpu.tuned.shape import SLACK, Fields, Plan, divide_up, item_size
 from offramp.targets.mma.layers import Convolution
 from offramp.targets.mma.lowering import NARROW_LIMIT
 
 _POINTER_ROWS = 8  # rows of a tile that need a register each for their address
 _TILE_OVERHEAD = 12  # cycles
+_MORE_THAN_PIXELS = 16  # channels; fewer tend to be an image's, whose codes are not mostly near the zero point
+_STEPS_PER_MARK = 64
+_MARKED_SHARE = 0.05  # of steps, in typical networks
 
 
-def _product(layer: Convolution, target: Target) -> Product:
+def _products(layer: Convolution, target: Target) -> list[Product]:
+    """Those that are exact for the layer."""
     if not layer.input.quant:
-        return FLOATS
-    bytewise = item_size(layer.input) == 1 and gemm.has_byte_weights(layer) and sums_of(layer) == "NARROW_SUMS"
-    return QUADS if target.byte_dot and bytewise else PAIRS
+        return [FLOATS]
+    quads = item_size(layer.input) == 1 and gemm.has_byte_weights(layer) and sums_of(layer) == "NARROW_SUMS"
+    if gemm.quads_saturate(target):
+        channels = layer.weights.shape[3]
+        quads &= channels % QUADS.depth == 0 and channels >= _MORE_THAN_PIXELS
+    elif not target.byte_dot:
+        quads &= target.isa == "neon" and bool(layer.weights.min() > -128)
+    return [PAIRS, QUADS] if quads else [PAIRS]
 
 
 def _as_column(layer: Convolution) -> Convolution:
@@ -39,7 +49,7 @@ def _staging(layer: Convolution, product: Product, target: Target, segment: int)
     staging = Staging(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
     unchanged = item_size(source) == product.size and not staging.offset and not window.padded and layer.groups == 1
     reads_ahead = segment % product.depth or (product is not FLOATS and target.isa == "neon")
-    return replace(staging, in_place=unchanged and not reads_ahead)
+    return replace(staging, in_place=unchanged and not reads_ahead and not staging.splits)
 
 
 def _safe_chunk(segments: Array, largest_code: int) -> int:
@@ -57,26 +67,31 @@ def _safe_chunk(segments: Array, largest_code: int) -> int:
 class Direct:
     """What a layer's `struct conv` is, whichever tile it gets."""
 
-    def __init__(self, layer: Convolution, tail: Tail | None, target: Target) -> None:
+    def __init__(self, layer: Convolution, tail: Tail | None, target: Target, product: Product) -> None:
         window = layer.window
-        self.layer, self.target, self.product = layer, target, _product(layer, target)
+        self.layer, self.target, self.product = layer, target, product
         self.out_height, self.out_width = window.output_size(*layer.input.shape[1:3])
         self.filters = len(layer.weights) // layer.groups
         self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
         self.segments = layer.weights.reshape(len(layer.weights), self.layout[0] * self.layout[1], -1)
         self.steps = divide_up(self.segments.shape[-1], self.product.depth)
         self.staging = _staging(layer, self.product, target, self.segments.shape[-1])
-        self.epilogue = Epilogue(layer, tail, sums_of(layer), self.staging.zero)
+        self.epilogue = Epilogue(layer, tail, sums_of(layer), self.staging.zero - self.staging.usual_excess)
         self.widens = self.product is PAIRS and gemm.has_byte_weights(layer)
 
     def tile_cycles(self, rows: int, vectors: int) -> float:
         step = gemm.step_cycles(self.product, self.target, rows, vectors, self.widens)
+        step *= 1 + _MARKED_SHARE * self.staging.splits
         finish = rows * (vectors * self.epilogue.cycles + 0.5)
         return self.segments.shape[1] * (self.steps * step + 1) + finish + _TILE_OVERHEAD if vectors else 0
 
     def staged_bytes(self, out_rows: int) -> int:
         rows = (min(out_rows, self.out_height) - 1) * self.layer.window.strides[0] + self.layer.window.span(0)
         return 0 if self.staging.in_place else rows * self.staging.row_bytes
+
+    def staging_cycles(self) -> float:
+        vectors = self.layer.input.size * self.product.size / (4 * self.target.lanes)
+        return 0 if self.staging.in_place else vectors * (5 if self.staging.splits else 1)
 
     def pack(self, panels: Iterable[range]) -> bytes:
         """Per panel of filters: its constants, and then [segment, step, vector]."""
@@ -88,10 +103,10 @@ class Direct:
             parts.append(gemm.interleave(filters, self.product, self.target).tobytes())
         return b"".join(parts)
 
-    def fields(self, rows: int, vectors: int) -> Fields:
+    def fields(self, rows: int, vectors: int, excess_plane: int = 0) -> Fields:
         layer, wide = self.layer, self.epilogue.sums == "WIDE_SUMS"
         return {
-            "input": self.staging.fields(),
+            "input": self.staging.fields(excess_plane),
             "epilogue": self.epilogue.fields(),
             "batch": layer.input.shape[0],
             "out_height": self.out_height,
@@ -120,21 +135,28 @@ def _band(direct: Direct, rows: int, weight_bytes: int) -> int:
     return divide_up(max(int(budget / pixel_bytes), halo, 4 * rows if weight_bytes > budget else 1), rows)
 
 
-def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
-    direct = Direct(_as_column(layer), tail, target)
-    batch, filters, out_width = direct.layer.input.shape[0], direct.filters, direct.out_width
+def _best_tile(direct: Direct) -> tuple[float, int, int]:
+    """The layer's cycles, and the tile's rows and vectors."""
+    layer, target, filters, out_width = direct.layer, direct.target, direct.filters, direct.out_width
     pixels = direct.out_height * out_width
 
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
+    def cycles(rows: int, vectors: int) -> float:
         whole, rest = divmod(divide_up(filters, target.lanes), vectors)
         addresses = 0 if out_width == 1 or out_width % rows == 0 else rows * (whole + bool(rest))
         panels = whole * direct.tile_cycles(rows, vectors) + direct.tile_cycles(rows, rest) + addresses
-        return batch * layer.groups * divide_up(pixels, rows) * panels
+        return layer.input.shape[0] * layer.groups * divide_up(pixels, rows) * panels + direct.staging_cycles()
 
     most_rows = min(pixels, gemm.MAX_ROWS if out_width == 1 else _POINTER_ROWS)
     fitting = (tile for tile in gemm.tiles(direct.product, target, most_rows) if (tile[1] - 1) * target.lanes < filters)
-    rows, vectors = min(fitting, key=cycles)
+    return min(((cycles(*tile), *tile) for tile in fitting), key=lambda choice: choice[0])
+
+
+def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
+    directs = (Direct(_as_column(layer), tail, target, product) for product in _products(layer, target))
+    (cycles, rows, vectors), direct = min(
+        ((_best_tile(direct), direct) for direct in directs), key=lambda pair: pair[0]
+    )
+    batch, filters, pixels = direct.layer.input.shape[0], direct.filters, direct.out_height * direct.out_width
     width = vectors * target.lanes
     groups = (range(start, start + filters) for start in range(0, len(layer.weights), filters))
     weights = direct.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
@@ -142,6 +164,10 @@ def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
     band = divide_up(tiles, divide_up(tiles, _band(direct, rows, len(weights))))
     heavy = len(weights) > 2 * layer.input.size * direct.product.size
     splits_panels = panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
-    shape = {**direct.fields(rows, vectors), "band": band, "splits_panels": splits_panels}
-    workspace = direct.staged_bytes(divide_up(band * rows - 1, out_width) + 1)
-    return Plan("conv", shape, panels if splits_panels else tiles, cycles((rows, vectors)), weights, workspace)
+    workspace, excess_plane = direct.staged_bytes(divide_up(band * rows - 1, direct.out_width) + 1), 0
+    if direct.staging.splits:
+        excess_plane = aligned(workspace + SLACK)
+        workspace = 2 * excess_plane + 8 * band * direct.segments.shape[1] * divide_up(direct.steps, _STEPS_PER_MARK)
+    shape = {**direct.fields(rows, vectors, excess_plane), "band": band, "splits_panels": splits_panels}
+    shape["pace"] = gemm.lookahead_pace(len(weights), band, width * (2 if direct.widens else 4))
+    return Plan("conv", shape, panels if splits_panels else tiles, cycles, weights, workspace)

@@ -1,5 +1,6 @@
 """The register tile of `kernels/gemm.h`: which product to use, what shape of tile, and how its input is staged."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ from offramp.targets.mma.layers import Convolution
 MAX_ROWS, MAX_VECTORS, MAX_TILE = 16, 8, 32
 FIRST_LEVEL_BYTES = 24 << 10  # what a kernel may count on keeping in each cache
 SECOND_LEVEL_BYTES = 256 << 10
+_CACHE_LINE = 64
+_MANY_USES = 32
+_SAFE_BELOW_ZERO = 74  # more than half of 128, because the limit above the zero point is on the sum of two codes
 
 
 @dataclass(frozen=True)
@@ -37,9 +41,16 @@ def has_byte_weights(layer: Convolution) -> bool:
     return layer.input.quant is not None and layer.weights.min() >= -128 and layer.weights.max() <= 127
 
 
+def quads_saturate(target: Target) -> bool:
+    """Whether they need the input split as in `kernels/excess.h`."""
+    return target.isa in ("avx2", "avx512") and not target.byte_dot
+
+
 def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[int, int]]:
     """The rows and vectors of each tile that fits the registers, widest first."""
-    spare = 3 if target.isa == "neon" else 1 if product is FLOATS or target.byte_dot else 2
+    spare = 1 if product is FLOATS or target.byte_dot else 2 if product is PAIRS else 3
+    if target.isa == "neon":
+        spare = 6 if product is QUADS and not target.byte_dot else 3
     for vectors in range(MAX_VECTORS, 0, -1):
         for rows in range(1, min(most_rows, MAX_ROWS) + 1):
             held_weights = vectors if rows > 1 else 1
@@ -49,19 +60,28 @@ def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[in
 
 def vector_pipes(target: Target) -> float:
     """Simple vector instructions per cycle, in practice."""
-    return 3.2 if target.isa == "avx2" else 2
+    return 2.9 if target.isa == "avx2" else 2
 
 
 def step_cycles(product: Product, target: Target, rows: int, vectors: int, widens: bool = False) -> float:
     """The slowest of the arithmetic, the loads and the accumulators' latency, with a little for each instruction."""
     count, loads = rows * vectors, rows + vectors
     if target.isa == "neon":
-        arithmetic, latency = count * (2 if product is PAIRS else 1) + vectors * widens / 2, 7.0
+        halved = product is PAIRS or (product is QUADS and not target.byte_dot)
+        arithmetic, latency = count * (1 + halved) + vectors * widens / 2, 7.0
+        if halved and product is QUADS:  # its broadcasts share a pipe with the widening additions
+            arithmetic = max(arithmetic, 1.5 * count + rows)
     elif product is FLOATS or target.byte_dot:
         arithmetic, latency = (count + vectors * widens) / 2, 4.5
     else:
-        arithmetic, latency = (2 * count + vectors * widens) / vector_pipes(target), 1.5
-    return max(arithmetic, loads / 2, latency) + 0.04 * (loads + 3)
+        arithmetic, latency = ((2 if product is PAIRS else 3) * count + vectors * widens) / vector_pipes(target), 1.5
+    return max(arithmetic, loads / 2, latency) + 0.08 * (loads + 3)
+
+
+def lookahead_pace(weight_bytes: int, uses: float, bytes_per_step: float) -> int:
+    """For weights that are each used `uses` times after they are fetched: 0 if fetching is a small part of the time."""
+    worthwhile = weight_bytes > FIRST_LEVEL_BYTES and 1 < uses < _MANY_USES
+    return min(math.ceil(bytes_per_step / uses), _CACHE_LINE) if worthwhile else 0
 
 
 def interleave(weights: Array, product: Product, target: Target) -> Array:
@@ -71,9 +91,10 @@ def interleave(weights: Array, product: Product, target: Target) -> Array:
     padded = np.pad(weights, [*[(0, 0)] * len(outer), *pads])
     split = padded.reshape(*outer, padded.shape[-2] // target.lanes, target.lanes, -1, product.depth)
     ordered = np.moveaxis(split, -2, -4)
-    if product is PAIRS and target.isa == "neon":  # PAIRS_ARE_PLANAR
-        ordered = ordered.swapaxes(-1, -2)
-    return ordered.reshape(*ordered.shape[:-2], -1)
+    vectors = ordered.shape[:-2]
+    if target.isa == "neon" and (product is PAIRS or (product is QUADS and not target.byte_dot)):
+        ordered = ordered.reshape(*vectors, target.lanes, 2, -1).swapaxes(-2, -3)  # in halves: see isa/neon.h
+    return ordered.reshape(*vectors, -1)
 
 
 def sign_offset(type: TensorType, signed: bool) -> int:
@@ -106,6 +127,14 @@ class Staging:
         return self.input.quant.zero_point + self.offset if self.input.quant else 0
 
     @property
+    def splits(self) -> bool:
+        return self.product is QUADS and quads_saturate(self.target)
+
+    @property
+    def usual_excess(self) -> int:
+        return min(max(self.zero - _SAFE_BELOW_ZERO, 0), 128) if self.splits else 0
+
+    @property
     def width(self) -> int:
         return max(self.least_width, self.left + self.input.shape[2])
 
@@ -118,7 +147,7 @@ class Staging:
         word = sum((value % (1 << bits)) << shift for shift in range(0, 32, bits))
         return f"{word:#x}u" if word else ""
 
-    def fields(self) -> Fields:
+    def fields(self, excess_plane: int = 0) -> Fields:
         _, height, width, channels = self.input.shape
         return {
             "product": self.product.name,
@@ -133,6 +162,7 @@ class Staging:
             "flip": self._word(self.offset),
             "padding": self._word(self.zero),
             "in_place": self.in_place,
+            "excess": {"plane": excess_plane, "usual": self._word(self.usual_excess)},
         }
 
 

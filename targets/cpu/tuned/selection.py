@@ -11,6 +11,7 @@ from offramp.targets.cpu.tuned import simple
 from offramp.targets.cpu.tuned.conv import Direct, plan_conv
 from offramp.targets.cpu.tuned.depthwise import is_depthwise, plan_depthwise
 from offramp.targets.cpu.tuned.epilogue import Tail
+from offramp.targets.cpu.tuned.gemm import FLOATS
 from offramp.targets.cpu.tuned.maps import plan_map
 from offramp.targets.cpu.tuned.shape import Plan
 from offramp.targets.cpu.tuned.winograd import plan_winograd
@@ -43,7 +44,7 @@ def _depthwise_with_source(function: Function, node: Node, layer: layers.Convolu
     # Every block of channels reads the source's input again, and wide windows are better served by Winograd.
     if source.input.size > value.size or (source.window.taps > 1 and source.input.shape[3] > 4):
         return None
-    plan = plan_depthwise(layer, None, target, Direct(source, None, target))
+    plan = plan_depthwise(layer, None, target, Direct(source, None, target, FLOATS))
     return _kernel(plan, [producer, node], producer.inputs[:1]) if plan else None
 
 

@@ -141,6 +141,7 @@ def plan_winograd(
     weights_offset = points_offset + best.points * point_pitch
     sums_offset = weights_offset + aligned((size + 2) * (best.chunk * best.vectors + 2) * best.vector_bytes)
     splits_panels = best.panels > 1 and batch * best.tiles < 2 * best.band
+    weights, step_bytes = _pack(best, epilogue), best.vectors * target.lanes * (4 if product is FLOATS else 2)
     shape = {
         "input": staging.fields(),
         "epilogue": epilogue.fields(),
@@ -154,6 +155,7 @@ def plan_winograd(
         "rows": best.rows,
         "vectors": best.vectors,
         "band": band,
+        "pace": gemm.lookahead_pace(len(weights), best.points * best.band / 9, step_bytes),
         "splits_panels": splits_panels,
         "patch_pitch": best.patch_pitch,
         "point_pitch": point_pitch,
@@ -163,4 +165,4 @@ def plan_winograd(
     }
     workspace = sums_offset + best.points * (band * best.vectors + 1) * best.vector_bytes
     items = best.panels if splits_panels else batch * best.tiles
-    return Plan("winograd", shape, items, best.cycles(epilogue.cycles), _pack(best, epilogue), workspace)
+    return Plan("winograd", shape, items, best.cycles(epilogue.cycles), weights, workspace)

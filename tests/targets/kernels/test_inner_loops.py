@@ -15,8 +15,7 @@ from offramp.targets.cpu.target import TARGETS
 from offramp.targets.cpu.tuned import tuned_kernels
 from support.tools import require
 
-MULTIPLY = re.compile(r"\b(smlal2?|fmla|mla)\b")
-LANES = 4
+MULTIPLY = re.compile(r"\b(?:smull2?|smlal2?|fmla|mla)\s+v\d+\.(\d)")  # and its lanes
 # Kernel, stride, map size, input channels, filters, groups: the layers of MobileNets and ResNets.
 LAYERS = {
     "1x1": (1, 1, 14, 384, 96, 1),
@@ -49,7 +48,7 @@ def busiest_loop(folder, function):
     subprocess.run([zig, "cc", *flags, *toolchain.LANGUAGE_FLAGS, *includes, "layer.c"], cwd=folder, check=True)
     text = re.sub(r"//.*", "", (folder / "layer.s").read_text())
     loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s*(?:b\.\w+|[ct]bn?z).{0,20}?\1\b", text, re.M | re.S)
-    pattern = r"\.[hs]\[\d\]" if '"depthwise.h"' not in kernel.source else MULTIPLY
+    pattern = r"\.[hs]\[\d\]|sadalp" if '"depthwise.h"' not in kernel.source else MULTIPLY
     return max((body for _, body in loops), key=lambda body: len(re.findall(pattern, body)))
 
 
@@ -57,7 +56,7 @@ def busiest_loop(folder, function):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_inner_loop_does_not_spill(tmp_path, layer, dtype):
     loop = busiest_loop(tmp_path, convolution(*LAYERS[layer], dtype))
-    macs = LANES * len(MULTIPLY.findall(loop))
+    macs = sum(map(int, MULTIPLY.findall(loop)))
     assert macs >= 64
     assert not re.search(r"\[sp", loop), loop
     mca = shutil.which("llvm-mca")

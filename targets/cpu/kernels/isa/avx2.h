@@ -1,4 +1,4 @@
-/* AVX2 with FMA. vpmaddubsw saturates, so bytes are widened and multiplied as pairs. */
+/* AVX2 with FMA. */
 #include <immintrin.h>
 
 INLINE f32v fused(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
@@ -28,3 +28,13 @@ INLINE u32v multiply_halves(u32v x, u32v weights) {
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm256_madd_epi16(_mm256_set1_epi32((int)load_word(x)), (__m256i)weights);
 }
+
+/* Unsigned values and signed weights. See excess.h. */
+#define QUADS_SATURATE
+
+INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+    const __m256i halves = _mm256_maddubs_epi16(_mm256_set1_epi32((int)load_word(x)), (__m256i)weights);
+    return sum + (u32v)_mm256_madd_epi16(halves, _mm256_set1_epi16(1));
+}
+
+INLINE unsigned nonzero_lanes(u32v x) { return (unsigned)_mm256_movemask_ps((__m256)(x == 0)) ^ 0xFF; }

@@ -31,9 +31,8 @@ INLINE u32v multiply_halves(u32v x, u32v weights) {
 
 INLINE __m512i spread_word(const void *x) { return _mm512_set1_epi32((int)load_word(x)); }
 
+/* Quads take unsigned values and signed weights. */
 #if defined __AVX512VNNI__ || defined OFR_EMULATED_VNNI
-#define HAS_QUADS /* unsigned values, signed weights */
-
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpwssd_epi32((__m512i)sum, spread_word(x), (__m512i)weights);
 }
@@ -42,7 +41,15 @@ INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpbusd_epi32((__m512i)sum, spread_word(x), (__m512i)weights);
 }
 #else
+#define QUADS_SATURATE /* see excess.h */
+
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm512_madd_epi16(spread_word(x), (__m512i)weights);
 }
+
+INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+    return sum + (u32v)_mm512_madd_epi16(_mm512_maddubs_epi16(spread_word(x), (__m512i)weights), _mm512_set1_epi16(1));
+}
+
+INLINE unsigned nonzero_lanes(u32v x) { return _mm512_test_epi32_mask((__m512i)x, (__m512i)x); }
 #endif

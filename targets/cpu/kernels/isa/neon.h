@@ -1,7 +1,7 @@
 /* AArch64 Advanced SIMD, with or without the dot-product extension. */
 #include <arm_neon.h>
 
-/* A vector of paired weights holds every lane's first weight, and then every lane's second. */
+/* A product made of two multiplications takes every lane's first half of the weights, and then every lane's second. */
 #define PAIRS_ARE_PLANAR
 
 INLINE f32v fused(f32v a, f32v b, f32v c) { return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
@@ -23,18 +23,30 @@ INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
 
 INLINE u32v multiply_halves(u32v x, u32v weights) { return x * weights; }
 
-/* Both products load eight bytes and use four: a whole-register load needs no vector pipe. Staged rows have the slack.
- */
+/* Products by lane load eight bytes and use four, which needs no vector pipe. Staged rows have the slack. */
 INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     int16x4_t pair = vld1_s16(x);
     int32x4_t first = vmlal_lane_s16((int32x4_t)sum, vget_low_s16((int16x8_t)weights), pair, 0);
     return (u32v)vmlal_high_lane_s16(first, (int16x8_t)weights, pair, 1);
 }
 
+/* Quads take signed values and signed weights. */
 #ifdef __ARM_FEATURE_DOTPROD
-#define HAS_QUADS /* signed values, signed weights */
-
 INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
     return (u32v)vdotq_lane_s32((int32x4_t)sum, (int8x16_t)weights, vld1_s8(x), 0);
+}
+#else
+/* Two products fit 16 bits as long as no weight is -128. From intrinsics, Clang moves the upper weights into registers
+ * of their own, and spills. */
+INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+    int16_t pairs[2];
+    u32v products;
+    copy_bytes(pairs, x, sizeof pairs);
+    __asm__("smull %1.8h, %2.8b, %3.8b\n\t"
+            "smlal2 %1.8h, %2.16b, %4.16b\n\t"
+            "sadalp %0.4s, %1.8h"
+            : "+w"(sum), "=&w"(products)
+            : "w"(weights), "w"(vdup_n_s16(pairs[0])), "w"(vdupq_n_s16(pairs[1])));
+    return sum;
 }
 #endif

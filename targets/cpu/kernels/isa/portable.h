@@ -50,3 +50,6 @@ INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
     copy_bytes(pair, x, sizeof pair);
     return sum + (u32v)(((i32v)(weights << 16) >> 16) * pair[0]) + (u32v)(((i32v)weights >> 16) * pair[1]);
 }
+
+/* Bytes are multiplied as pairs here. */
+INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) { __builtin_trap(); }
