@@ -17,6 +17,7 @@ _LARGEST_OPERAND = 1e12  # the sums of its squares must fit in float32
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
+_STRONG_CHANNEL = 0.85  # the quantile of a tensor's channels that a rare one may yet reach
 _SILENT_RANGE = 2.0**-6  # stands in for the range of a tensor that is always zero
 
 
@@ -72,11 +73,15 @@ class Statistics:
 
         A sample's extreme has a roughly exponential tail, whose spread shows in how far the most extreme sample
         stands from the average one. The less was seen, the more a channel is taken to be like its neighbours.
+        A channel that seldom fires, such as one class's detector, has hardly been seen, however many the samples.
         """
         ends = np.maximum([-self.low, self.high], 0)
         own = np.maximum([self.usual_low - self.low, self.high - self.usual_high], 0) / math.log(self.samples + 1)
         spread = own + 0.3 * np.median(own, 1, keepdims=True)
         spread += (0.3 / math.sqrt(self.rows) + 0.12 / self.samples**2) * ends.max(1, keepdims=True)
+        usual = np.maximum([-self.usual_low, self.usual_high], 0)
+        rarity = 1 - usual.sum(0) / (ends.sum(0) + 1 / _HUGE)
+        spread += rarity**3 * np.maximum(np.quantile(ends, _STRONG_CHANNEL, 1, keepdims=True) - ends, 0) / 2
         limits = np.maximum([[-self.bounds[0]], [self.bounds[1]]], 0)
         return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + spreads * spread, limits), 0))
 

@@ -118,3 +118,17 @@ def test_recalibration_keeps_a_relu_that_only_a_range_performed():
     layers = offloaded(result, "conv2d")
     assert len(layers) == 2 and all(value.quant.rounding == "half_up" for node in layers for value in node.inputs[:2])
     assert fidelity(module, result, noise(module, 4, seed=1)) > 25
+
+
+@pytest.mark.parametrize("soc", ["am68a", "tda4vm"])
+def test_a_detector_that_calibration_hardly_woke_keeps_room_to_fire(soc):
+    rng = np.random.default_rng(0)
+    filters, bias = rng.standard_normal((32, 1, 1, 16)) / 4, np.zeros(32)
+    filters[0], bias[0] = 0.2, -2.8
+    x = ir.parameter(ir.TensorType((1, 4, 4, 16)), "x")
+    hidden = conv(x, "detectors", filters, bias, ir.RELU)
+    module = module_of(x, conv(hidden, "head", rng.standard_normal((10, 1, 1, 32))))
+    samples = noise(module, 40)
+    samples[0]["x"][0, 0, 0] = 0.9
+    awake = [{"x": feed["x"] / 4 + np.float32(1.8)} for feed in noise(module, 4, seed=1)]
+    assert fidelity(module, quantized(module, samples, soc).module, awake) > 28
