@@ -6,6 +6,7 @@ from dataclasses import replace
 from offramp.ir.graph import Function, Module
 from offramp.ir.passes.activations import recognize_activations
 from offramp.ir.passes.affine import fold_affine_backward, fold_affine_forward, make_lone_affine_depthwise
+from offramp.ir.passes.broadcasts import hoist_broadcast_channels
 from offramp.ir.passes.control_flow import resolve_control_flow
 from offramp.ir.passes.dilations import recover_dilations
 from offramp.ir.passes.focus import fold_focus_stems
@@ -48,6 +49,7 @@ FINISH: tuple[Pass, ...] = (
     make_global_pools,
     make_lone_affine_depthwise,
     fold_affine_backward,
+    hoist_broadcast_channels,
     fuse_into_producers,
     merge_rearrangements,
     merge_subexpressions,

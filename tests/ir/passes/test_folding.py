@@ -185,6 +185,16 @@ def test_a_focus_stem_is_one_convolution(height, folds):
     assert function.nodes[-2].attrs["window"].kernel == ((6, 6) if folds else (3, 3))
 
 
+@pytest.mark.parametrize(("kernel", "hoists"), [(1, True), (3, False)])
+def test_a_pooled_context_is_multiplied_once(kernel, hoists):
+    x, rng = tensor(2, 5, 6, 3), np.random.default_rng(0)
+    context = b.broadcast(b.slice_axis(b.slice_axis(x, 1, 0, 1), 2, 3, 4), x.shape)
+    weights, bias = (ir.constant(rng.standard_normal(shape), "float32") for shape in ((4, kernel, kernel, 9), 4))
+    window = ir.Window((kernel, kernel), pads=((kernel // 2,) * 2,) * 2)
+    function = simplified(x, b.activate(b.conv2d(b.concat([x, context, x * x], 3), weights, bias, window), ir.RELU))
+    assert ("broadcast" not in ops(function)) == hoists
+
+
 @pytest.mark.parametrize(("batch", "down", "across"), [(1, 2, 2), (2, 3, 2), (1, 1, 4)])
 def test_space_to_batch_around_a_convolution_is_a_dilation(batch, down, across):
     x = tensor(batch, 10, 10, 3)
