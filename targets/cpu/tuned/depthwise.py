@@ -9,7 +9,7 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.conv import Direct
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
-from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, initializer, item_size
+from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, initializer, item_size, window_fields
 from offramp.targets.mma.layers import Convolution
 from offramp.targets.mma.lowering import NARROW_LIMIT
 
@@ -127,16 +127,7 @@ def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target, source
         "padding": epilogue.staged_zero,
         "epilogue": epilogue.fields(),
         "batch": batch,
-        "height": height,
-        "width": width,
-        "channels": channels,
-        "out_height": out_height,
-        "out_width": out_width,
-        "kernel": window.kernel,
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "top": window.pads[0][0],
-        "left": window.pads[1][0],
+        **window_fields(window, layer.input.shape),
         "ring_width": best.ring_width,
         "pixels": best.pixels,
         "vectors": best.vectors,

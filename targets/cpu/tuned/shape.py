@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.ir import TensorType
+from offramp.ir import TensorType, Window
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.mma.arithmetic import OutputStage, scale_of
 
@@ -81,6 +81,24 @@ def item_size(type: TensorType) -> int:
 
 def encoding(type: TensorType) -> Fields:
     return {"type": element(type), "scale": scale_of(type), "zero_point": type.quant.zero_point if type.quant else 0}
+
+
+def window_fields(window: Window, shape: Sequence[int]) -> Fields:
+    """How a window slides over a channels-last map."""
+    _, height, width, channels = shape
+    out_height, out_width = window.output_size(height, width)
+    return {
+        "height": height,
+        "width": width,
+        "channels": channels,
+        "out_height": out_height,
+        "out_width": out_width,
+        "kernel": window.kernel,
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "top": window.pads[0][0],
+        "left": window.pads[1][0],
+    }
 
 
 def output_fields(stage: OutputStage, reach: float = math.inf, shifted: bool = False) -> Fields:

@@ -9,7 +9,16 @@ from offramp.ir import Value
 from offramp.ir.ops.layers import neighbours
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
-from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, encoding, even_block, item_size, output_fields
+from offramp.targets.cpu.tuned.shape import (
+    Plan,
+    divide_up,
+    element,
+    encoding,
+    even_block,
+    item_size,
+    output_fields,
+    window_fields,
+)
 from offramp.targets.mma import layers
 from offramp.targets.mma.arithmetic import scale_of
 from offramp.targets.mma.lowering import NARROW_LIMIT
@@ -17,7 +26,7 @@ from offramp.targets.mma.lowering import NARROW_LIMIT
 
 def plan_pool(layer: layers.Pool, target: Target) -> Plan:
     window, source, output = layer.window, layer.input, layer.output
-    (batch, height, width, channels), (_, out_height, out_width, _) = source.shape, output.type.shape
+    (batch, height, width, channels), out_height = source.shape, output.type.shape[1]
     picks_bytes = layer.counted_pads is None and item_size(source) == 1 and source.quant == output.type.quant
     lanes = target.lanes * (4 if picks_bytes else 1)
     shape = {
@@ -26,16 +35,7 @@ def plan_pool(layer: layers.Pool, target: Target) -> Plan:
         "multiplier": float(output.multiplier(scale_of(source))),
         "averages": layer.counted_pads is not None,
         "picks_bytes": picks_bytes,
-        "height": height,
-        "width": width,
-        "channels": channels,
-        "out_height": out_height,
-        "out_width": out_width,
-        "kernel": window.kernel,
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "top": window.pads[0][0],
-        "left": window.pads[1][0],
+        **window_fields(window, source.shape),
         "columns": even_block(channels, lanes, 8 if window.taps > 9 else 4),
     }
     counts = b""
