@@ -18,7 +18,7 @@ _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sampl
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
 _STRONG_CHANNEL = 0.85  # the quantile of a tensor's channels that a rare one may yet reach
-_RARE_ONLY = 10  # a power high enough to spare channels that fire often but have long tails
+_RARE_ONLY = 6  # a power high enough to spare channels that fire often but have long tails
 _SILENT_RANGE = 2.0**-6  # stands in for the range of a tensor that is always zero
 
 
@@ -80,9 +80,10 @@ class Statistics:
         own = np.maximum([self.usual_low - self.low, self.high - self.usual_high], 0) / math.log(self.samples + 1)
         spread = own + 0.3 * np.median(own, 1, keepdims=True)
         spread += (0.3 / math.sqrt(self.rows) + 0.12 / self.samples**2) * ends.max(1, keepdims=True)
-        usual = np.maximum([-self.usual_low, self.usual_high], 0)
-        rarity = 1 - usual.sum(0) / (ends.sum(0) + 1 / _HUGE)
-        spread += rarity**_RARE_ONLY * np.maximum(np.quantile(ends, _STRONG_CHANNEL, 1, keepdims=True) - ends, 0) / 2
+        if self.bounds[1] == math.inf:  # under a ceiling a surprise is small, and more room would tie the channel to it
+            usual = np.maximum([-self.usual_low, self.usual_high], 0)
+            rarity = (1 - usual.sum(0) / (ends.sum(0) + 1 / _HUGE)) ** _RARE_ONLY
+            spread += rarity * np.maximum(np.quantile(ends, _STRONG_CHANNEL, 1, keepdims=True) - ends, 0) / 2
         limits = np.maximum([[-self.bounds[0]], [self.bounds[1]]], 0)
         return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + spreads * spread, limits), 0))
 
