@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from offramp.ir import Function, Node, Value
 from offramp.quantizer.network import MATRIX_UNIT, Network, channels, only_moves
 
-_TINY_CELLS = 4  # a gate or a vector of logits, and no longer a map
+_TINY_CELLS = 4  # up to this many cells, a tensor is a gate or a vector of logits rather than a map
 _ALIKE = 2.0  # a concat's operand that others read too gives up at most one bit to be copied as it is
 
 

@@ -23,7 +23,7 @@ _MARKED_SHARE = 0.05  # of steps, in typical networks
 
 
 def _products(layer: Convolution, target: Target) -> list[Product]:
-    """Those that are exact for the layer."""
+    """Those that are exact for the layer, and worth weighing."""
     if not layer.input.quant:
         return [FLOATS]
     quads = item_size(layer.input) == 1 and gemm.has_byte_weights(layer) and sums_of(layer) == "NARROW_SUMS"

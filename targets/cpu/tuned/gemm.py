@@ -46,11 +46,16 @@ def quads_saturate(target: Target) -> bool:
     return target.isa in ("avx2", "avx512") and not target.byte_dot
 
 
+def _in_halves(product: Product, target: Target) -> bool:
+    """Whether a step is two multiplications, each by half of every lane's weights: see `kernels/isa/neon.h`."""
+    return target.isa == "neon" and (product is PAIRS or (product is QUADS and not target.byte_dot))
+
+
 def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[int, int]]:
     """The rows and vectors of each tile that fits the registers, widest first."""
     spare = 1 if product is FLOATS or target.byte_dot else 2 if product is PAIRS else 3
     if target.isa == "neon":
-        spare = 6 if product is QUADS and not target.byte_dot else 3
+        spare = 6 if product is QUADS and _in_halves(product, target) else 3
     for vectors in range(MAX_VECTORS, 0, -1):
         for rows in range(1, min(most_rows, MAX_ROWS) + 1):
             held_weights = vectors if rows > 1 else 1
@@ -67,7 +72,7 @@ def step_cycles(product: Product, target: Target, rows: int, vectors: int, widen
     """The slowest of the arithmetic, the loads and the accumulators' latency, with a little for each instruction."""
     count, loads = rows * vectors, rows + vectors
     if target.isa == "neon":
-        halved = product is PAIRS or (product is QUADS and not target.byte_dot)
+        halved = _in_halves(product, target)
         arithmetic, latency = count * (1 + halved) + vectors * widens / 2, 7.0
         if halved and product is QUADS:  # its broadcasts share a pipe with the widening additions
             arithmetic = max(arithmetic, 1.5 * count + rows)
@@ -92,8 +97,8 @@ def interleave(weights: Array, product: Product, target: Target) -> Array:
     split = padded.reshape(*outer, padded.shape[-2] // target.lanes, target.lanes, -1, product.depth)
     ordered = np.moveaxis(split, -2, -4)
     vectors = ordered.shape[:-2]
-    if target.isa == "neon" and (product is PAIRS or (product is QUADS and not target.byte_dot)):
-        ordered = ordered.reshape(*vectors, target.lanes, 2, -1).swapaxes(-2, -3)  # in halves: see isa/neon.h
+    if _in_halves(product, target):
+        ordered = ordered.reshape(*vectors, target.lanes, 2, -1).swapaxes(-2, -3)
     return ordered.reshape(*vectors, -1)
 
 

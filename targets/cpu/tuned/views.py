@@ -55,7 +55,7 @@ class Piece:
 @dataclass(frozen=True)
 class Reading:
     pieces: tuple[Piece, ...]
-    absorbed: tuple[Node, ...] = ()  # the rearrangements that no longer need to run
+    absorbed: tuple[Node, ...] = ()  # the rearrangements that the pieces stand in for
 
 
 def read(function: Function, value: Value, reader: Node, most: int = MAX_PIECES, depth: int = 0) -> Reading:
