@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := ir frontends targets partitioner quantizer deploy
+FOLDERS := ir frontends targets partitioner quantizer deploy exporters tasks analysis
 TYPED ?= build/typed
 
 .PHONY: demo test lint types

@@ -2,9 +2,8 @@
 
 from setuptools import find_packages, setup
 
-FOLDERS = {"offramp": "driver"} | {
-    f"offramp.{folder}": folder for folder in ("ir", "frontends", "targets", "partitioner", "quantizer", "deploy")
-}
+SUBPACKAGES = ("ir", "frontends", "targets", "partitioner", "quantizer", "deploy", "exporters", "tasks", "analysis")
+FOLDERS = {"offramp": "driver"} | {f"offramp.{folder}": folder for folder in SUBPACKAGES}
 DATA = ("c", "cc", "h", "inc", "toml", "onnx", "npz", "html", "css", "js", "txt", "typed")
 
 setup(

@@ -27,24 +27,24 @@ if TYPE_CHECKING:
     from offramp import compat as compat
     from offramp import te as te
     from offramp import tensorflow as tensorflow
-    from offramp.builder import Builder
+    from offramp.analysis.report import Report
     from offramp.checker import check
     from offramp.compiler import compile
-    from offramp.data.preprocess import Preprocess
     from offramp.deploy.model import Model, load
-    from offramp.plugins import register_operator
-    from offramp.report import Report
+    from offramp.frontends.builder.graph import Builder
+    from offramp.frontends.plugins import register_operator
+    from offramp.tasks.data.preprocess import Preprocess
 else:
     _MODULES = ("compat", "te", "tensorflow")
     _HOMES = {
-        "Builder": "builder",
+        "Builder": "frontends.builder.graph",
         "Model": "deploy.model",
-        "Preprocess": "data.preprocess",
-        "Report": "report",
+        "Preprocess": "tasks.data.preprocess",
+        "Report": "analysis.report",
         "check": "checker",
         "compile": "compiler",
         "load": "deploy.model",
-        "register_operator": "plugins",
+        "register_operator": "frontends.plugins",
     }
 
     def __getattr__(name: str) -> object:

@@ -3,14 +3,16 @@
 import os
 from typing import Any
 
+from offramp.analysis.report import Report, build_report
 from offramp.errors import OfframpError
+from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.ir.cost import macs
+from offramp.messages import Notify
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.partitioner.precision import NEEDS_DATA
-from offramp.pipeline import Notify, Source, is_quantized, load_source, partition_model
-from offramp.report import Report, build_report
+from offramp.pipeline import load_source, partition_model
 
 _OPTIONS = ("soc", "bits", "offload", "policy", "max_subgraphs", "deny", "input_shapes", "outputs")
 
@@ -36,7 +38,7 @@ def check(model: Source, *, require_offload: bool = False, **options: Any) -> Re
 
 def _partition(module: Module, options: CompileOptions, notify: Notify) -> Partition:
     """As a compile with calibration data would, unless the model's own scales serve all its heavy layers."""
-    if is_quantized(module):
+    if module.is_quantized:
         parts = partition_model(module, options, calibrated=False)
         wanting = [why for node, why in parts.fallbacks.items() if why.rule in NEEDS_DATA and macs(node)]
         if not wanting:

@@ -7,27 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from offramp import __version__, pipeline
-from offramp.compare.provenance import CALIBRATION, record_source
-from offramp.data.labels import LabelSource, class_count, read_labels
-from offramp.data.ports import input_ports, output_ports
-from offramp.data.preprocess import Preprocess, recipe_for
-from offramp.data.samples import Samples, SampleSource
+from offramp.analysis.compare.provenance import CALIBRATION, record_source
+from offramp.analysis.report import LayerError, Report, Widening, build_report, write_report
+from offramp.analysis.verification import verify_bundle
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.staging import TEMP_DIR, check_destination
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
+from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
-from offramp.messages import describe_failure
+from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
-from offramp.pipeline import Notify, Progress, Source, silent
 from offramp.quantizer import Quantized
-from offramp.report import LayerError, Report, Widening, build_report, write_report
 from offramp.targets.cpu.codegen import generate
-from offramp.verification import verify_bundle
+from offramp.tasks.data.labels import LabelSource, class_count, read_labels
+from offramp.tasks.data.ports import input_ports, output_ports
+from offramp.tasks.data.preprocess import Preprocess, recipe_for
+from offramp.tasks.data.samples import Samples, SampleSource
 
 
 def compile(
@@ -146,7 +146,7 @@ class Compilation:
         debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
-        lossy = pipeline.is_quantized(quantized.module)
+        lossy = quantized.module.is_quantized
         by_layer = (lossy and samples is not None) or self.options.verbosity >= LAYERS
         fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, lossy, by_layer)
         debug.save(staged / TEMP_DIR / "debug", pairs)
@@ -174,4 +174,4 @@ class Compilation:
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
             quantized.calibration.save(staged / CALIBRATION)
-        record_source(staged, self.source, self.options, samples[0] if samples else None)
+        record_source(staged, self.source, self.options.outputs, samples[0] if samples else None)

@@ -6,9 +6,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from offramp.compare.dump import save_pairs
-from offramp.compare.layers import Pair
-from offramp.compare.table import as_record
+from offramp.analysis.compare.dump import save_pairs
+from offramp.analysis.compare.layers import Pair
+from offramp.analysis.compare.table import as_record
 from offramp.ir import Module, verify
 from offramp.ir.text import format_module
 

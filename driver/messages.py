@@ -1,6 +1,14 @@
-"""Wording that the API and the commands share."""
+"""How work tells the user what it is doing. This module imports nothing of ours, so every folder may use it."""
 
 import os
+from collections.abc import Callable
+
+Notify = Callable[[str], None]
+Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all
+
+
+def silent(*_: object) -> None:
+    """Stands for a `Notify` or a `Progress` that nobody listens to."""
 
 
 def describe_failure(error: OSError | MemoryError) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from offramp.data.labels import LabelSource
-from offramp.data.preprocess import Preprocess
-from offramp.data.samples import SampleSource
 from offramp.errors import OfframpError
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
 from offramp.targets.cpu.target import Target, find_target
 from offramp.targets.soc import Soc, load_soc
+from offramp.tasks.data.labels import LabelSource
+from offramp.tasks.data.preprocess import Preprocess
+from offramp.tasks.data.samples import SampleSource
 
 BITS = (8, 16, 32)
 POLICIES = ("latency", "coverage")

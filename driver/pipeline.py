@@ -1,44 +1,24 @@
 """The compiler's stages, each a function of the one before. `compile`, `check` and `export` are made of these."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from offramp.data.ports import input_ports
-from offramp.data.samples import Feed, Samples, for_calibration, open_samples
+from offramp import frontends
 from offramp.errors import OfframpError
-from offramp.frontends import ImportOptions, import_model
-from offramp.ir import Module, verify
+from offramp.frontends import ImportOptions, Source
+from offramp.ir import Module
 from offramp.ir.passes import expand_transposed_convolutions, simplify
-from offramp.ir.text import is_module_text, parse_module
+from offramp.messages import Notify, Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
 from offramp.quantizer import Quantized, quantize
-
-Source = str | os.PathLike[str] | Module
-Notify = Callable[[str], None]
-Progress = Callable[[str, int, int], None]
-
-
-def silent(*_: object) -> None:
-    """Stands for a `Notify` or a `Progress` that nobody listens to."""
+from offramp.tasks.data.ports import input_ports
+from offramp.tasks.data.samples import Feed, Samples, for_calibration, open_samples
 
 
 def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    """The model as its author wrote it: from ONNX, TFLite, the IR's text form, or a builder."""
-    if not isinstance(source, str | os.PathLike | Module):
-        raise OfframpError(f"the model must be a file's path or what a Builder built, not {type(source).__name__}")
-    importing = ImportOptions(options.input_shapes, options.outputs, notify)
-    if not isinstance(source, Module):
-        if not is_module_text(Path(source)):
-            return import_model(source, importing)
-        source = parse_module(Path(source).read_text("utf-8-sig", "replace"))
-    verify(source)
-    importing.bind_shapes({name: value.shape for name, value in source.inputs.items()})
-    if options.outputs is not None:
-        raise OfframpError("outputs cuts an ONNX or TFLite model; a built or parsed module returns what it says")
-    return source
+    return frontends.import_source(source, ImportOptions(options.input_shapes, options.outputs, notify))
 
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
@@ -58,11 +38,6 @@ def load_samples(module: Module, options: CompileOptions, notify: Notify = silen
     )
 
 
-def is_quantized(module: Module) -> bool:
-    """Whether the author quantized any of it, if only the weights."""
-    return any(value.quant for node in module.main.walk() for value in (*node.inputs, *node.outputs))
-
-
 def partition_model(module: Module, options: CompileOptions, calibrated: bool) -> Partition:
     """`calibrated` says whether float layers can be given scales."""
     return partition(
@@ -80,7 +55,7 @@ def partition_model(module: Module, options: CompileOptions, calibrated: bool) -
 def partition_to_build(module: Module, options: CompileOptions, has_samples: bool) -> Partition:
     """A float model is never left on the CPU, for want of calibration, without a word."""
     calibrated = has_samples or options.saved_calibration is not None or options.bits == 32
-    needs_data = options.offload and not calibrated and not is_quantized(module)
+    needs_data = options.offload and not calibrated and not module.is_quantized
     if needs_data and partition_model(module, replace(options, policy="coverage"), calibrated=True).subgraph_of:
         raise OfframpError(
             "a float model needs calibration data to be offloaded: give some of its real inputs with "

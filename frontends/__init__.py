@@ -1,4 +1,4 @@
-"""Importers: ONNX and TFLite files to the IR."""
+"""Everything that makes IR: the ONNX and TFLite importers, the Builder and plugins."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,12 @@ from pathlib import Path
 from offramp.errors import OfframpError
 from offramp.frontends.limits import MAX_FILE_BYTES
 from offramp.frontends.options import ImportOptions
-from offramp.ir import Module
+from offramp.ir import Module, verify
+from offramp.ir.text import is_module_text, parse_module
 
-__all__ = ["ImportOptions", "import_model"]
+__all__ = ["ImportOptions", "Source", "import_model", "import_source"]
+
+Source = str | os.PathLike[str] | Module
 
 _MISTAKEN_FOR_MODELS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model itself; fetch the model with `git lfs pull`",
@@ -20,6 +23,21 @@ _MISTAKEN_FOR_MODELS = {
     b"\x89hdf": "is an HDF5 file, as Keras checkpoints are; export the model to ONNX or TFLite",
     b"\x80\x02": "is a Python pickle, as PyTorch checkpoints are; export the model to ONNX",
 }
+
+
+def import_source(source: Source, options: ImportOptions) -> Module:
+    """The model as its author wrote it: from ONNX, TFLite, the IR's text form, or a builder."""
+    if not isinstance(source, str | os.PathLike | Module):
+        raise OfframpError(f"the model must be a file's path or what a Builder built, not {type(source).__name__}")
+    if not isinstance(source, Module):
+        if not is_module_text(Path(source)):
+            return import_model(source, options)
+        source = parse_module(Path(source).read_text("utf-8-sig", "replace"))
+    verify(source)
+    options.bind_shapes({name: value.shape for name, value in source.inputs.items()})
+    if options.outputs is not None:
+        raise OfframpError("outputs cuts an ONNX or TFLite model; a built or parsed module returns what it says")
+    return source
 
 
 def import_model(path: str | os.PathLike[str], options: ImportOptions | None = None) -> Module:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from offramp.errors import OfframpError
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Value
+from offramp.ir.refusals import Unsupported
 
 Converter = Callable[..., Value | Sequence[Value]]
 

@@ -2,18 +2,15 @@
 
 import difflib
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from offramp.errors import OfframpError
 from offramp.ir.types import Shape
+from offramp.messages import Notify, silent
 
 # An extent is a number, or is open: a symbol's name, or None. The whole shape is None where even the rank is open.
 DeclaredShape = Sequence[int | str | None] | None
-
-
-def _silent(_: str) -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class ImportOptions:
 
     input_shapes: Mapping[str, Sequence[int]] | None = None
     outputs: Sequence[str] | None = None
-    notify: Callable[[str], None] = _silent
+    notify: Notify = silent
 
     def bind_shapes(self, declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
         """A static shape for each input. A symbol bound on one input holds for the rest, and an open batch is 1."""

@@ -225,6 +225,11 @@ class Module:
     def outputs(self) -> tuple[Value, ...]:
         return self.main.results[: len(self.output_names)]
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any of it is, if only the weights."""
+        return any(value.quant for node in self.main.walk() for value in (*node.inputs, *node.outputs))
+
 
 def nodes_behind(results: Sequence[Value], since: int = -1) -> tuple[Node, ...]:
     """The nodes that `results` depend on, oldest first, leaving out those made before the serial `since`."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from offramp.errors import OfframpError
 from offramp.ir import Function, Module, Node, Value, parameter, set_label
 from offramp.ir.control import call, free_values
-from offramp.ir.cost import macs
+from offramp.ir.cost import computes, macs
 from offramp.ir.rewrite import clone, replay
 from offramp.partitioner import search
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.deny import denied
 from offramp.partitioner.legalize import LegalForm, legal_form
-from offramp.partitioner.plan import Plan, Problem, computes
+from offramp.partitioner.plan import Plan, Problem
 from offramp.partitioner.precision import NEEDS_DATA, missing_scales, unquantizable
 from offramp.partitioner.regions import first_plan, outputs_of
 from offramp.targets.mma import timing

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from offramp.ir import Function, Node, Value
-from offramp.ir.ops import OPS
+from offramp.ir.cost import computes
 
 _OUTSIDE = -2  # the stage of the function's caller
 
@@ -25,11 +25,6 @@ class Problem:
     dispatch: float
     max_subgraphs: int
     max_ports: int
-
-
-def computes(node: Node) -> bool:
-    """Whether a node does more than move or convert data."""
-    return node.op not in ("convert", "bitcast") and OPS[node.op].kind != "movement"
 
 
 def live_inputs(node: Node) -> list[Value]:

@@ -10,10 +10,10 @@ import numpy as np
 
 from offramp.cli.options import threads_option
 from offramp.cli.terminal import notify, print_table, say
-from offramp.data.samples import KEPT_SAMPLE, Feed, made_up_feed, open_samples
 from offramp.deploy.emulation import runs_natively
 from offramp.deploy.model import Model, load
 from offramp.errors import OfframpError
+from offramp.tasks.data.samples import KEPT_SAMPLE, Feed, made_up_feed, open_samples
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _FEWEST_RUNS, _MOST_PROFILED = 5, 25

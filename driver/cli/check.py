@@ -20,8 +20,8 @@ def command(model: str, brief: bool, as_json: bool, require_offload: bool, **fla
 
     Needs no calibration data, and builds nothing.
     """
+    from offramp.analysis.report.summary import LAYER_HEADINGS, layer_rows, summary_lines
     from offramp.checker import check, demand_offload
-    from offramp.report.summary import LAYER_HEADINGS, layer_rows, summary_lines
 
     report = check(model, **compile_keywords(flags))
     for notice in report.notices:

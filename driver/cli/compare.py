@@ -8,21 +8,20 @@ from typing import Any
 
 import click
 
+from offramp.analysis.compare.advice import remedies
+from offramp.analysis.compare.dump import pair_dumps, save_pairs
+from offramp.analysis.compare.layers import Layer, LayerComparison, Pair, rank_culprits
+from offramp.analysis.compare.metrics import format_db
+from offramp.analysis.compare.plot import plot_pair
+from offramp.analysis.compare.provenance import CALIBRATION, find_source
+from offramp.analysis.compare.table import NAME_HEADINGS, SHARE_HEADINGS, TOTAL_HEADINGS, as_record, as_row
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options
 from offramp.cli.terminal import console, notify, print_table, progress_bars, say
-from offramp.compare.advice import remedies
-from offramp.compare.dump import pair_dumps, save_pairs
-from offramp.compare.layers import Layer, LayerComparison, Pair, rank_culprits
-from offramp.compare.metrics import format_db
-from offramp.compare.plot import plot_pair
-from offramp.compare.provenance import CALIBRATION, find_source
-from offramp.compare.table import NAME_HEADINGS, SHARE_HEADINGS, TOTAL_HEADINGS, as_record, as_row
-from offramp.data.samples import KEPT_SAMPLE, open_samples
 from offramp.deploy.bundle import GRAPH_FILE, read_bundle
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.layers import read_dump
 from offramp.errors import OfframpError
-from offramp.pipeline import is_quantized
+from offramp.tasks.data.samples import KEPT_SAMPLE, open_samples
 
 _FULL_WIDTH = 110
 
@@ -83,7 +82,7 @@ def _run(folder: Path, data: Path | None, flags: dict[str, Any], trace: bool) ->
             model.reset()
     if not first:
         raise OfframpError(f"no layer of {folder} computes a named tensor of the source model")
-    return first, is_quantized(source) and not (folder / CALIBRATION).exists()
+    return first, source.is_quantized and not (folder / CALIBRATION).exists()
 
 
 def _judge_dumps(pairs: Sequence[Pair]) -> tuple[list[Layer], list[str]]:

@@ -24,9 +24,9 @@ def command(model: str, folder: str, **flags: Any) -> None:
 
     MODEL is an ONNX, TFLite or IR text file. A float model needs --calibration, or else --no-offload.
     """
+    from offramp.analysis.report.summary import summary_lines
     from offramp.compiler import Compilation
     from offramp.options import CompileOptions
-    from offramp.report.summary import summary_lines
 
     options = CompileOptions(**compile_keywords(flags))
     with progress_bars() as progress:

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 
 from offramp.cli.terminal import notify, print_table, progress_bars, say
-from offramp.data.preprocess import Preprocess
-from offramp.data.samples import open_samples
 from offramp.demo import files
 from offramp.demo.drawing import CLASSES
 from offramp.deploy.model import load
+from offramp.tasks.data.preprocess import Preprocess
+from offramp.tasks.data.samples import open_samples
 
 BUNDLE = "shapes-bundle"
 PIXELS = Preprocess(mean=0, std=255)
@@ -23,9 +23,9 @@ PIXELS = Preprocess(mean=0, std=255)
 @click.option("--keep", type=Path, metavar="DIR", help="Leave the model, its images and the bundle in this folder.")
 def command(keep: Path | None) -> None:
     """Compile and run a small classifier that comes with Offramp."""
+    from offramp.analysis.report.summary import summary_lines
     from offramp.compiler import Compilation
     from offramp.options import CompileOptions
-    from offramp.report.summary import summary_lines
 
     with tempfile.TemporaryDirectory(prefix="offramp-demo-") as scratch:
         folder, float_bundle = keep or Path(scratch), Path(scratch, "float")

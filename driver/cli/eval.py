@@ -5,17 +5,17 @@ from typing import Any
 
 import click
 
+from offramp.analysis.compare.metrics import format_db
+from offramp.analysis.compare.outputs import OutputComparison
+from offramp.analysis.compare.provenance import find_source
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options, threads_option
 from offramp.cli.terminal import notify, progress_bars, say
-from offramp.compare.accuracy import Accuracy, true_classes
-from offramp.compare.metrics import format_db
-from offramp.compare.outputs import OutputComparison
-from offramp.compare.provenance import find_source
-from offramp.data.labels import class_count, read_labels
-from offramp.data.samples import open_samples, spread_indices
 from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import load_anywhere
 from offramp.ir import evaluate_module
+from offramp.tasks.classify import Accuracy, true_classes
+from offramp.tasks.data.labels import class_count, read_labels
+from offramp.tasks.data.samples import open_samples, spread_indices
 
 
 @click.command("eval")

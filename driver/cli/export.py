@@ -7,7 +7,8 @@ import click
 
 from offramp.cli.options import calibration_options, compile_keywords, model_options, partition_options
 from offramp.cli.terminal import notify, progress_bars, say
-from offramp.export.files import FILES, export
+from offramp.exporters.onnx.files import FILES
+from offramp.exporting import export
 from offramp.options import CompileOptions
 
 

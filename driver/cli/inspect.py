@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from offramp.cli.terminal import print_table, say
-from offramp.data.ports import Port, describe
 from offramp.deploy.bundle import Bundle, read_bundle
+from offramp.tasks.data.ports import Port, describe
 
 _MEMORY = ("arena", "scratch", "workspace", "state")
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from offramp.data.preprocess import CHANNELS, FITS, LAYOUTS, Preprocess
+from offramp.tasks.data.preprocess import CHANNELS, FITS, LAYOUTS, Preprocess
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PREPROCESS_FLAGS = ("resize", "crop", "mean", "std", "channels", "fit", "layout")
@@ -119,7 +119,7 @@ def preprocess_from(flags: dict[str, Any]) -> Preprocess | None:
 
 def load_plugins(paths: tuple[str, ...]) -> None:
     for path in paths:
-        from offramp.plugins import load_plugin
+        from offramp.frontends.plugins import load_plugin
 
         load_plugin(path)
 

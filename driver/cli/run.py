@@ -9,14 +9,14 @@ import numpy as np
 
 from offramp.cli.options import preprocess_from, preprocess_options, threads_option
 from offramp.cli.terminal import notify, say
-from offramp.data.arrays import save_arrays
-from offramp.data.image import top_classes
-from offramp.data.labels import class_count
-from offramp.data.ports import Port, describe, real_values
-from offramp.data.samples import open_samples
 from offramp.deploy.emulation import load_anywhere
 from offramp.errors import OfframpError
 from offramp.ir import Array
+from offramp.tasks.data.arrays import save_arrays
+from offramp.tasks.data.image import top_classes
+from offramp.tasks.data.labels import class_count
+from offramp.tasks.data.ports import Port, describe, real_values
+from offramp.tasks.data.samples import open_samples
 
 
 @click.command("run")

@@ -14,10 +14,10 @@ from offramp.frontends.onnx.registry import Item
 from offramp.frontends.onnx.scope import Importer, Scope
 from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, computed
 from offramp.frontends.options import DeclaredShape, ImportOptions
-from offramp.frontends.refusals import Refusals, Unsupported
 from offramp.ir import Function, Module, Origin, TensorType, Value, parameter
 from offramp.ir import builder as b
 from offramp.ir.compose.loops import plain
+from offramp.ir.refusals import Refusals, Unsupported
 
 __all__ = ["import_onnx", "parse_model"]
 

@@ -13,8 +13,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from offramp.frontends.refusals import known
 from offramp.ir import Value
+from offramp.ir.refusals import known
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 MICROSOFT = "com.microsoft"

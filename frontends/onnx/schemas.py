@@ -9,8 +9,8 @@ import onnx
 from onnx import defs, helper
 
 from offramp.frontends.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, Item
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Value
+from offramp.ir.refusals import Unsupported
 
 
 @functools.cache

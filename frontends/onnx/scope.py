@@ -18,9 +18,9 @@ from offramp.frontends.onnx import schemas
 from offramp.frontends.onnx.model import domain_of, needed_nodes, opsets_of, origin_of, subgraphs
 from offramp.frontends.onnx.registry import CONVERTERS, REFUSED, Converter, Item, NodeInfo, TensorSequence
 from offramp.frontends.onnx.tensors import TensorReader, computed
-from offramp.frontends.refusals import DATA_DEPENDENT_SHAPE, UNKNOWN_OPERATOR, Refusals, Unsupported
 from offramp.ir import Origin, Value, originating_from, set_label
 from offramp.ir.compose.loops import plain
+from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, UNKNOWN_OPERATOR, Refusals, Unsupported
 
 Operands = Sequence[Item | None]
 Build = Callable[[Operands], Operands]

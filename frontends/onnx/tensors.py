@@ -9,9 +9,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from offramp.errors import OfframpError
 from offramp.frontends.limits import check_tensor, check_weight_bytes
-from offramp.frontends.refusals import MALFORMED, Unsupported
 from offramp.ir import Array, Value, constant
 from offramp.ir import builder as b
+from offramp.ir.refusals import MALFORMED, Unsupported
 from offramp.ir.types import DTYPES
 
 # Integer types narrower than a byte: the dtype that holds them here, and their range.

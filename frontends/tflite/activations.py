@@ -2,9 +2,9 @@
 
 from tflite import ActivationFunctionType as Function
 
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import RELU, RELU6, Activation, Value
 from offramp.ir import builder as b
+from offramp.ir.refusals import Unsupported
 from offramp.ir.types import FLOATS
 
 _FUNCTIONS = {

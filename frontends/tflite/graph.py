@@ -10,13 +10,13 @@ from flatbuffers import flexbuffers
 
 from offramp import ir
 from offramp.errors import GraphError, OfframpError
-from offramp.frontends import custom, limits, refusals
-from offramp.frontends.refusals import Refusals, Unsupported
+from offramp.frontends import custom, limits
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.activations import activate
 from offramp.frontends.tflite.reader import Operator, Subgraph, Tensor, damaged
 from offramp.frontends.tflite.table import CONVERTERS, Converter, Operand, Virtual
-from offramp.ir import Origin, Value
+from offramp.ir import Origin, Value, refusals
+from offramp.ir.refusals import Refusals, Unsupported
 
 _DATA_DEPENDENT = {"WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SKIP_GRAM"}
 _RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}

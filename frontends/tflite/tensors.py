@@ -7,10 +7,10 @@ import numpy as np
 from offramp import ir
 from offramp.errors import GraphError
 from offramp.frontends import limits
-from offramp.frontends.refusals import Unsupported
 from offramp.frontends.tflite.reader import Sparsity, Tensor, damaged
 from offramp.ir import Array, Quant, Shape, TensorType, Value
 from offramp.ir import builder as b
+from offramp.ir.refusals import Unsupported
 from offramp.ir.types import DTYPES, FLOATS, INTEGERS
 
 _CODES = ("int8", "uint8", "int16")  # wider integers with a scale are biases, which their layer scales

@@ -1,1 +1,1 @@
-"""The simulated accelerator: integer layers, their NumPy definition, and their timing."""
+"""The timing model of a DSP/matrix accelerator."""

@@ -68,7 +68,7 @@ def test_a_saved_calibration_gives_the_same_bundle_without_data(model, tmp_path)
 
 
 def test_a_bundle_for_another_cpu_says_how_it_was_checked(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("offramp.verification.runs_natively", lambda _: False)
+    monkeypatch.setattr("offramp.analysis.verification.runs_natively", lambda _: False)
     fidelity = offramp.compile(model, tmp_path, **QUICK).fidelity
     assert "was not run" in fidelity.method
     assert fidelity.outputs[0].sqnr_db == pytest.approx(sqnr_db(model, tmp_path, INPUTS[:8]), abs=3)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from offramp import ir
+from offramp.analysis.report import build_report
 from offramp.frontends import import_model
 from offramp.ir import builder as b
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone
-from offramp.report import build_report
 from support.graphs import assert_same_meaning, module_of, ops, tensor
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
 from support.partitions import AM68A, partitioned, rules, soc_with

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from offramp import ir
+from offramp.ir.cost import computes
 from offramp.partitioner import partition
 from offramp.partitioner.allowlist import violation
-from offramp.partitioner.plan import computes
 from offramp.targets.mma import timing
 from offramp.targets.soc import load_soc
 

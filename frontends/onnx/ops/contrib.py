@@ -19,9 +19,9 @@ from offramp.frontends.onnx.ops.quantized import (
 from offramp.frontends.onnx.ops.recurrent import activation_named, lstm
 from offramp.frontends.onnx.ops.reduction import softmax_family
 from offramp.frontends.onnx.registry import MICROSOFT, NodeInfo, converts
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Value, constant
 from offramp.ir import builder as b
+from offramp.ir.refusals import Unsupported
 
 contrib = partial(converts, domain=MICROSOFT)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from offramp.errors import GraphError, UnsupportedError
 from offramp.frontends.onnx.registry import Item, NodeInfo, Subgraph, converts, integer
-from offramp.frontends.refusals import CUT_HINT, DATA_DEPENDENT_SHAPE, Unsupported
 from offramp.ir import Value, constant, control
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.loops import plain, scan
+from offramp.ir.refusals import CUT_HINT, DATA_DEPENDENT_SHAPE, Unsupported
 
 MAX_UNROLLED_STEPS = 1024
 

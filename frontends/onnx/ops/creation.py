@@ -6,10 +6,10 @@ import numpy as np
 
 from offramp.frontends.onnx.registry import REFUSED, converts, integers
 from offramp.frontends.onnx.tensors import computing_dtype
-from offramp.frontends.refusals import PLUGIN_HINT, known
 from offramp.ir import Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import iota, require_fits
+from offramp.ir.refusals import PLUGIN_HINT, known
 
 for _name in ["Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"]:
     REFUSED[_name] = f"a bundle draws no random numbers; make them an input of the model, or {PLUGIN_HINT}"

@@ -8,11 +8,11 @@ from onnx import TensorProto
 
 from offramp.frontends.onnx.registry import NodeInfo, choice, converts
 from offramp.frontends.onnx.tensors import boundary_dtype, computed
-from offramp.frontends.refusals import Unsupported, known
 from offramp.ir import RELU, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import arithmetic
 from offramp.ir.compose.loops import plain
+from offramp.ir.refusals import Unsupported, known
 from offramp.ir.types import FLOATS, INTEGERS
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Equal Exp Expm1 Floor Less Log Log1p

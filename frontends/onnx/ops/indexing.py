@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from offramp.frontends.onnx.registry import REFUSED, Integers, choice, converts, integer
-from offramp.frontends.refusals import DATA_DEPENDENT_SHAPE, Unsupported
 from offramp.ir import Array, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.arithmetic import along, full, iota
+from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Unsupported
 
 REFUSED |= dict.fromkeys(["ImageDecoder", "NonMaxSuppression", "Unique"], DATA_DEPENDENT_SHAPE)
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from offramp.frontends.onnx.registry import NodeInfo, choice, converts, integers
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Shape, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing, sampling, windows
 from offramp.ir.compose.arithmetic import along, full, iota
 from offramp.ir.compose.einsum import einsum
 from offramp.ir.compose.windows import Sliding
+from offramp.ir.refusals import Unsupported
 from offramp.ir.types import FLOATS
 
 converts("MatMul")(b.matmul)

@@ -1,10 +1,10 @@
 """Normalization layers."""
 
 from offramp.frontends.onnx.registry import NodeInfo, converts
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import local_response_norm
+from offramp.ir.refusals import Unsupported
 
 
 def _per_channel(vector: Value, x: Value) -> Value:

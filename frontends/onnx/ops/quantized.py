@@ -9,10 +9,10 @@ import numpy as np
 from offramp.frontends.onnx.ops.layers import conv
 from offramp.frontends.onnx.registry import MICROSOFT, NodeInfo, converts
 from offramp.frontends.onnx.tensors import NARROW_INTEGERS, boundary_dtype
-from offramp.frontends.refusals import Unsupported
 from offramp.ir import Quant, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, clamp, full, iota
+from offramp.ir.refusals import Unsupported
 from offramp.ir.types import INTEGERS
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from offramp.frontends.onnx.ops.layers import channels_first, channels_last
 from offramp.frontends.onnx.registry import NodeInfo, choice, converts, integers
-from offramp.frontends.refusals import known
 from offramp.ir import Array, Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing, resample, sampling
 from offramp.ir.compose.arithmetic import clamp
+from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from offramp.frontends.onnx.registry import Integers, NodeInfo, converts, integer
 from offramp.frontends.onnx.tensors import computing_dtype
-from offramp.frontends.refusals import known
 from offramp.ir import Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, require_fits
 from offramp.ir.compose.windows import Sliding
+from offramp.ir.refusals import known
 
 
 def _transform(x: Value, length: int, inverse: bool, onesided: bool) -> Value:

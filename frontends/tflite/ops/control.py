@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from offramp.frontends.refusals import Unsupported
 from offramp.frontends.tflite.graph import Context
 from offramp.frontends.tflite.table import Operand, Virtual, converts
 from offramp.ir import Value, control
 from offramp.ir import builder as b
+from offramp.ir.refusals import Unsupported
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from offramp.errors import GraphError
-from offramp.frontends.refusals import known
 from offramp.frontends.tflite.graph import Context
 from offramp.frontends.tflite.table import converts, moves
 from offramp.frontends.tflite.tensors import signed_weights
@@ -15,6 +14,7 @@ from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.arithmetic import full
+from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
 moves("GATHER_ND")(lambda x, indices: indexing.gather_nd(x, indices))

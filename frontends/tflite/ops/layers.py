@@ -7,7 +7,6 @@ import numpy as np
 from tflite import Padding
 
 from offramp.errors import GraphError
-from offramp.frontends.refusals import known
 from offramp.frontends.tflite.table import converts
 from offramp.frontends.tflite.tensors import signed_weights
 from offramp.ir import Array, Value
@@ -15,6 +14,7 @@ from offramp.ir import builder as b
 from offramp.ir.compose import resample, windows
 from offramp.ir.compose.arithmetic import require_fits
 from offramp.ir.compose.windows import Sliding
+from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
 # Dynamic-range layers run in float on their decoded weights, so their inputs are never rounded.

@@ -8,13 +8,13 @@ from tflite import MirrorPadMode
 
 from offramp import ir
 from offramp.errors import GraphError
-from offramp.frontends.refusals import known
 from offramp.frontends.tflite.ops.slicing import OpenSlice, splice
 from offramp.frontends.tflite.table import converts, moves
 from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.arithmetic import full, iota
+from offramp.ir.refusals import known
 
 
 def _list(value: Value, what: str) -> list[int]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from offramp.errors import GraphError
-from offramp.frontends.refusals import Unsupported
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.activations import activate
 from offramp.frontends.tflite.graph import Context
@@ -16,6 +15,7 @@ from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.loops import plain, scan
+from offramp.ir.refusals import Unsupported
 
 _HYBRID = ("asymmetric_quantize_inputs",)
 _NORM_EPSILON = 1e-8

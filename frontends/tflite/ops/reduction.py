@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp import ir
-from offramp.frontends.refusals import known
 from offramp.frontends.tflite.graph import Complex
 from offramp.frontends.tflite.table import converts
 from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose import arithmetic, indexing
+from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
 _REDUCTIONS = {"SUM": "sum", "MEAN": "mean", "REDUCE_PROD": "prod", "REDUCE_MIN": "min", "REDUCE_MAX": "max"}

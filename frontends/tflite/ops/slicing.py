@@ -12,10 +12,10 @@ import numpy as np
 
 from offramp import ir
 from offramp.errors import GraphError
-from offramp.frontends.refusals import DATA_DEPENDENT_SHAPE, Unsupported, known
 from offramp.frontends.tflite.table import Virtual, converts, moves
 from offramp.ir import Value
 from offramp.ir import builder as b
+from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Unsupported, known
 
 Bound = int | Value  # a scalar, known or not
 

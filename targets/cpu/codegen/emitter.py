@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from offramp.ir.loops.statements import Local, Loop, Stage, Statement, Store, expressions, sizes_in
 from offramp.ir.te.algebra import accumulate, identity, is_branch
 from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Buffer
-from offramp.targets.cpu.codegen.loops import Local, Loop, Stage, Statement, Store, expressions, sizes_in
 from offramp.targets.cpu.codegen.scalars import c_type, literal, operation
 
 _HINTS = {"vectorize": "OFR_VECTORIZE ", "unroll": "OFR_UNROLL ", None: ""}

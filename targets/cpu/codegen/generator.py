@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.ir import Function, Module, Node, Value
+from offramp.ir.loops.fusion import fuse
 from offramp.ir.ops.control import Device
-from offramp.targets.cpu.codegen.fusion import fuse
 from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
 from offramp.targets.cpu.codegen.sequence import if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources

@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from offramp.ir import Node, Value
+from offramp.ir.loops.autoschedule import stages_of
+from offramp.ir.loops.fusion import Group
 from offramp.ir.te.affine import ravel
 from offramp.ir.te.expr import Expr
 from offramp.ir.te.nodes import express
 from offramp.ir.te.storage import constant_tensor
 from offramp.ir.te.tensor import Buffer, Tensor, buffers_behind, indices_of, reshaped, stored
 from offramp.ir.types import FLOATS
-from offramp.targets.cpu.codegen.autoschedule import stages_of
 from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
-from offramp.targets.cpu.codegen.fusion import Group
 from offramp.targets.cpu.codegen.scalars import c_type
 from offramp.targets.cpu.kernel import Kernel, aligned
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from offramp.ir.loops.autoschedule import stages_of
+from offramp.ir.loops.schedule import Loops
+from offramp.ir.loops.statements import expressions, sizes_in
 from offramp.ir.ops.registry import require
 from offramp.ir.te.affine import Extent, index, terms_of
 from offramp.ir.te.expr import Expr
 from offramp.ir.te.tensor import Buffer, buffers_behind, describe_extent
 from offramp.targets.cpu import toolchain
-from offramp.targets.cpu.codegen.autoschedule import stages_of
 from offramp.targets.cpu.codegen.emitter import emit_kernel
-from offramp.targets.cpu.codegen.loops import expressions, sizes_in
-from offramp.targets.cpu.codegen.schedule import Loops
 from offramp.targets.cpu.standalone import Argument, Signature, seal
 from offramp.targets.cpu.target import Target
 

@@ -1,4 +1,4 @@
-/* A layer's last step: scale, activate, round, saturate and store. `OutputStage` in mma/arithmetic.py defines it. */
+/* A layer's last step: scale, activate, round, saturate and store. `OutputStage` in layers/arithmetic.py defines it. */
 #ifndef OFFRAMP_OUTPUT_H
 #define OFFRAMP_OUTPUT_H
 

@@ -12,8 +12,8 @@ from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
 from offramp.targets.cpu.tuned.gemm import FLOATS, PAIRS, QUADS, Product, Staging
 from offramp.targets.cpu.tuned.shape import SLACK, Fields, Plan, divide_up, item_size
-from offramp.targets.mma.layers import Convolution
-from offramp.targets.mma.lowering import NARROW_LIMIT
+from offramp.targets.layers.definitions import Convolution
+from offramp.targets.layers.lowering import NARROW_LIMIT
 
 _POINTER_ROWS = 8  # rows of a tile that need a register each for their address
 _TILE_OVERHEAD = 12  # cycles

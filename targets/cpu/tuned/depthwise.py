@@ -10,8 +10,8 @@ from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.conv import Direct
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
 from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, initializer, item_size, window_fields
-from offramp.targets.mma.layers import Convolution
-from offramp.targets.mma.lowering import NARROW_LIMIT
+from offramp.targets.layers.definitions import Convolution
+from offramp.targets.layers.lowering import NARROW_LIMIT
 
 _EXACT_IN_FLOATS = 2**24
 _WIDEST_KERNEL = 16  # a row of taps is unrolled

@@ -7,9 +7,9 @@ import numpy as np
 
 from offramp.ir import Array
 from offramp.targets.cpu.tuned.shape import Fields, output_fields
-from offramp.targets.mma.arithmetic import OutputStage, scale_of
-from offramp.targets.mma.layers import Convolution
-from offramp.targets.mma.lowering import NARROW_LIMIT
+from offramp.targets.layers.arithmetic import OutputStage, scale_of
+from offramp.targets.layers.definitions import Convolution
+from offramp.targets.layers.lowering import NARROW_LIMIT
 
 Sums = Literal["REAL_SUMS", "WHOLE_SUMS", "NARROW_SUMS", "WIDE_SUMS"]
 

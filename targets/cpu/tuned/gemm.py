@@ -9,7 +9,7 @@ import numpy as np
 from offramp.ir import Array, TensorType
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import Fields, element, item_size, round_up
-from offramp.targets.mma.layers import Convolution
+from offramp.targets.layers.definitions import Convolution
 
 MAX_ROWS, MAX_VECTORS, MAX_TILE = 16, 8, 32
 FIRST_LEVEL_BYTES = 24 << 10  # what a kernel may count on keeping in each cache

@@ -20,9 +20,9 @@ from offramp.targets.cpu.tuned.shape import (
     output_fields,
 )
 from offramp.targets.cpu.tuned.views import Piece, Reading
-from offramp.targets.mma.arithmetic import OutputStage
-from offramp.targets.mma.layers import Elementwise, Rearrangement
-from offramp.targets.mma.lowering import lower
+from offramp.targets.layers.arithmetic import OutputStage
+from offramp.targets.layers.definitions import Elementwise, Rearrangement
+from offramp.targets.layers.lowering import lower
 
 MAX_AXES, MAX_INTERLEAVED, INTERLEAVED_RUN = 6, 8, 256
 _RUN = 2048

@@ -15,8 +15,8 @@ from offramp.targets.cpu.tuned.gemm import FLOATS
 from offramp.targets.cpu.tuned.maps import plan_map
 from offramp.targets.cpu.tuned.shape import Plan
 from offramp.targets.cpu.tuned.winograd import plan_winograd
-from offramp.targets.mma import layers
-from offramp.targets.mma.lowering import layer_operands, lower
+from offramp.targets.layers import definitions as layers
+from offramp.targets.layers.lowering import layer_operands, lower
 
 _WORTH_NOT_STORING = 256 << 10
 

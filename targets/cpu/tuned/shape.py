@@ -9,7 +9,7 @@ import numpy as np
 
 from offramp.ir import TensorType, Window
 from offramp.targets.cpu.kernel import aligned
-from offramp.targets.mma.arithmetic import OutputStage, scale_of
+from offramp.targets.layers.arithmetic import OutputStage, scale_of
 
 Fields = Mapping[str, Any]
 

@@ -19,9 +19,9 @@ from offramp.targets.cpu.tuned.shape import (
     output_fields,
     window_fields,
 )
-from offramp.targets.mma import layers
-from offramp.targets.mma.arithmetic import scale_of
-from offramp.targets.mma.lowering import NARROW_LIMIT
+from offramp.targets.layers import definitions as layers
+from offramp.targets.layers.arithmetic import scale_of
+from offramp.targets.layers.lowering import NARROW_LIMIT
 
 
 def plan_pool(layer: layers.Pool, target: Target) -> Plan:

@@ -10,7 +10,7 @@ from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
 from offramp.targets.cpu.tuned.gemm import FLOATS, PAIRS, Staging
 from offramp.targets.cpu.tuned.shape import SLACK, Plan, divide_up, item_size, round_up
-from offramp.targets.mma.layers import Convolution
+from offramp.targets.layers.definitions import Convolution
 
 # Per patch size: the bits of a 32-bit sum that survive the transforms' scaling.
 _EXACT_BITS = {2: 29, 4: 25}

@@ -12,7 +12,7 @@ import pytest
 from offramp.targets.cpu import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
 from offramp.targets.cpu.tuned import shape, tuned_kernels
-from offramp.targets.mma.lowering import simulate
+from offramp.targets.layers.lowering import simulate
 from support.random_layers import KINDS, random_layer
 from support.tools import require
 

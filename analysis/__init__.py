@@ -1,0 +1,1 @@
+"""What a compile found: the comparison with the source model, and the report."""

@@ -1,0 +1,73 @@
+"""What a compile leaves in tempDir so that `compare` and `eval` can find its source model and a sample again."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from offramp.deploy.bundle import Bundle
+from offramp.errors import OfframpError
+from offramp.frontends import ImportOptions, Source, import_source
+from offramp.ir import Module
+from offramp.ir.text import format_module
+from offramp.tasks.data.arrays import save_arrays
+from offramp.tasks.data.ports import input_ports, output_ports
+from offramp.tasks.data.samples import KEPT_SAMPLE, Feed
+
+FORMAT_VERSION = 1
+CALIBRATION = "tempDir/calibration.json"
+_RECORD, _BUILT = "tempDir/source.json", "tempDir/source.ir"
+
+
+def record_source(folder: Path, source: Source, outputs: Sequence[str] | None, sample: Feed | None) -> None:
+    """A file is referred to, and a module that exists nowhere else is written out."""
+    record: dict[str, object] = {"format_version": FORMAT_VERSION, "outputs": outputs}
+    if isinstance(source, Module):
+        (folder / _BUILT).write_text(format_module(source, constants=True), "utf-8")
+    else:
+        record |= {"path": str(Path(source).resolve()), "sha256": _digest(Path(source))}
+    (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+    if sample is not None:
+        save_arrays(folder / KEPT_SAMPLE, sample)
+
+
+def find_source(bundle: Bundle, model: str | None = None) -> Module:
+    """The model that the bundle was compiled from, or `model` in its place, imported as the compile imported it."""
+    record = _read_record(bundle.folder / _RECORD)
+    if model is None:
+        if not record:
+            raise OfframpError(f"{bundle.folder} has no {_RECORD} to say what it was compiled from; give --model")
+        path = Path(record.get("path", bundle.folder / _BUILT))
+        if not path.is_file() or ("sha256" in record and _digest(path) != record["sha256"]):
+            fate = "has changed since" if path.is_file() else "is gone"
+            raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
+        model = str(path)
+    shapes = {port.name: port.shape for port in bundle.inputs}
+    options = ImportOptions(shapes, record.get("outputs"))
+    try:
+        module = import_source(model, options)
+    except OfframpError as error:
+        raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
+    ours, theirs = (*bundle.inputs, *bundle.outputs), (*input_ports(module), *output_ports(module))
+    if [(port.shape, port.dtype) for port in ours] != [(port.shape, port.dtype) for port in theirs]:
+        raise OfframpError(f"{model} does not have the inputs and outputs of {bundle.folder}")
+    return module
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        record = dict(json.loads(path.read_bytes()))
+        version = int(record["format_version"])
+    except (ValueError, TypeError, KeyError):
+        raise OfframpError(f"{path} is damaged; delete it and give the source model with --model") from None
+    if version > FORMAT_VERSION:
+        raise OfframpError(f"{path} has format version {version}, which needs a newer Offramp")
+    return record
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,92 @@
+"""Makes a report from a partition, and from what a compile went on to measure."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from offramp.analysis.report.layers import describe_layers, group_nodes
+from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Report, Subgraph, Tensor, Widening
+from offramp.ir import Module, Node, Value
+from offramp.ir.cost import macs
+from offramp.partitioner import Partition
+from offramp.partitioner.advice import best_changes
+from offramp.partitioner.footprint import weight_bytes
+from offramp.targets.mma import timing
+
+
+def build_report(
+    parts: Partition,
+    *,
+    model: str,
+    notices: Iterable[str] = (),
+    target: str | None = None,
+    quantized: Module | None = None,
+    widened: Iterable[Widening] = (),
+    fidelity: Fidelity | None = None,
+    layer_errors: Iterable[LayerError] = (),
+    memory: Mapping[str, Any] | None = None,
+    files: Mapping[str, int] | None = None,
+) -> Report:
+    """The estimates are the partitioner's own, as in a check, unless layers of `quantized` were `widened`."""
+    widened = tuple(widened)
+    mixed = quantized if widened else None
+    priced = mixed or parts.module
+    estimate = timing.estimate(priced, parts.soc, parts.bits)
+    groups = group_nodes(parts)
+    layers = describe_layers(parts, groups, mixed, layer_errors)
+    index_of = {node: index for index, nodes in enumerate(groups) for node in nodes}
+    source, main = parts.source, parts.source.main
+
+    def tensor(name: str, value: Value, nodes: Iterable[Node]) -> Tensor:
+        return Tensor(name, value.shape, value.type.storage, tuple(sorted({index_of[node] for node in nodes})))
+
+    return Report(
+        model=model,
+        soc=parts.soc.name,
+        target=target,
+        bits=int(parts.bits),
+        policy=parts.policy,
+        total_macs=sum(map(macs, main.nodes)),
+        offloaded_macs=sum(map(macs, parts.subgraph_of)),
+        estimated_ms=estimate.total_ms,
+        estimated_accelerator_ms=estimate.accelerator_ms,
+        estimated_handover_ms=estimate.handover_ms,
+        estimated_arm_ms=estimate.arm_ms,
+        estimated_cpu_only_ms=timing.estimate(source, parts.soc).total_ms,
+        estimated_weight_bytes=weight_bytes(parts),
+        estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
+        on_chip_bytes=parts.soc.memory.on_chip_bytes,
+        inputs=tuple(tensor(name, value, main.users[value]) for name, value in source.inputs.items()),
+        outputs=tuple(
+            tensor(name, value, [value.node] if value.node else [])
+            for name, value in zip(source.output_names, source.outputs, strict=True)
+        ),
+        subgraphs=tuple(_subgraph(call, estimate, layers) for call in timing.subgraph_calls(priced)),
+        advice=tuple(
+            Advice(
+                change.text, tuple(dict.fromkeys(layers[index_of[node]].name for node in change.nodes)), change.gain_ms
+            )
+            for change in best_changes(parts)
+            if change.gain_ms or not mixed  # widening changes which layer is the slowest
+        ),
+        notices=tuple(dict.fromkeys((*notices, *parts.notices, *_caveats(parts)))),
+        widened=widened,
+        fidelity=fidelity,
+        files=dict(files or {}),
+        layers=layers,
+        memory=dict(memory or {}),
+    )
+
+
+def _subgraph(call: Node, estimate: timing.Estimate, layers: Sequence[Layer]) -> Subgraph:
+    function, handover = call.attrs["function"], estimate.layers[call]
+    own = [layer for layer in layers if layer.subgraph == function.name]
+    total = handover + sum(estimate.layers[node] for node in function.nodes)
+    ports = len(call.inputs), len(call.outputs)
+    return Subgraph(function.name, len(own), *ports, sum(layer.macs for layer in own), total, handover)
+
+
+def _caveats(parts: Partition) -> Iterable[str]:
+    if parts.bits == 32 and parts.subgraph_of:
+        yield "the accelerator has no float mode, so the estimates are those of 8 bits"
+    if parts.subgraph_of and any(node.op == "while" for node in parts.source.main.walk()):
+        yield "the estimates count one trip of each loop"

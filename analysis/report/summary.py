@@ -1,0 +1,131 @@
+"""The report as lines of text, for a terminal."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from offramp.analysis.report.model import Layer, Report
+from offramp.partitioner.advice import CHOICES, WIDESPREAD
+
+LAYER_HEADINGS = ("Layer", "Type", "Runs on", "Why not offloaded", "MACs", "Estimated ms", "Fallback costs")
+_MOST_ROWS, _MOST_NAMES = 8, 2
+
+
+class Line(NamedTuple):
+    text: str = ""
+    style: str | None = None
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:.3f} ms" if ms < 0.1 else f"{ms:.2f} ms" if ms < 100 else f"{ms:,.0f} ms"
+
+
+def quantity(count: float, unit: str) -> str:
+    for prefix, factor in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= 0.9995 * factor:
+            return f"{count / factor:.3g} {prefix}{unit}"
+    return f"{count:.0f} {unit}"
+
+
+def offloaded_share(report: Report) -> str:
+    """Never rounds up to all, or down to none."""
+    share = 100 * report.offloaded_macs / max(report.total_macs, 1)
+    return f"{share:.0f}%" if share in (0, 100) else f"{min(max(share, 0.1), 99.9):.1f}%"
+
+
+def summary_lines(report: Report) -> Iterator[Line]:
+    """Everything but the notices, which a command prints as they arise."""
+    yield from _overview(report)
+    for heading, lines in (
+        ("On the CPU", list(_fallbacks(report))),
+        ("Widened to 16 bits", _capped([Line(f"{one.name}: {one.reason}") for one in report.widened])),
+        ("What would gain most", list(_advice(report))),
+        ("Against the source model", list(_fidelity(report))),
+    ):
+        if lines:
+            yield from (Line(), Line(heading, "bold"), *(Line(f"  {text}", style) for text, style in lines))
+
+
+def layer_rows(report: Report) -> Iterator[tuple[str, ...]]:
+    """Cells under `LAYER_HEADINGS`."""
+    for layer in report.layers:
+        why = f"[{layer.rule}] {layer.reason}" if layer.rule else ""
+        cost = f"{layer.estimated_fallback_ms:.3f}" if layer.estimated_fallback_ms else ""
+        work = quantity(layer.macs, "").strip() if layer.macs else ""
+        yield layer.name, layer.op_type, layer.subgraph or "CPU", why, work, f"{layer.estimated_ms:.3f}", cost
+
+
+def _overview(report: Report) -> Iterator[Line]:
+    yield Line(f"{report.model} on the {report.soc} (simulated), {report.bits} bits, policy {report.policy}", "bold")
+    offloaded = sum(subgraph.layers for subgraph in report.subgraphs)
+    if report.subgraphs:
+        share = f"{offloaded_share(report)} of {quantity(report.total_macs, 'MACs')}, " * bool(report.total_macs)
+        layers = f"{offloaded:,} of {counted(len(report.layers), 'layer')}"
+        yield Line(f"  Offloaded          {share}{layers}, in {counted(len(report.subgraphs), 'subgraph')}")
+        yield Line(
+            f"  Estimated latency  {milliseconds(report.estimated_ms)}: "
+            f"accelerator {report.estimated_accelerator_ms:.2f}, "
+            f"hand-over {report.estimated_handover_ms:.2f}, Arm {report.estimated_arm_ms:.2f} "
+            f"(Arm alone: {milliseconds(report.estimated_cpu_only_ms)})"
+        )
+    else:
+        yield Line(f"  Offloaded          nothing: {counted(len(report.layers), 'layer')} on the CPU", "yellow")
+        yield Line(f"  Estimated latency  {milliseconds(report.estimated_ms)}, all on Arm")
+    yield Line(
+        f"  Estimated memory   {quantity(report.estimated_weight_bytes, 'B')} of weights, "
+        f"{quantity(report.estimated_activation_bytes, 'B')} of tensors at the peak"
+    )
+    if report.files:
+        working = sum(report.memory.get(part, 0) for part in ("arena_bytes", "scratch_bytes"))
+        arena = f", with {quantity(working, 'B')} of tensors" * bool(working)
+        yield Line(f"  Bundle             {quantity(sum(report.files.values()), 'B')} for {report.target}{arena}")
+
+
+def _fallbacks(report: Report) -> Iterator[Line]:
+    """One entry per cause, the costliest first. A layer that only moves data is listed if it costs something."""
+    groups: dict[tuple[str | None, str], list[Layer]] = {}
+    for layer in report.layers:
+        if layer.device == "cpu" and (layer.computes or layer.estimated_fallback_ms):
+            by_type = layer.rule not in (*CHOICES, *WIDESPREAD)
+            groups.setdefault((layer.rule, layer.op_type if by_type else ""), []).append(layer)
+    costs = {key: sum(layer.estimated_fallback_ms or 0 for layer in layers) for key, layers in groups.items()}
+    ranked = sorted(groups, key=lambda key: -costs[key])
+    for key in ranked[:_MOST_ROWS]:
+        (rule, op_type), layers = key, groups[key]
+        cost = f", costing an estimated {milliseconds(costs[key])}" if costs[key] else ""
+        names = list(dict.fromkeys(layer.name for layer in layers))
+        yield Line(f"{counted(len(names), f'{op_type} layer'.strip())} [{rule}]{cost}: {_names(names)}", "yellow")
+        yield Line(f"  {layers[0].reason}" + (f"; {layers[0].remedy}" if layers[0].remedy else ""))
+    if len(ranked) > _MOST_ROWS:
+        yield Line(f"and {counted(len(ranked) - _MOST_ROWS, 'more cause')}, which the table of layers gives")
+
+
+def _advice(report: Report) -> Iterator[Line]:
+    for advice in report.advice[:1]:
+        gain = f" (gains an estimated {milliseconds(advice.estimated_gain_ms)})" if advice.estimated_gain_ms else ""
+        yield Line(f"{advice.change}{gain}")
+
+
+def _fidelity(report: Report) -> Iterator[Line]:
+    if not report.fidelity:
+        return
+    yield Line(report.fidelity.method)
+    rows = []
+    for output in report.fidelity.outputs:
+        closeness = "identical" if output.sqnr_db >= 200 else f"{output.sqnr_db:.1f} dB signal to error"
+        agreement = "" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.0%}"
+        rows.append(Line(f"{output.name}: {closeness}{agreement}"))
+    yield from _capped(rows)
+    yield from (Line(f"warning: {warning}", "bold red") for warning in report.fidelity.warnings)
+
+
+def _names(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES:,} more" if names[_MOST_NAMES:] else "")
+
+
+def _capped(lines: list[Line]) -> list[Line]:
+    more = len(lines) - _MOST_ROWS
+    return lines if more <= 1 else [*lines[:_MOST_ROWS], Line(f"and {more:,} more, in tempDir/report.json")]

@@ -1,1 +1,0 @@
-"""Hands a calibrated model to other toolchains, as standard ONNX."""

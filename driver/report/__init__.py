@@ -1,7 +1,0 @@
-"""What a compile or a check found, as data, as text and as pictures."""
-
-from offramp.report.build import build_report
-from offramp.report.files import write_report
-from offramp.report.model import Fidelity, LayerError, OutputFidelity, Report, Widening
-
-__all__ = ["Fidelity", "LayerError", "OutputFidelity", "Report", "Widening", "build_report", "write_report"]

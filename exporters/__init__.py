@@ -1,0 +1,1 @@
+"""Hands a calibrated model to other toolchains. Each file format has a folder."""

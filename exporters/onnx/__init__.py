@@ -1,0 +1,1 @@
+"""A calibrated model as standard ONNX."""

@@ -1,0 +1,193 @@
+"""A module as a standard ONNX model. Quantized tensors become QuantizeLinear and DequantizeLinear pairs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+from onnx import helper, numpy_helper
+
+from offramp import __version__
+from offramp.exporters.onnx.operators import RULES, activate
+from offramp.exporters.onnx.writer import Held, Writer, describe, element_type
+from offramp.ir import Function, Module, Node, Origin, TensorType, Value
+from offramp.ir.refusals import Refusals, Unsupported
+from offramp.ir.types import FLOATS
+
+
+@dataclass(frozen=True)
+class Written:
+    """A model, with the names that each value and node of the module got in it."""
+
+    model: onnx.ModelProto
+    tensors: Mapping[Value, str]
+    nodes: Mapping[Node, Sequence[str]]
+
+
+def to_onnx(module: Module) -> Written:
+    """Recurrent state becomes inputs `state_N`, which default to the initial values, and outputs `next_state_N`."""
+    main, states = module.main, [f"state_{slot}" for slot in range(len(module.state))]
+    input_names, output_names = (
+        [*module.input_names, *states],
+        [*module.output_names, *(f"next_{name}" for name in states)],
+    )
+    walker = _Walker(Writer([*input_names, *output_names]))
+    writer = walker.writer
+    writer.initializers += map(numpy_helper.from_array, module.state, states)
+    for param, name in zip(main.params, input_names, strict=True):
+        writer.layer = name
+        writer.bind(param, name)
+    walker.emit_nodes(main)
+    walker.refusals.raise_if_any()
+
+    renamed: dict[str, str] = {}
+    for result, name in zip(main.results, output_names, strict=True):
+        writer.layer = name
+        tensor = writer.read_stored(result)
+        if tensor != name:
+            renamed[
+                writer.add("Identity", tensor) if tensor in (*input_names, *renamed) or result.is_constant else tensor
+            ] = name
+    inputs, outputs = (
+        [describe(name, value.type, value.type.storage) for name, value in zip(names, values, strict=True)]
+        for names, values in ((input_names, main.params), (output_names, main.results))
+    )
+    graph = helper.make_graph(writer.nodes, "offramp", inputs, outputs, writer.initializers)
+    for node in _all_nodes(graph):
+        for side in (node.input, node.output):
+            side[:] = [renamed.get(name, name) for name in side]
+    _drop_unread(graph)
+    opsets = [helper.make_opsetid("", writer.opset)]
+    model = helper.make_model_gen_version(
+        graph, opset_imports=opsets, producer_name="offramp", producer_version=__version__
+    )
+    return Written(
+        model, {value: renamed.get(held.tensor, held.tensor) for value, held in writer.held.items()}, walker.names
+    )
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from _all_nodes(attribute.g)
+
+
+def _drop_unread(graph: onnx.GraphProto) -> None:
+    """Every quantized tensor is decoded as it is made, though some are read only as codes."""
+    read = {name for node in _all_nodes(graph) for name in node.input} | {output.name for output in graph.output}
+    for at in reversed(range(len(graph.node))):
+        if graph.node[at].op_type == "DequantizeLinear" and graph.node[at].output[0] not in read:
+            del graph.node[at]
+
+
+class _Walker:
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self.refusals = writer, Refusals()
+        self.names: dict[Node, list[str]] = {}
+
+    def emit_nodes(self, function: Function) -> None:
+        w = self.writer
+        for node in function.nodes:
+            w.layer, first = node.name, len(w.nodes)
+            try:
+                self._emit(node)
+            except Unsupported as reason:
+                self.refusals.add(node.origins[0] if node.origins else Origin(node.op, node.op), str(reason))
+                for value in node.outputs:
+                    w.bind(value, "")
+            self.names[node] = [made.name for made in w.nodes[first:]]
+
+    def _inline(self, function: Function, arguments: Sequence[str]) -> list[str]:
+        """Takes and gives stored tensors."""
+        for param, argument in zip(function.params, arguments, strict=True):
+            self.writer.bind(param, argument)
+        self.emit_nodes(function)
+        return [self.writer.read_stored(result) for result in function.results]
+
+    def _emit(self, node: Node) -> None:
+        w = self.writer
+        if node.op == "call":
+            self._call(node.attrs["function"], node.inputs, node.outputs)
+        elif node.op in ("if", "while"):
+            operands = [w.read_stored(value) for value in node.inputs]
+            results = self._branch(node, operands) if node.op == "if" else self._loop(node, operands)
+            for value, result in zip(node.outputs, results, strict=True):
+                w.bind(value, result)
+        elif node.op == "bitcast":
+            w.held[node.output] = self._bitcast(node.inputs[0], node.output)
+        elif node.op in RULES:
+            w.held[node.output] = self._compute(node)
+        else:
+            raise Unsupported(f"ONNX has no operator for {node.op}")
+
+    def _compute(self, node: Node) -> Held:
+        w, output, first = self.writer, node.output, len(self.writer.nodes)
+        held = RULES[node.op](w, node)
+        tensor, computed = held.tensor, len(w.nodes) > first and held.tensor in w.nodes[-1].output
+        if computed and node.op not in ("convert", "activation"):
+            w.name_node(w.nodes[-1], node.name)
+        if activation := node.attrs.get("activation"):
+            tensor, computed = activate(w, tensor, activation, output.dtype), True
+        if computed and output.label:
+            tensor = w.name_result(tensor, output.label.name)
+        unchanged = not computed and output.quant == node.inputs[0].quant
+        return Held(tensor if unchanged else w.round(tensor, output.quant), held.axes)
+
+    def _bitcast(self, x: Value, result: Value) -> Held:
+        w, storages = self.writer, {x.type.storage, result.type.storage}
+        codes = w.read_stored(x, axes := w.axes_of(x))
+        if len(storages) > 1:
+            if not storages.isdisjoint(FLOATS):
+                raise Unsupported("ONNX cannot read a float's bits")
+            codes = w.add("Cast", codes, to=element_type(result.type.storage))
+        return Held(w.decode(codes, result.quant), axes)
+
+    def _call(self, function: Function, arguments: Sequence[Value], outputs: Sequence[Value]) -> None:
+        """Values cross a subgraph's boundary in whatever order of axes they have."""
+        w = self.writer
+
+        def pass_on(sources: Sequence[Value], targets: Sequence[Value]) -> None:
+            for source, target in zip(sources, targets, strict=True):
+                w.held[target] = Held(w.read(source, axes := w.axes_of(source)), axes)
+
+        pass_on(arguments, function.params)
+        self.emit_nodes(function)
+        pass_on(function.results, outputs)
+
+    def _subgraph(
+        self,
+        nodes: list[onnx.NodeProto],
+        inputs: Mapping[str, TensorType],
+        results: Sequence[str],
+        types: Sequence[TensorType],
+    ) -> onnx.GraphProto:
+        """A subgraph's results must be made inside it."""
+        outputs = [
+            describe(self.writer.add("Identity", name), type, type.storage)
+            for name, type in zip(results, types, strict=True)
+        ]
+        return helper.make_graph(
+            nodes, "body", [describe(name, type, type.storage) for name, type in inputs.items()], outputs
+        )
+
+    def _branch(self, node: Node, operands: list[str]) -> list[str]:
+        w, branches = self.writer, {}
+        for attribute, function in (("then_branch", node.attrs["then"]), ("else_branch", node.attrs["otherwise"])):
+            with w.scope() as nodes:
+                results = self._inline(function, operands[1:])
+                branches[attribute] = self._subgraph(nodes, {}, results, [value.type for value in node.outputs])
+        w.layer = node.name
+        return w.add_many("If", operands[:1], len(node.outputs), **branches)
+
+    def _loop(self, node: Node, operands: list[str]) -> list[str]:
+        """ONNX tests a loop's condition before it, and again at the end of its body."""
+        w, count = self.writer, len(node.outputs)
+        types = [TensorType((), "bool"), *(value.type for value in node.outputs)]
+        inputs = {w.tensor_names.fresh(f"{node.name}/carried"): type for type in (TensorType((), "int64"), *types)}
+        (entered,) = self._inline(node.attrs["condition"], operands)
+        with w.scope() as nodes:
+            updated = self._inline(node.attrs["body"], [*list(inputs)[2:], *operands[count:]])
+            again = self._inline(node.attrs["condition"], [*updated, *operands[count:]])
+            body = self._subgraph(nodes, inputs, [*again, *updated], types)
+        w.layer = node.name
+        return w.add_many("Loop", ["", entered, *operands[:count]], count, body=body)

@@ -1,0 +1,1 @@
+"""`offramp.Builder`: graphs written in Python."""

@@ -1,0 +1,1 @@
+"""Loop nests: how tensor expressions are fused and scheduled, whatever the target."""

@@ -1,0 +1,1 @@
+"""The integer layers that every back end runs, each defined in NumPy."""

@@ -1,0 +1,283 @@
+"""Every source of samples becomes one thing: a sequence of feeds that are read when they are asked for."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from offramp.errors import OfframpError
+from offramp.ir import Array
+from offramp.tasks.data import image
+from offramp.tasks.data.arrays import Spool, StoredArray, open_arrays
+from offramp.tasks.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, Entry, list_folder, read_list
+from offramp.tasks.data.ports import Port, conform, real_values, rows_per_sample
+from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
+
+Feed = dict[str, Array]
+SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+KEPT_SAMPLE = "tempDir/sample.npz"  # in a bundle: its first calibration sample
+MAX_STREAMED = 10_000  # ends an endless iterator
+_CACHE_BYTES = 48 << 20
+_LABEL_KEYS = ("labels", "label", "targets", "y")
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str  # what a message calls it
+    load: Callable[[], Feed]
+    label: str | None = None
+    in_subfolder: bool = False  # the label is only a folder's name
+
+
+class Samples(Sequence[Feed]):
+    """`recipe` is how images are prepared, if there are any. `screen` sees each feed as it is loaded."""
+
+    def __init__(
+        self, items: Sequence[Sample], recipe: Recipe | None, screen: Callable[[str, Feed], None] | None = None
+    ) -> None:
+        self.items, self.recipe, self._screen = items, recipe, screen
+        self._kept: dict[int, Feed] = {}  # calibration makes several passes, and photographs are slow to decode
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Samples(self.items[index], self.recipe, self._screen)
+        item, feed = self.items[index], self._kept.get(index)
+        if feed is None:
+            feed = item.load()
+            if self._screen:
+                self._screen(item.name, feed)
+            if (len(self._kept) + 1) * sum(array.nbytes for array in feed.values()) <= _CACHE_BYTES:
+                self._kept[index] = feed
+        return {name: array.copy() for name, array in feed.items()}
+
+    def __iter__(self) -> Iterator[Feed]:
+        return (self[index] for index in range(len(self)))
+
+    def spread(self, count: int) -> "Samples":
+        return Samples([self.items[at] for at in spread_indices(len(self), count)], self.recipe, self._screen)
+
+
+def spread_indices(total: int, count: int) -> list[int]:
+    """One seeded pick from each of `count` equal parts: data sets come sorted by class, or cycle through them."""
+    count = min(count, total)
+    edges = np.arange(count + 1) * total // count
+    return [int(at) for at in np.random.default_rng(0).integers(edges[:-1], edges[1:])]
+
+
+def open_samples(
+    source: SampleSource,
+    ports: Sequence[Port],
+    preprocess: Preprocess | Recipe | None = None,
+    notify: Callable[[str], None] = lambda _: None,
+) -> Samples:
+    """`source` is a folder, a list file, an image, an .npy or .npz, a feed, an array, or an iterable of these."""
+    recipe = recipe_for(preprocess, ports, notify) if isinstance(preprocess, Preprocess) else preprocess
+    reader = _Reader(ports, recipe, notify)
+    where = str(source) if isinstance(source, str | os.PathLike) else "the data"
+    items = reader.read(source, where)
+    if not items:
+        raise OfframpError(f"{where} is empty: it holds no samples")
+    return Samples(items, reader.recipe)
+
+
+def made_up_feed(ports: Sequence[Port]) -> Feed:
+    """Seeded noise: reals in (0, 1), any code of a quantized input or of bytes, and small positive integers."""
+    random = np.random.default_rng(0)
+
+    def noise(port: Port) -> Array:
+        if port.dtype.kind == "f":
+            return np.asarray(random.uniform(0.05, 0.95, port.shape))
+        if port.scale is not None or port.dtype == np.uint8:
+            return np.asarray(random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape))
+        return np.asarray(random.integers(port.dtype.kind != "b", 2 if port.dtype.kind == "b" else 3, port.shape))
+
+    return {port.name: noise(port).astype(port.dtype) for port in ports}
+
+
+def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samples:
+    """Refuses data from which no range can be learned."""
+
+    def require_finite(name: str, feed: Feed) -> None:
+        for port, array in feed.items():
+            # One input among several may be an attention mask, which is made of zeros and minus infinity.
+            usable = array < math.inf if len(feed) > 1 and array.dtype.kind == "f" else np.isfinite(array)
+            if not usable.all():
+                raise OfframpError(
+                    f"{name}: the input {port!r} holds non-finite values ({array[~usable][0]}); "
+                    "remove or repair this calibration sample"
+                )
+
+    screened = Samples(samples.items, samples.recipe, require_finite)
+    first = screened[0]
+    if len(screened) * max((array.size for array in first.values()), default=0) > 1 and not any(
+        _varies(feed[port.name], first[port.name], samples.recipe) for feed in screened for port in ports
+    ):
+        value = real_values(first[ports[0].name], ports[0]).flat[0]
+        raise OfframpError(
+            f"{where} is constant (every sample is filled with {value:.6g}), so it says nothing of the model's ranges; "
+            "calibrate on inputs like those that the model will see"
+        )
+    return screened
+
+
+def _varies(array: Array, first: Array, recipe: Recipe | None) -> bool:
+    """A blank image is constant too, though each of its channels has a value of its own."""
+    planes = np.moveaxis(array, -1, 0) if recipe and recipe["layout"] == "NHWC" else array
+    corner = planes[..., :1, :1] if recipe else array.ravel()[:1]
+    return not np.array_equal(array, first) or bool(array.size and (planes != corner).any())
+
+
+class _Reader:
+    def __init__(self, ports: Sequence[Port], recipe: Recipe | None, notify: Callable[[str], None]) -> None:
+        self.ports, self.recipe, self.notify = ports, recipe, notify
+
+    def read(self, source: Any, where: str) -> list[Sample]:
+        if isinstance(source, str | os.PathLike):
+            return self._path(Path(source))
+        if isinstance(source, Image.Image):
+            return [self._picture(where, lambda: image.to_rgb(source))]
+        if isinstance(source, Mapping):
+            return self._arrays({name: _as_array(value, where) for name, value in source.items()}, where)
+        if hasattr(source, "__array__"):
+            return self._arrays(_as_array(source, where), where)
+        if isinstance(source, list | tuple):
+            return [sample for at, item in enumerate(source) for sample in self._item(item, f"sample {at}")]
+        if isinstance(source, Iterable) and not isinstance(source, bytes):
+            return self._stream(iter(source))
+        raise OfframpError(f"{where} must be a path, or {{input name: array}} feeds, not {type(source).__name__}")
+
+    def _item(self, item: Any, where: str) -> list[Sample]:
+        if isinstance(item, list | tuple) and len(item) == len(self.ports):  # as TFLite's representative data sets
+            item = {port.name: value for port, value in zip(self.ports, item, strict=True)}
+        if not (isinstance(item, str | os.PathLike | Image.Image | Mapping) or hasattr(item, "__array__")):
+            raise OfframpError(f"{where} must be a feed, {{input name: array}}, not {type(item).__name__}")
+        return self.read(item, where)
+
+    def _stream(self, items: Iterator[Any]) -> list[Sample]:
+        """What can be read only once is kept on disk."""
+        spool = Spool()
+        kept: list[Sample] = []
+        for at, item in enumerate(itertools.islice(items, MAX_STREAMED)):
+            for sample in self._item(item, f"sample {at}"):
+                if not isinstance(item, str | os.PathLike):
+                    np.savez(spool.path / f"{len(kept)}.npz", *sample.load().values())
+                    sample = replace(sample, load=functools.partial(self._unspool, spool, len(kept)))
+                kept.append(sample)
+        if next(items, None) is not None:
+            self.notify(f"only the first {MAX_STREAMED} items of the iterator are used")
+        return kept
+
+    def _unspool(self, spool: Spool, index: int) -> Feed:
+        with np.load(spool.path / f"{index}.npz") as stored:
+            return {port.name: stored[f"arr_{slot}"] for slot, port in enumerate(self.ports)}
+
+    def _path(self, path: Path) -> list[Sample]:
+        if not path.exists():
+            raise OfframpError(f"{path} does not exist")
+        if path.is_dir():
+            entries = list_folder(path, self.notify)
+        elif path.suffix.lower() in IMAGE_SUFFIXES + ARRAY_SUFFIXES or _starts_like_an_image(path):
+            entries = [Entry(path)]
+        else:
+            entries = read_list(path)
+        return [
+            replace(sample, label=sample.label or entry.label, in_subfolder=entry.in_subfolder and not sample.label)
+            for entry in entries
+            for sample in self._file(entry.path)
+        ]
+
+    def _file(self, path: Path) -> list[Sample]:
+        if path.suffix.lower() in ARRAY_SUFFIXES:
+            return self._arrays(open_arrays(path), str(path))
+        return [self._picture(str(path), lambda: image.read_image(path))]
+
+    def _picture(self, name: str, read: Callable[[], Image.Image]) -> Sample:
+        if self.recipe is None:
+            self.recipe = recipe_for(Preprocess(), self.ports, self.notify)
+            if self.ports[0].dtype.itemsize > 1:
+                self.notify(
+                    "no preprocessing was given, so images are stretched to the input's size as RGB values from 0 to "
+                    "255; if the model was trained on anything else, give --mean, --std, --resize and --channels"
+                )
+        (port,), recipe = self.ports, self.recipe
+
+        def load() -> Feed:
+            try:
+                picture = read()
+            except (OSError, ValueError) as error:
+                raise OfframpError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+            return {port.name: image.prepare(picture, recipe, port.shape, port.dtype.name, port.scale, port.zero_point)}
+
+        return Sample(name, load)
+
+    def _arrays(self, given: Any, where: str) -> list[Sample]:
+        named: dict[str, Array | StoredArray] = dict(given) if isinstance(given, Mapping) else {"arr_0": given}
+        inputs = [port.name for port in self.ports]
+        labels = next((named.pop(key) for key in _LABEL_KEYS if key in named and key not in inputs), None)
+        if len(named) == len(inputs) == 1 and self._holds_pictures(only := next(iter(named.values()))):
+            samples = self._pictures(only, where)
+        else:
+            if list(named) == [f"arr_{slot}" for slot in range(len(inputs))]:
+                named = dict(zip(inputs, named.values(), strict=True))
+            if missing := [name for name in inputs if name not in named]:
+                held = f"it holds {', '.join(map(repr, named)) or 'nothing'}"
+                raise OfframpError(f"{where} has no array for the input {', '.join(map(repr, missing))}; {held}")
+            samples = self._tensors([named[name] for name in inputs], where)
+        if labels is None or math.prod(labels.shape) != len(samples):
+            return samples
+        return [replace(s, label=str(label)) for s, label in zip(samples, labels[...].ravel(), strict=True)]
+
+    def _holds_pictures(self, array: Array | StoredArray) -> bool:
+        """Given a recipe, bytes that look like [N,] H, W[, 3] are pixels, unless the input itself takes them."""
+        (port,), shape = self.ports, array.shape
+        fits = array.dtype == port.dtype and shape[-3:] == port.shape[-3:]
+        return (
+            bool(self.recipe) and array.dtype == np.uint8 and not fits and (len(shape) in (2, 3) or shape[3:] == (3,))
+        )
+
+    def _pictures(self, array: Array | StoredArray, where: str) -> list[Sample]:
+        def read(index: int | None) -> Image.Image:
+            return Image.fromarray(array[...] if index is None else array[index : index + 1][0]).convert("RGB")
+
+        if len(array.shape) == 2 or array.shape[2:] == (3,):
+            return [self._picture(where, functools.partial(read, None))]
+        return [self._picture(f"{where}[{at}]", functools.partial(read, at)) for at in range(array.shape[0])]
+
+    def _tensors(self, arrays: Sequence[Array | StoredArray], where: str) -> list[Sample]:
+        """An input that has a single sample, beside stacks, keeps it throughout."""
+        rows = [rows_per_sample(array.shape, port, where) for array, port in zip(arrays, self.ports, strict=True)]
+        parts = list(zip(self.ports, arrays, rows, strict=True))
+        counts = {port.name: array.shape[0] // step for port, array, step in parts if step}
+        if len(set(counts.values())) > 1:
+            raise OfframpError(f"{where}: the inputs have different numbers of samples: {counts}")
+
+        def load(name: str, at: int) -> Feed:
+            return {
+                port.name: conform(array[at * step : (at + 1) * step] if step else array[...], port, name)
+                for port, array, step in parts
+            }
+
+        names = [f"{where}[{at}]" for at in range(max(counts.values()))] if counts else [where]
+        return [Sample(name, functools.partial(load, name, at)) for at, name in enumerate(names)]
+
+
+def _as_array(value: Any, where: str) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise OfframpError(f"{where} is not an array: {error}") from None
+
+
+def _starts_like_an_image(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4).startswith((b"\xff\xd8\xff", b"\x89PNG"))

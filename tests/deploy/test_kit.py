@@ -1,0 +1,86 @@
+import ast
+import collections
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import offramp
+from offramp.cli import main
+from offramp.deploy.kit import CONTENTS
+from offramp.deploy.writer import write_bundle
+from support.programs import Assembler, assert_same, split_feed, split_program, split_result
+
+# Runs a script as a device would: Offramp itself cannot be imported.
+ON_A_DEVICE = """
+import runpy, sys
+sys.modules["offramp"] = None
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def package(bundle, folder):
+    return CliRunner().invoke(main, ["package", str(bundle), "-o", str(folder)])
+
+
+def on_a_device(kit, *arguments):
+    return subprocess.run([sys.executable, "-c", ON_A_DEVICE, *arguments], cwd=kit, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    write_bundle(split_program(), folder / "out")
+    assert package(folder / "out", folder / "kit").exit_code == 0
+    assert {path.name for path in (folder / "kit").iterdir()} == set(CONTENTS)
+    return folder / "kit"
+
+
+def test_the_python_runner_stands_alone(kit):
+    np.savez(kit / "in.npz", **split_feed())
+    done = on_a_device(kit, "offramp_run.py", "bundle", "in.npz", "-o", "out.npz", "-r", "2", "-p", "--trace", "t.json")
+    assert done.returncode == 0, done.stderr
+    assert_same(np.load(kit / "out.npz").values(), split_result(split_feed()))
+    failed = on_a_device(kit, "offramp_run.py", "bundle", "t.json")
+    assert (failed.returncode, failed.stderr.count("\n")) == (1, 1) and "not a whole .npy" in failed.stderr
+
+
+@pytest.mark.parametrize("script", ["offramp_run.py", "classify.py"])
+def test_joined_modules_share_no_name_and_suit_an_older_python(kit, script):
+    body = ast.parse((kit / script).read_text(), feature_version=(3, 8)).body
+    names = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(node.targets) for node in body if isinstance(node, ast.Assign)]
+    assert "load" in names and [name for name, count in collections.Counter(names).items() if count > 1] == []
+
+
+def test_classifying_images_carries_on_past_a_bad_one(kit):
+    assembler = Assembler()
+    program = assembler.program({"scores": assembler.copy(assembler.input("pixel", (1, 1, 1, 3)))})
+    recipe = {"mean": [0], "std": [255], "channels": "BGR", "layout": "NHWC"}
+    write_bundle(program, kit / "colours", {"preprocess": recipe, "labels": ["blue", "green", "red"]})
+    (kit / "images").mkdir()
+    Image.new("RGB", (5, 4), (255, 0, 51)).save(kit / "images" / "a red.PNG")
+    (kit / "list.txt").write_bytes(b"\xef\xbb\xbfofframp.h\r\n\r\nimages/a red.PNG\r\n")
+    done = on_a_device(kit, "classify.py", "colours", "list.txt", "images", "--top", "2")
+    assert done.stdout.splitlines() == ["images/a red.PNG: red (1.0000), blue (0.2000)"] * 2
+    assert done.returncode == 1 and "cannot read offramp.h" in done.stderr
+
+
+def test_packaging_again_keeps_an_edited_example(kit, tmp_path):
+    assert package(kit / "bundle", kit).exit_code == 0
+    (tmp_path / "example.c").write_text("mine")
+    result = package(kit / "bundle", tmp_path)
+    assert result.exit_code == 1 and "example.c would be overwritten" in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["example.c"]
+    assert_same(offramp.load(kit / "bundle").run(split_feed()), split_result(split_feed()))
+
+
+def test_the_pipeline_benchmark_runs(kit):
+    script = Path(__file__).parents[2] / "scripts" / "benchmark_pipeline.py"
+    shown = subprocess.check_output([sys.executable, script, kit / "bundle", "--frames=20", "--rounds=1"], text=True)
+    assert [line.split()[0] for line in shown.splitlines()] == ["cpu", "accelerator", "sequential", "pipelined", "gain"]
