@@ -1,5 +1,6 @@
 """The typed, static-shape graph that every other folder reads and writes."""
 
+from offramp.ir import builder
 from offramp.ir.activation import RELU, RELU6, Activation
 from offramp.ir.evaluator import evaluate, evaluate_module, evaluate_node
 from offramp.ir.graph import Function, Label, Module, Node, Origin, Value, set_label
@@ -25,6 +26,7 @@ __all__ = [
     "Window",
     "apply",
     "apply_all",
+    "builder",
     "constant",
     "evaluate",
     "evaluate_module",

@@ -49,6 +49,9 @@ def elementwise(op: str, *operands: Operand) -> Value:
     return apply(op, *_values(*operands))
 
 
+Value.build = elementwise
+
+
 def minimum(a: Operand, b: Operand) -> Value:
     return elementwise("minimum", a, b)
 

@@ -1,12 +1,6 @@
 """How much arithmetic a graph asks for."""
 
 from offramp.ir.graph import Node
-from offramp.ir.ops import OPS
-
-
-def computes(node: Node) -> bool:
-    """Whether a node does more than move or convert data."""
-    return node.op not in ("convert", "bitcast") and OPS[node.op].kind != "movement"
 
 
 def macs(node: Node) -> int:

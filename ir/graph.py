@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -45,9 +45,7 @@ class Label:
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
-        from offramp.ir.builder import elementwise  # the builder is written in terms of this module
-
-        return elementwise(op, other, self) if reflected else elementwise(op, self, other)
+        return Value.build(op, other, self) if reflected else Value.build(op, self, other)
 
     return method
 
@@ -57,6 +55,7 @@ class Value:
 
     __slots__ = ("data", "label", "node", "serial", "type")
     __array_ufunc__ = None  # makes `array * value` reach __rmul__
+    build: ClassVar[Callable[..., Value]]  # makes the node for one of Python's operators; `ir/builder.py` supplies it
 
     def __init__(self, type: TensorType, node: Node | None = None, data: Array | None = None) -> None:
         self.type = type
@@ -110,14 +109,10 @@ class Value:
     __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
 
     def __neg__(self) -> Value:
-        from offramp.ir.builder import elementwise
-
-        return elementwise("neg", self)
+        return Value.build("neg", self)
 
     def __invert__(self) -> Value:
-        from offramp.ir.builder import elementwise
-
-        return elementwise("not", self)
+        return Value.build("not", self)
 
     def __repr__(self) -> str:
         return f"{self.label.name!r}: {self.type}" if self.label else str(self.type)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from offramp.errors import OfframpError
 from offramp.ir import Function, Module, Node, Value, parameter, set_label
 from offramp.ir.control import call, free_values
-from offramp.ir.cost import computes, macs
+from offramp.ir.cost import macs
 from offramp.ir.rewrite import clone, replay
+from offramp.ir.traits import computes
 from offramp.partitioner import search
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.deny import denied

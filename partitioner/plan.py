@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from offramp.ir import Function, Node, Value
-from offramp.ir.cost import computes
+from offramp.ir.traits import computes
 
 _OUTSIDE = -2  # the stage of the function's caller
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.control import free_values
-from offramp.ir.cost import computes
+from offramp.ir.traits import computes
 from offramp.partitioner.plan import Plan, Problem, live_inputs
 
 _LOOKAHEAD = 8  # times the port limit: how far past it a cut is still looked for

@@ -8,6 +8,7 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Array, Module, Node, Quant, Value
 from offramp.ir import builder as b
+from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.formats import (
     ACCUMULATOR_LIMIT,
     Range,
@@ -17,7 +18,7 @@ from offramp.quantizer.formats import (
     range_of,
     weight_format,
 )
-from offramp.quantizer.network import WEIGHTED, Network
+from offramp.quantizer.network import Network
 from offramp.targets.soc import Numerics
 
 _ADDITIVE = ("add", "sub", "minimum", "maximum")

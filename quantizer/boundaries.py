@@ -12,8 +12,9 @@ from offramp.ir import builder as b
 from offramp.ir.ops import OPS
 from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.rewrite import inline
+from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.formats import range_of
-from offramp.quantizer.network import WEIGHTED, Network
+from offramp.quantizer.network import Network
 from offramp.targets.soc import Numerics
 
 

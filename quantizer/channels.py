@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.ir import Activation, Array, Node, Value
-from offramp.quantizer.network import WEIGHTED, Network, channels, compute, only_moves
+from offramp.ir.traits import WEIGHTED
+from offramp.quantizer.network import Network, channels, compute, only_moves
 from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 

@@ -8,6 +8,7 @@ import numpy as np
 from offramp.ir import Activation, Array, Node, Shape, Window
 from offramp.ir.ops import OPS
 from offramp.ir.ops.layers import neighbours, pool_divisors
+from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.network import compute, only_moves
 
 # Takes the node, its operands, its result before any fused activation, that result's gradient, and an operand's slot.
@@ -150,7 +151,7 @@ def gradient_rule(node: Node) -> Rule | None:
     """None for an operator whose result does not vary smoothly with its float operands, or is not understood."""
     if OPS[node.op].kind == "control" or node.output.dtype != "float32" or node.op in _STEPPED:
         return None
-    if node.op in ("conv2d", "dense") and not all(value.is_constant for value in node.inputs[1:]):
+    if node.op in WEIGHTED and not all(value.is_constant for value in node.inputs[1:]):
         return None
     if only_moves(node):
         return _movement

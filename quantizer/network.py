@@ -13,9 +13,7 @@ from offramp import ir
 from offramp.ir import Array, Function, Label, Module, Node, Value
 from offramp.ir.ops import OPS
 from offramp.ir.rewrite import Rule, clone, replay
-
-WEIGHTED = ("conv2d", "dense")
-MATRIX_UNIT = (*WEIGHTED, "matmul")
+from offramp.ir.traits import WEIGHTED
 
 
 class Samples(Protocol):

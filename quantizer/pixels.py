@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.ir import Array, Node, Value
+from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.formats import Range, make_scale
-from offramp.quantizer.network import WEIGHTED, Network, Samples, channels
+from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.storage import Group
 from offramp.quantizer.survey import Statistics, Survey
 from offramp.targets.soc import Numerics

@@ -8,11 +8,12 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Activation, Array, Node, Quant, Value
 from offramp.ir import builder as b
+from offramp.ir.traits import WEIGHTED
 from offramp.ir.window import NO_PADS
 from offramp.quantizer.channels import commutes_with_gain
 from offramp.quantizer.equalization import Gains
 from offramp.quantizer.formats import Range, activation_format
-from offramp.quantizer.network import WEIGHTED, Network
+from offramp.quantizer.network import Network
 from offramp.quantizer.pixels import spoils_padding
 from offramp.targets.soc import Numerics
 

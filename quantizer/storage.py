@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from offramp.ir import Function, Node, Value
-from offramp.quantizer.network import MATRIX_UNIT, Network, channels, only_moves
+from offramp.ir.traits import MATRIX_PRODUCTS
+from offramp.quantizer.network import Network, channels, only_moves
 
 _TINY_CELLS = 4  # up to this many cells, a tensor is a gate or a vector of logits rather than a map
 _ALIKE = 2.0  # a concat's operand that others read too gives up at most one bit to be copied as it is
@@ -21,7 +22,7 @@ class Group:
 
     @property
     def layers(self) -> list[Node]:
-        return [node for node in self.readers if node.op in MATRIX_UNIT]
+        return [node for node in self.readers if node.op in MATRIX_PRODUCTS]
 
 
 def copies(node: Node) -> bool:
@@ -91,7 +92,7 @@ def _upstream_of_layers(network: Network) -> set[Value]:
     """What a convolution or matrix product of the same subgraph depends on."""
     upstream: set[Value] = set()
     for node in reversed(network.offloaded):
-        if node.op in MATRIX_UNIT or node.output in upstream:
+        if node.op in MATRIX_PRODUCTS or node.output in upstream:
             upstream.update(node.inputs)
     return upstream
 

@@ -3,6 +3,7 @@
 import ast
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 import offramp
@@ -47,6 +48,25 @@ def strays(folder, allowed):
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_what_lies_below_it(folder):
     assert strays(folder, {folder, *FOR_ALL, *MAY_IMPORT[folder]}) == []
+
+
+def module_name(path):
+    parts = Path(path).with_suffix("").parts
+    return ".".join(part for part in ("offramp", *parts) if part not in ("driver", "__init__"))
+
+
+def test_no_file_imports_in_a_cycle():
+    """Imports inside functions count too, since they only hide a cycle."""
+    folders = [*MAY_IMPORT, "driver"]
+    modules = {module_name(path.relative_to(ROOT)) for folder in folders for path in (ROOT / folder).rglob("*.py")}
+    modules.remove("offramp")  # it holds the version, and loads the public names only when they are used
+    graph = nx.DiGraph()
+    for folder in folders:
+        for path, name in imports(folder):
+            if found := [module for module in (".".join(name), ".".join(name[:-1])) if module in modules]:
+                graph.add_edge(module_name(path), found[0])
+    assert graph.number_of_edges() > len(modules)
+    assert list(nx.simple_cycles(graph)) == []
 
 
 def test_scripts_use_only_the_public_api():

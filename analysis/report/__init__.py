@@ -2,6 +2,7 @@
 
 from offramp.analysis.report.build import build_report
 from offramp.analysis.report.files import write_report
-from offramp.analysis.report.model import Fidelity, LayerError, OutputFidelity, Report, Widening
+from offramp.analysis.report.model import Fidelity, LayerError, OutputFidelity, Widening
+from offramp.analysis.report.summary import Report
 
 __all__ = ["Fidelity", "LayerError", "OutputFidelity", "Report", "Widening", "build_report", "write_report"]

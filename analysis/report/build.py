@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from offramp.analysis.report.layers import describe_layers, group_nodes
-from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Report, Subgraph, Tensor, Widening
+from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Subgraph, Tensor, Widening
+from offramp.analysis.report.summary import Report
 from offramp.ir import Module, Node, Value
 from offramp.ir.cost import macs
 from offramp.partitioner import Partition

@@ -5,7 +5,7 @@ import json
 import re
 from pathlib import Path
 
-from offramp.analysis.report.model import Report
+from offramp.analysis.report.summary import Report
 
 _PAGE = Path(__file__).with_name("page")
 

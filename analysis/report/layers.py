@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from offramp.analysis.report.model import Layer, LayerError
 from offramp.ir import Module, Node
-from offramp.ir.cost import computes, macs
+from offramp.ir.cost import macs
+from offramp.ir.traits import computes
 from offramp.partitioner import Partition
 from offramp.partitioner.advice import CHOICES, fallback_costs
 from offramp.partitioner.footprint import live_bytes

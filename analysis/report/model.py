@@ -100,8 +100,8 @@ class LayerError:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Report:
-    """What `offramp.compile` and `offramp.check` return. `report.x` and `report["x"]` hold report.json's key x."""
+class ReportData:
+    """What a compile or a check found. `report.x` and `report["x"]` hold report.json's key x."""
 
     format_version: int = FORMAT_VERSION
     model: str
@@ -148,11 +148,6 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report of {self.model} on the {self.soc}: estimated {self.estimated_ms:.2f} ms>"
-
-    def __str__(self) -> str:
-        from offramp.analysis.report.summary import summary_lines  # the summary is written in terms of this module
-
-        return "\n".join(line.text for line in summary_lines(self))
 
 
 def _plain(item: Any) -> Any:

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from offramp.analysis.report.drawing import Box, Colours, Drawing
-from offramp.analysis.report.model import Layer, Report, Tensor
-from offramp.analysis.report.summary import counted, milliseconds, offloaded_share
+from offramp.analysis.report.model import Layer, Tensor
+from offramp.analysis.report.summary import Report, counted, milliseconds, offloaded_share
 
 # Graphviz's time grows faster than the number of boxes, and than the number of rows that arrows cross.
 _MOST_BOXES, _MOST_CROSSED_ROWS, _MOST_TENSORS = 500, 3000, 24

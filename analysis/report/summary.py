@@ -3,11 +3,18 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from offramp.analysis.report.model import Layer, Report
+from offramp.analysis.report.model import Layer, ReportData
 from offramp.partitioner.advice import CHOICES, WIDESPREAD
 
 LAYER_HEADINGS = ("Layer", "Type", "Runs on", "Why not offloaded", "MACs", "Estimated ms", "Fallback costs")
 _MOST_ROWS, _MOST_NAMES = 8, 2
+
+
+class Report(ReportData):
+    """What `offramp.compile` and `offramp.check` return. `str(report)` is the summary."""
+
+    def __str__(self) -> str:
+        return "\n".join(line.text for line in summary_lines(self))
 
 
 class Line(NamedTuple):
@@ -30,13 +37,13 @@ def quantity(count: float, unit: str) -> str:
     return f"{count:.0f} {unit}"
 
 
-def offloaded_share(report: Report) -> str:
+def offloaded_share(report: ReportData) -> str:
     """Never rounds up to all, or down to none."""
     share = 100 * report.offloaded_macs / max(report.total_macs, 1)
     return f"{share:.0f}%" if share in (0, 100) else f"{min(max(share, 0.1), 99.9):.1f}%"
 
 
-def summary_lines(report: Report) -> Iterator[Line]:
+def summary_lines(report: ReportData) -> Iterator[Line]:
     """Everything but the notices, which a command prints as they arise."""
     yield from _overview(report)
     for heading, lines in (
@@ -49,7 +56,7 @@ def summary_lines(report: Report) -> Iterator[Line]:
             yield from (Line(), Line(heading, "bold"), *(Line(f"  {text}", style) for text, style in lines))
 
 
-def layer_rows(report: Report) -> Iterator[tuple[str, ...]]:
+def layer_rows(report: ReportData) -> Iterator[tuple[str, ...]]:
     """Cells under `LAYER_HEADINGS`."""
     for layer in report.layers:
         why = f"[{layer.rule}] {layer.reason}" if layer.rule else ""
@@ -58,7 +65,7 @@ def layer_rows(report: Report) -> Iterator[tuple[str, ...]]:
         yield layer.name, layer.op_type, layer.subgraph or "CPU", why, work, f"{layer.estimated_ms:.3f}", cost
 
 
-def _overview(report: Report) -> Iterator[Line]:
+def _overview(report: ReportData) -> Iterator[Line]:
     yield Line(f"{report.model} on the {report.soc} (simulated), {report.bits} bits, policy {report.policy}", "bold")
     offloaded = sum(subgraph.layers for subgraph in report.subgraphs)
     if report.subgraphs:
@@ -84,7 +91,7 @@ def _overview(report: Report) -> Iterator[Line]:
         yield Line(f"  Bundle             {quantity(sum(report.files.values()), 'B')} for {report.target}{arena}")
 
 
-def _fallbacks(report: Report) -> Iterator[Line]:
+def _fallbacks(report: ReportData) -> Iterator[Line]:
     """One entry per cause, the costliest first. A layer that only moves data is listed if it costs something."""
     groups: dict[tuple[str | None, str], list[Layer]] = {}
     for layer in report.layers:
@@ -103,13 +110,13 @@ def _fallbacks(report: Report) -> Iterator[Line]:
         yield Line(f"and {counted(len(ranked) - _MOST_ROWS, 'more cause')}, which the table of layers gives")
 
 
-def _advice(report: Report) -> Iterator[Line]:
+def _advice(report: ReportData) -> Iterator[Line]:
     for advice in report.advice[:1]:
         gain = f" (gains an estimated {milliseconds(advice.estimated_gain_ms)})" if advice.estimated_gain_ms else ""
         yield Line(f"{advice.change}{gain}")
 
 
-def _fidelity(report: Report) -> Iterator[Line]:
+def _fidelity(report: ReportData) -> Iterator[Line]:
     if not report.fidelity:
         return
     yield Line(report.fidelity.method)

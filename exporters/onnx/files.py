@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from offramp.exporters.onnx.model import Written, to_onnx
 from offramp.ir import Module, Node, Quant
-from offramp.ir.cost import computes
+from offramp.ir.traits import WEIGHTED, computes
 from offramp.quantizer import Quantized
 from offramp.quantizer.formats import range_of
 
@@ -64,7 +64,7 @@ def _formats(quantized: Quantized, floats: Written) -> tuple[dict[str, Quant], l
         for stored, value in zip((*rounded.inputs, rounded.output), (*exact.inputs, exact.output), strict=True):
             if stored.quant and not stored.is_constant:
                 formats.setdefault(floats.tensors[value], stored.quant)
-        if rounded.op in ("conv2d", "dense") and (quant := rounded.inputs[1].quant) and quant.bits == 16:
+        if rounded.op in WEIGHTED and (quant := rounded.inputs[1].quant) and quant.bits == 16:
             wide_weights.append(floats.tensors[exact.output])
     return formats, wide_weights
 

@@ -52,7 +52,7 @@ def _evaluate_conv2d(
     return _finish(convolve(x, weights, window, groups), bias, activation)
 
 
-@define("conv2d", "layer", _evaluate_conv2d)
+@define("conv2d", "layer", _evaluate_conv2d, weighted=True)
 def _conv2d(
     x: TensorType,
     weights: TensorType,
@@ -82,7 +82,7 @@ def _evaluate_conv2d_transpose(
     return _finish(cropped, bias, activation)
 
 
-@define("conv2d_transpose", "layer", _evaluate_conv2d_transpose)
+@define("conv2d_transpose", "layer", _evaluate_conv2d_transpose, weighted=True)
 def _conv2d_transpose(
     x: TensorType,
     weights: TensorType,
@@ -110,7 +110,7 @@ def _evaluate_dense(x: Array, weights: Array, bias: Array, *, activation: Activa
     return _finish(sums.reshape(*x.shape[:-1], len(weights)), bias, activation)
 
 
-@define("dense", "layer", _evaluate_dense)
+@define("dense", "layer", _evaluate_dense, weighted=True)
 def _dense(x: TensorType, weights: TensorType, bias: TensorType, *, activation: Activation | None = None) -> TensorType:
     """[..., K] times weights [N, K], plus a bias [N]."""
     require_float(x, weights, bias)

@@ -16,7 +16,8 @@ class Op:
     """`infer` takes the operands' types and `evaluate` their real values; both take the attributes as keywords.
 
     An operator never sees codes, and a node may store any float32 result quantized. With `keeps_quant`, results are
-    made of the operands' own elements, so by default they are stored as the operands are.
+    made of the operands' own elements, so by default they are stored as the operands are. A `weighted` operator
+    takes data, weights with one filter per output channel, and a bias.
     """
 
     name: str
@@ -24,18 +25,19 @@ class Op:
     infer: TypeRule
     evaluate: Callable[..., Any] | None  # None where the evaluator itself gives the meaning
     keeps_quant: bool = False
+    weighted: bool = False
 
 
 OPS: dict[str, Op] = {}
 
 
 def define(
-    name: str, kind: Kind, evaluate: Callable[..., Any] | None, keeps_quant: bool = False
+    name: str, kind: Kind, evaluate: Callable[..., Any] | None, keeps_quant: bool = False, weighted: bool = False
 ) -> Callable[[TypeRule], TypeRule]:
     """Decorates an operator's type rule."""
 
     def register(infer: TypeRule) -> TypeRule:
-        OPS[name] = Op(name, kind, infer, evaluate, keeps_quant)
+        OPS[name] = Op(name, kind, infer, evaluate, keeps_quant, weighted)
         return infer
 
     return register

@@ -11,8 +11,8 @@ from offramp.ir import builder as b
 from offramp.ir.activation import RELU, Activation
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.passes.matching import is_plain, plain_producer, scalar_of, split_constant
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.polynomials import Polynomial, ancestors, expand, is_close, matches
-from offramp.ir.passes.sweep import Uses, merging, sweep
 
 _ONE, _X, _X_GATE, _X_CUBED = (0, 0), (1, 0), (1, 1), (3, 0)
 _TANH_SLOPE = math.sqrt(2 / math.pi)
@@ -40,7 +40,7 @@ _GATED = (
 
 
 def recognize_activations(function: Function) -> Function:
-    return sweep(function, _bound, _merge_clips, _leak, _gated, _hard_sigmoid, _mish)
+    return apply_patterns(function, _bound, _merge_clips, _leak, _gated, _hard_sigmoid, _mish)
 
 
 def _activation_of(node: Node | None, kind: str) -> Activation | None:

@@ -12,10 +12,11 @@ import numpy as np
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import constant
-from offramp.ir.passes.matching import WEIGHTED, channels_of, is_plain, split_constant
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.matching import channels_of, is_plain, split_constant
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.views import REARRANGING
 from offramp.ir.rewrite import clone
+from offramp.ir.traits import WEIGHTED
 from offramp.ir.types import Array
 from offramp.ir.window import Window
 
@@ -71,7 +72,7 @@ def _can_take(layer: Node, x: Value, scales: bool) -> bool:
 
 
 def fold_affine_backward(function: Function) -> Function:
-    return sweep(function, _into_producer)
+    return apply_patterns(function, _into_producer)
 
 
 def _into_producer(node: Node, uses: Uses) -> Value | None:
@@ -108,7 +109,7 @@ def _rescaled(layer: Node, affine: _Affine) -> Value | None:
 
 
 def fold_affine_forward(function: Function) -> Function:
-    return sweep(function, _into_reader)
+    return apply_patterns(function, _into_reader)
 
 
 def _can_read_through(layer: Node, affine: _Affine) -> bool:
@@ -143,7 +144,7 @@ def _reading_through(layer: Node, affine: _Affine) -> Node | None:
 
 def make_lone_affine_depthwise(function: Function) -> Function:
     """Two steps on a map become one 1x1 depthwise convolution, which rounds once when it is quantized."""
-    return sweep(function, _as_depthwise)
+    return apply_patterns(function, _as_depthwise)
 
 
 def _as_depthwise(node: Node, uses: Uses) -> Value | None:

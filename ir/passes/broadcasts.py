@@ -10,14 +10,14 @@ from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import constant
 from offramp.ir.passes.matching import is_plain
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.window import Window
 
 _POINTWISE = Window((1, 1))
 
 
 def hoist_broadcast_channels(function: Function) -> Function:
-    return sweep(function, _hoist)
+    return apply_patterns(function, _hoist)
 
 
 def _context(part: Value) -> Value | None:

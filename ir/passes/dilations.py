@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.views import View, trace
 from offramp.ir.rewrite import clone
 from offramp.ir.types import Shape
@@ -16,7 +16,7 @@ from offramp.ir.window import Pair, Window
 
 
 def recover_dilations(function: Function) -> Function:
-    return sweep(function, _dilate)
+    return apply_patterns(function, _dilate)
 
 
 def _to_batch(shape: Shape, block: Pair) -> View | None:

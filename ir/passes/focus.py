@@ -9,7 +9,7 @@ import numpy as np
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import constant
 from offramp.ir.passes.matching import moving_producer
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.rewrite import clone
 from offramp.ir.window import Pair, Window
 
@@ -17,7 +17,7 @@ _PHASES = [(0, row, column, 0) for row in (0, 1) for column in (0, 1)]
 
 
 def fold_focus_stems(function: Function) -> Function:
-    return sweep(function, _fold)
+    return apply_patterns(function, _fold)
 
 
 def _doubled(pair: Pair) -> Pair:

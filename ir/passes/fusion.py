@@ -11,22 +11,23 @@ from offramp.ir.graph import Function, Node, Value, set_label
 from offramp.ir.make import apply, apply_all
 from offramp.ir.ops import OPS
 from offramp.ir.ops.elementwise import ARITHMETIC
-from offramp.ir.passes.matching import WEIGHTED, only_moves
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.matching import keeps_storage
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.views import REARRANGING
+from offramp.ir.traits import WEIGHTED
 
 _REACH = 8  # how many rearrangements are passed, which keeps the time linear
 
 
 def fuse_into_producers(function: Function) -> Function:
-    return sweep(function, _fuse_activation, _fuse_convert)
+    return apply_patterns(function, _fuse_activation, _fuse_convert)
 
 
 def _climb(value: Value, uses: Uses, monotonic: bool) -> tuple[Value, list[Node]]:
     """The value that an elementwise function of `value` can be applied to instead, and the nodes from it to `value`."""
     passable = (*REARRANGING, "max_pool2d") if monotonic else REARRANGING
     steps: list[Node] = []
-    while len(steps) < _REACH and (step := uses.sole_producer(value, *passable)) and only_moves(step):
+    while len(steps) < _REACH and (step := uses.sole_producer(value, *passable)) and keeps_storage(step):
         if step.op == "max_pool2d" and not _always_reads(step):
             break
         steps.insert(0, step)

@@ -13,7 +13,7 @@ from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import apply_all
 from offramp.ir.ops import OPS
 from offramp.ir.passes.matching import moving_producer, scalar_of, split_constant
-from offramp.ir.passes.sweep import Uses, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns
 from offramp.ir.rewrite import clone
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "prelu": 1, "maximum": -math.inf, "minimum": math.inf}
@@ -21,7 +21,7 @@ _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
 def remove_identities(function: Function) -> Function:
-    return sweep(function, _skip, _square, _spread_pixel, _absorb_broadcast)
+    return apply_patterns(function, _skip, _square, _spread_pixel, _absorb_broadcast)
 
 
 def _skip(node: Node, uses: Uses) -> Value | None:

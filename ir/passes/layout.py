@@ -15,7 +15,7 @@ from typing import Any
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.ops import OPS
-from offramp.ir.passes.matching import only_moves, unwrapping
+from offramp.ir.passes.matching import keeps_storage, unwrapping
 from offramp.ir.passes.views import REARRANGING, Order, View, inverse, permuted, trace
 from offramp.ir.rewrite import clone, rewrite
 from offramp.ir.types import Shape
@@ -98,7 +98,7 @@ def _find_regions(function: Function) -> dict[Node, Node]:
 def _reads(function: Function) -> Iterator[tuple[Value, Node | None]]:
     """Each live value with each node that needs it for more than rearranging, or with None if it is a result."""
     for node in function.nodes:
-        if node.op not in REARRANGING or not only_moves(node):
+        if node.op not in REARRANGING or not keeps_storage(node):
             yield from ((value, node) for value in node.inputs if not value.is_constant)
     yield from ((value, None) for value in function.results)
 

@@ -3,8 +3,6 @@
 from offramp.ir.graph import Node, Value
 from offramp.ir.types import Array
 
-WEIGHTED = ("conv2d", "conv2d_transpose", "dense")
-
 
 def is_plain(node: Node) -> bool:
     """Whether the result is just what the operator computes: float32, not rounded, with no activation after it."""
@@ -17,14 +15,14 @@ def plain_producer(value: Value, *ops: str) -> Node | None:
     return node if node and is_plain(node) else None
 
 
-def only_moves(node: Node) -> bool:
+def keeps_storage(node: Node) -> bool:
     """Whether the result is stored as the operands are, so that the node rounds nothing on the way."""
     return all(value.quant == node.output.quant for value in node.inputs)
 
 
 def moving_producer(value: Value, *ops: str) -> Node | None:
     node = value.producer(*ops)
-    return node if node and only_moves(node) else None
+    return node if node and keeps_storage(node) else None
 
 
 def unwrapping(value: Value) -> Node | None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.passes.matching import is_plain, plain_producer, scalar_of, split_constant
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 
 
 def recognize_normalizations(function: Function) -> Function:
-    return sweep(function, _normalize, _normalize_as_keras, _softmax)
+    return apply_patterns(function, _normalize, _normalize_as_keras, _softmax)
 
 
 def _reduction(value: Value, kind: str) -> Node | None:

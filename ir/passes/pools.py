@@ -7,7 +7,7 @@ After: no float32 `reduce` takes the mean or maximum of exactly the rows and col
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import apply_all
-from offramp.ir.passes.sweep import Uses, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns
 from offramp.ir.passes.views import View, trace
 from offramp.ir.window import NO_PADS, Window
 
@@ -15,7 +15,7 @@ _POOLS = {"mean": ("avg_pool2d", NO_PADS), "max": ("max_pool2d", None)}
 
 
 def make_global_pools(function: Function) -> Function:
-    return sweep(function, _as_pool)
+    return apply_patterns(function, _as_pool)
 
 
 def _as_pool(node: Node, uses: Uses) -> Value | None:

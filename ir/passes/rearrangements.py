@@ -11,13 +11,15 @@ from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import constant
 from offramp.ir.passes.matching import moving_producer
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.views import REARRANGING, permuted, trace
 from offramp.ir.rewrite import clone
 
 
 def merge_rearrangements(function: Function) -> Function:
-    return sweep(function, _merge_chain, _shuffle_dense_weights, _merge_slices, _slice_one_part, _gather_as_slice)
+    return apply_patterns(
+        function, _merge_chain, _shuffle_dense_weights, _merge_slices, _slice_one_part, _gather_as_slice
+    )
 
 
 def _merge_chain(node: Node, uses: Uses) -> Value | None:

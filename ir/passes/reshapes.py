@@ -6,13 +6,14 @@ After: no elementwise operator reads only reshapes that change the rank of one s
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.ops import OPS
-from offramp.ir.passes.matching import WEIGHTED, moving_producer, unwrapping
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.matching import moving_producer, unwrapping
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.rewrite import clone
+from offramp.ir.traits import WEIGHTED
 
 
 def sink_reshapes(function: Function) -> Function:
-    return sweep(function, _sink)
+    return apply_patterns(function, _sink)
 
 
 def _sink(node: Node, uses: Uses) -> Value | None:

@@ -8,14 +8,14 @@ from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import apply
 from offramp.ir.passes.matching import unwrapping
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.rewrite import clone
 
 _PICKING = ("reshape", "transpose", "slice", "broadcast", "concat", "pad", "max_pool2d")
 
 
 def keep_values_quantized(function: Function) -> Function:
-    return sweep(function, _merge_bitcasts, _pick_before_unwrapping, _read_codes)
+    return apply_patterns(function, _merge_bitcasts, _pick_before_unwrapping, _read_codes)
 
 
 def _merge_bitcasts(node: Node, uses: Uses) -> Value | None:

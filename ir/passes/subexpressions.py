@@ -6,7 +6,7 @@ After: no two nodes apply one operator, with equal attributes and result types, 
 from collections.abc import Hashable, Sequence
 
 from offramp.ir.graph import Function, Node, Value
-from offramp.ir.passes.sweep import merging
+from offramp.ir.passes.patterns import merging
 from offramp.ir.rewrite import clone, rewrite
 
 _COMPARED_BYTES = 4096  # larger constants are weights, which are equal only if they are the same value

@@ -11,14 +11,14 @@ import numpy as np
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import apply_all, constant
-from offramp.ir.passes.sweep import Uses, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns
 from offramp.ir.passes.views import View
 from offramp.ir.types import Array, Quant
 from offramp.ir.window import Pair, Window
 
 
 def expand_into_convolutions(function: Function) -> Function:
-    return sweep(function, _expand)
+    return apply_patterns(function, _expand)
 
 
 @dataclass(frozen=True)

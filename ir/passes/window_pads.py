@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.passes.matching import moving_producer
-from offramp.ir.passes.sweep import Uses, merging, sweep
+from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.rewrite import clone
 from offramp.ir.window import Pads, Window
 
 
 def fold_pads(function: Function) -> Function:
-    return sweep(function, _fold)
+    return apply_patterns(function, _fold)
 
 
 def _widened(pads: Pads, more: Pads) -> Pads:

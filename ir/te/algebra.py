@@ -133,6 +133,9 @@ def cast(x: Expr, dtype: Any) -> Expr:
     return _fold("cast", dtype, (x,), (x.low, x.high) if fits else None)
 
 
+Expr._build, Expr._cast = apply, cast
+
+
 def bitcast(x: Expr, dtype: str) -> Expr:
     if x.dtype in FLOATS or dtype in FLOATS:
         # Not folded: a constant cannot hold the payload of a NaN.

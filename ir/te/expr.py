@@ -19,7 +19,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -38,15 +38,9 @@ _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictio
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
-        return _apply(op, other, self) if reflected else _apply(op, self, other)
+        return Expr._build(op, other, self) if reflected else Expr._build(op, self, other)
 
     return method
-
-
-def _apply(op: str, *operands: Any) -> Expr:
-    from offramp.ir.te import algebra  # which is written in terms of this module
-
-    return algebra.cast(*operands) if op == "cast" else algebra.apply(op, *operands)
 
 
 class Expr:
@@ -57,6 +51,9 @@ class Expr:
 
     __slots__ = ("__weakref__", "args", "dtype", "free", "high", "low", "op", "risky", "serial", "value")
     __array_ufunc__ = None  # makes `numpy_scalar * expr` reach __rmul__
+    # Python's operators and `astype` simplify as they build, so `algebra.py` supplies these two.
+    _build: ClassVar[Callable[..., Expr]]
+    _cast: ClassVar[Callable[..., Expr]]
 
     def __init__(
         self, op: str, dtype: str, args: tuple[Expr, ...] = (), value: Any = None, bounds: Bounds | None = None
@@ -71,7 +68,7 @@ class Expr:
             self.risky |= arg.risky
 
     def astype(self, dtype: Any) -> Expr:
-        return _apply("cast", self, dtype)
+        return Expr._cast(self, dtype)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -88,19 +85,19 @@ class Expr:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> Expr:  # type: ignore[override]
-        return _apply("equal", self, other)
+        return Expr._build("equal", self, other)
 
     def __ne__(self, other: object) -> Expr:  # type: ignore[override]
         return ~(self == other)
 
     def __neg__(self) -> Expr:
-        return _apply("neg", self)
+        return Expr._build("neg", self)
 
     def __abs__(self) -> Expr:
-        return _apply("abs", self)
+        return Expr._build("abs", self)
 
     def __invert__(self) -> Expr:
-        return _apply("not", self)
+        return Expr._build("not", self)
 
     def __bool__(self) -> bool:
         if self.op != "const":

@@ -6,6 +6,7 @@ import numpy as np
 
 from offramp.ir import Array, Function, Node, TensorType, Value, Window, evaluate_node
 from offramp.ir.ops.elementwise import ARITHMETIC
+from offramp.ir.traits import WEIGHTED
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import OutputStage, largest_step
 from offramp.targets.layers.definitions import Layer
@@ -22,7 +23,7 @@ def is_layer_tensor(type: TensorType) -> bool:
 
 def layer_operands(node: Node) -> tuple[Value, ...]:
     """What a layer's `run` takes: filters and biases are part of the layer."""
-    return node.inputs[:1] if node.op in ("conv2d", "dense") else node.inputs
+    return node.inputs[:1] if node.op in WEIGHTED else node.inputs
 
 
 def _fits(layer: layers.Convolution | layers.MatMul) -> bool:
@@ -88,7 +89,7 @@ def lower(node: Node) -> Layer | None:
     if node.bodies or not all(is_layer_tensor(type) and type.size for type in types):
         return None
     output = OutputStage(node.output.type, attrs.get("activation"))
-    if node.op in ("conv2d", "dense"):
+    if node.op in WEIGHTED:
         return _convolution(node, output)
     if node.op == "matmul":
         return _matmul(node, output)

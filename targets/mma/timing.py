@@ -10,11 +10,11 @@ from typing import Literal
 
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.cost import macs
+from offramp.ir.traits import WEIGHTED
 from offramp.targets.soc import Soc
 
 Bound = Literal["matrix unit", "depthwise", "vector unit", "DDR"]
 
-_WEIGHTED = ("conv2d", "conv2d_transpose", "dense")
 _VECTOR_PASSES = {"softmax": 4, "normalize": 3, "div": 3}  # over the data; other layers make one
 
 # The Arm side. These are assumptions: only the convolution rate in the description has a published source.
@@ -99,7 +99,7 @@ def layer_terms(node: Node, soc: Soc, bits: int = 8) -> dict[Bound, float]:
 def operand_bytes(node: Node, bits: int) -> int:
     """Bytes per operand. The accelerator has no float mode, so a subgraph kept in float is priced as 8-bit."""
     live = [value.quant.bits for value in node.inputs if value.quant and not value.is_constant]
-    weights = node.inputs[1].quant if live and node.op in _WEIGHTED else None
+    weights = node.inputs[1].quant if live and node.op in WEIGHTED else None
     return 2 if 16 in (live or [bits]) or (weights and weights.bits == 16) else 1
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from offramp import ir
-from offramp.ir.cost import computes
+from offramp.ir.traits import computes
 from offramp.partitioner import partition
 from offramp.partitioner.allowlist import violation
 from offramp.targets.mma import timing

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offramp.ir import Function, Node, Value
+from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import simple
@@ -53,7 +54,7 @@ def _convolution_with_tail(function: Function, node: Node, layer: layers.Element
     if node.op not in ("add", "mul"):
         return None
     for value, other in sorted([node.inputs, node.inputs[::-1]], key=lambda pair: -pair[0].serial):
-        producer = value.producer("conv2d", "dense")
+        producer = value.producer(*WEIGHTED)
         if not producer or value.quant or value is other or value.shape != node.output.shape:
             continue
         convolution = lower(producer) if function.sole_user(value) is node else None

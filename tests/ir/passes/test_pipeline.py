@@ -7,7 +7,7 @@ import pytest
 
 from offramp import ir
 from offramp.ir import builder as b
-from offramp.ir.passes import expand_transposed_convolutions, pipeline, simplify, sweep
+from offramp.ir.passes import expand_transposed_convolutions, patterns, pipeline, simplify
 from support.graphs import assert_same_meaning, conv, module_of, ops, tensor
 from support.random_graphs import CONTROL, STEPS, random_feed, random_module
 
@@ -98,4 +98,4 @@ def test_a_very_deep_graph_needs_no_recursion_and_no_unbounded_origins():
             y = b.activate(b.transpose(y, (0, 2, 3, 1)), ir.RELU)
     function = simplify(module_of(x, y)).main
     assert ops(function) == "activation:clip"
-    assert len(function.nodes[0].origins) == sweep.MAX_ORIGINS
+    assert len(function.nodes[0].origins) == patterns.MAX_ORIGINS

@@ -1,12 +1,12 @@
-"""Applies local rules to a function in one walk, and tells them who reads each value."""
+"""Patterns: local rewrites that need to know who reads each value. Together they make one rule for `ir/rewrite.py`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from offramp.ir.graph import Function, Node, Value, set_label
+from offramp.ir.graph import Function, Node, Value
 from offramp.ir.make import originating_from
 from offramp.ir.ops import OPS
-from offramp.ir.rewrite import clone
+from offramp.ir.rewrite import clone, inline
 
 MAX_ORIGINS = 128  # merging a chain of any length would otherwise take quadratic time
 
@@ -35,29 +35,30 @@ class Uses:
         return None if value in self._shared else value.producer(*ops) if ops else value.node
 
 
-Rule = Callable[[Node, Uses], Value | None]
+Pattern = Callable[[Node, Uses], Value | None]
 
 
-def sweep(function: Function, *rules: Rule) -> Function:
-    """Offers each node, already on its new operands, to the rules. The first value returned stands for its output.
+def apply_patterns(function: Function, *patterns: Pattern) -> Function:
+    """Offers each node, already on its new operands, to the patterns. The first value returned stands for its output.
 
-    Control flow is not offered. If no rule applies anywhere, the result is `function` itself.
+    Control flow is not offered. If no pattern matches anywhere, the result is `function` itself.
     """
-    uses = Uses(function)
-    new: dict[Value, Value] = {}
-    for node in function.nodes:
-        with originating_from(*node.origins):
-            # After the first change every node is made again, so that nodes stay in their order.
-            outputs = clone(node, [new.get(value, value) for value in node.inputs]) if new else node.outputs
-            current = outputs[0].node if OPS[node.op].kind != "control" else None
-            if current:
-                uses.record(node.output, current.output)
-                outputs = (next(filter(None, (rule(current, uses) for rule in rules)), current.output),)
+    uses, changed = Uses(function), False
+
+    def first_match(node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        nonlocal changed
+        # After the first change every node is made again, so that nodes stay in their order.
+        outputs = clone(node, inputs) if changed else node.outputs
+        if OPS[node.op].kind != "control" and (current := outputs[0].node):
+            uses.record(node.output, current.output)
+            outputs = (next(filter(None, (pattern(current, uses) for pattern in patterns)), current.output),)
         for old, output in zip(node.outputs, outputs, strict=True):
             uses.record(old, output)
-            if output is not old:
-                new[old] = set_label(output, old.label) if old.label else output
-    return Function(function.name, function.params, [new.get(v, v) for v in function.results]) if new else function
+            changed |= output is not old
+        return outputs
+
+    results = inline(function, function.params, first_match)
+    return Function(function.name, function.params, results) if changed else function
 
 
 def merging(*nodes: Node) -> AbstractContextManager[None]:
