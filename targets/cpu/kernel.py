@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from offramp.ir import Node, Value
+from offramp.targets.cpu.headers import header_constant
 
-ALIGNMENT = 64  # OFR_ALIGNMENT
+ALIGNMENT = header_constant("routine.h", "OFR_ALIGNMENT")
 
 
 def aligned(size: int) -> int:

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.errors import OfframpError
+from offramp.targets.cpu.headers import INCLUDE_FOLDERS
 from offramp.targets.cpu.target import Target
 
-_HERE = Path(__file__).resolve().parent
-_PACKAGE = _HERE.parents[1]
-INCLUDE_FOLDERS = (_HERE / "kernels", _HERE / "include")
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 # What results depend on, whichever compiler is used. Kernels ask for a fused multiply-add where they want one.
 LANGUAGE_FLAGS = ("-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing")

@@ -6,8 +6,8 @@
 #define OFFRAMP_CONV_H
 
 #include "launch.h"
-#include "staging.h"
-#include "sums.h"
+#include "packing.h"
+#include "epilogue.h"
 
 struct conv {
     struct staging input;
@@ -31,7 +31,7 @@ INLINE int conv_rows_read(const struct conv *s, int out_rows) {
 }
 
 /* The last tile steps back to stay whole, and computes a few pixels again. */
-INLINE int conv_tile_start(const struct conv *s, int tile) { return lesser(tile * s->rows, conv_pixels(s) - s->rows); }
+INLINE int conv_tile_start(const struct conv *s, int tile) { return min(tile * s->rows, conv_pixels(s) - s->rows); }
 
 INLINE ptrdiff_t conv_panel_size(const struct conv *s, int vectors) {
     return constants_size(&s->epilogue, vectors) +
@@ -46,7 +46,7 @@ INLINE ptrdiff_t conv_segment(const struct conv *s, int y, int x) {
 INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *inputs, const uint8_t *panel,
                       const uint64_t *marks, struct lookahead *ahead, u32v *sums, u32v *high) {
     const uint8_t *weights = panel + constants_size(&s->epilogue, vectors);
-    const int wide = s->epilogue.sums == WIDE_SUMS, count = s->rows * vectors;
+    const int wide = s->epilogue.sums == ACC_I48, count = s->rows * vectors;
     UNROLL for (int i = 0; i < count; i++) {
         sums[i] = channel_constant(&s->epilogue, panel, i % vectors, BIAS);
         if (wide) high[i] = channel_constant(&s->epilogue, panel, i % vectors, BIAS_HIGH);
@@ -65,8 +65,8 @@ INLINE void conv_sums(const struct conv *s, int vectors, const uint8_t *const *i
                 u32v parts[MAX_TILE];
                 UNROLL for (int i = 0; i < count; i++)
                     parts[i] = (u32v){0};
-                weights = accumulate(PAIRS, s->widens, s->rows, vectors, parts, inputs, offset + 4 * step,
-                                     lesser(s->chunk, s->steps - step), weights, ahead);
+                weights = accumulate(DOT2_I16, s->widens, s->rows, vectors, parts, inputs, offset + 4 * step,
+                                     min(s->chunk, s->steps - step), weights, ahead);
                 UNROLL for (int i = 0; i < count; i++)
                     add_to_wide(&sums[i], &high[i], parts[i]);
             }
@@ -89,12 +89,12 @@ INLINE void conv_windows(const struct conv *s, const uint8_t *staged, int first_
 /* The marks of a band's tiles follow its two staged planes. */
 INLINE uint64_t *conv_marks(const struct conv *s, const struct job *job, int tile_in_band) {
     return (uint64_t *)(job->workspace + 2 * (ptrdiff_t)s->input.excess.plane) +
-           (ptrdiff_t)tile_in_band * s->segments[0] * s->segments[1] * divide_up(s->steps, STEPS_PER_MARK);
+           (ptrdiff_t)tile_in_band * s->segments[0] * s->segments[1] * ceil_div(s->steps, STEPS_PER_MARK);
 }
 
 INLINE void conv_mark(const struct conv *s, struct range tiles, const uint8_t *staged, int first_row, uint64_t *marks) {
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
-        const uint8_t *inputs[MAX_ROWS];
+        const uint8_t *inputs[MAX_MR];
         conv_windows(s, staged, first_row, (size_t)conv_tile_start(s, tile), inputs);
         ROLLED for (int y = 0; y < s->segments[0]; y++) {
             ROLLED for (int x = 0; x < s->segments[1]; x++)
@@ -112,8 +112,8 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
     struct lookahead ahead = {(uintptr_t)panel + (uintptr_t)conv_panel_size(s, s->vectors), s->pace};
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
         const size_t start = (size_t)conv_tile_start(s, tile);
-        const uint8_t *inputs[MAX_ROWS], *added[MAX_ROWS];
-        uint8_t *to[MAX_ROWS];
+        const uint8_t *inputs[MAX_MR], *added[MAX_MR];
+        uint8_t *to[MAX_MR];
         conv_windows(s, staged, first_row, start, inputs);
         UNROLL for (int row = 0; row < s->rows; row++) {
             added[row] = residual + start * pitch + row * pitch;
@@ -121,20 +121,20 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
         }
         u32v sums[MAX_TILE], high[MAX_TILE];
         const uint64_t *marks = s->input.excess.plane ? conv_marks(s, job, tile - tiles.begin) : NULL;
-        conv_sums(s, divide_up(columns, LANES), inputs, panel, marks, &ahead, sums, high);
+        conv_sums(s, ceil_div(columns, LANES), inputs, panel, marks, &ahead, sums, high);
         store_sums(&s->epilogue, panel, sums, high, s->rows, columns, added, to);
     }
 }
 
 INLINE void conv(const struct conv *s, const struct job *job) {
-    const int per_image = divide_up(conv_pixels(s), s->rows), width = s->vectors * LANES;
+    const int per_image = ceil_div(conv_pixels(s), s->rows), width = s->vectors * LANES;
     const int whole = s->filters / width, rest = s->filters % width;
-    const ptrdiff_t group_size = whole * conv_panel_size(s, s->vectors) + conv_panel_size(s, divide_up(rest, LANES));
+    const ptrdiff_t group_size = whole * conv_panel_size(s, s->vectors) + conv_panel_size(s, ceil_div(rest, LANES));
     const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
                        panels = share_of(job, s->splits_panels, whole + (rest > 0));
     for (int next = all.begin; next < all.end;) {
         const int image = next / per_image, first = next % per_image,
-                  count = lesser(s->band, lesser(per_image - first, all.end - next));
+                  count = min(s->band, min(per_image - first, all.end - next));
         const int first_row = conv_tile_start(s, first) / s->out_width;
         const int last_row = (conv_tile_start(s, first + count - 1) + s->rows - 1) / s->out_width;
         const int staged_rows = conv_rows_read(s, last_row - first_row + 1);

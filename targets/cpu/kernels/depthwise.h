@@ -23,9 +23,9 @@ struct depthwise {
 };
 
 INLINE int depthwise_in_floats(const struct depthwise *s) {
-    return s->epilogue.sums == REAL_SUMS || s->epilogue.sums == WHOLE_SUMS;
+    return s->epilogue.sums == ACC_F32 || s->epilogue.sums == ACC_I24;
 }
-INLINE int depthwise_columns(const struct depthwise *s) { return lesser(s->channels, s->vectors * LANES); }
+INLINE int depthwise_columns(const struct depthwise *s) { return min(s->channels, s->vectors * LANES); }
 INLINE int depthwise_span(const struct depthwise *s) { return (s->kernel[0] - 1) * s->dilations[0] + 1; }
 
 INLINE u32v depthwise_padding(const struct depthwise *s) {
@@ -38,10 +38,10 @@ INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *stag
     const struct conv *source = s->source;
     const ptrdiff_t across = source->strides[1] * staged_pixel(&source->input);
     ROLLED for (int x = 0; x < s->width; x += source->rows) {
-        const ptrdiff_t start = lesser(x, s->width - source->rows);
+        const ptrdiff_t start = min(x, s->width - source->rows);
         const uint8_t *first = staged + y * source->strides[0] * staged_row(&source->input) + start * across,
-                      *inputs[MAX_ROWS];
-        uint8_t *to[MAX_ROWS];
+                      *inputs[MAX_MR];
+        uint8_t *to[MAX_MR];
         u32v sums[MAX_TILE];
         UNROLL for (int row = 0; row < source->rows; row++) {
             inputs[row] = first + row * across;
@@ -71,14 +71,14 @@ INLINE void depthwise_stage(const struct depthwise *s, const uint8_t *input, con
             const u32v lanes =
                 load_lanes(s->type, input + vector * LANES * size, lanes_of(vector, depthwise_columns(s))) +
                 (uint32_t)s->flip;
-            to[vector] = s->epilogue.sums == WHOLE_SUMS ? (u32v)to_float(lanes) : lanes;
+            to[vector] = s->epilogue.sums == ACC_I24 ? (u32v)to_float(lanes) : lanes;
         }
     }
 }
 
 INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, int start,
                            const uint8_t *constants, uint8_t *output) {
-    const int count = s->pixels * s->vectors, wide = s->epilogue.sums == WIDE_SUMS;
+    const int count = s->pixels * s->vectors, wide = s->epilogue.sums == ACC_I48;
     const u32v *weights = (const u32v *)(constants + constants_size(&s->epilogue, s->vectors));
     u32v sums[MAX_TILE], high[MAX_TILE];
     UNROLL for (int i = 0; i < count; i++)
@@ -106,7 +106,7 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
         high[i] = channel_constant(&s->epilogue, constants, i % s->vectors, BIAS_HIGH);
         add_to_wide(&sums[i], &high[i], part);
     }
-    uint8_t *to[MAX_ROWS];
+    uint8_t *to[MAX_MR];
     UNROLL for (int pixel = 0; pixel < s->pixels; pixel++)
         to[pixel] = output + (ptrdiff_t)(start + pixel) * s->channels * size_of(s->epilogue.output.type);
     store_sums(&s->epilogue, constants, sums, high, s->pixels, depthwise_columns(s), NULL, to);
@@ -115,8 +115,7 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
 /* The last block of channels, like the last tile of a row, steps back to stay whole. */
 INLINE void depthwise_block(const struct depthwise *s, const struct job *job, const uint8_t *input, int image,
                             struct range rows, int block) {
-    const int channel = lesser(block * s->vectors * LANES, s->channels - depthwise_columns(s)),
-              span = depthwise_span(s);
+    const int channel = min(block * s->vectors * LANES, s->channels - depthwise_columns(s)), span = depthwise_span(s);
     const uint8_t *constants = job->weights + block * (constants_size(&s->epilogue, s->vectors) +
                                                        s->kernel[0] * s->kernel[1] * s->vectors * VECTOR_BYTES);
     const uint8_t *panel =
@@ -126,14 +125,14 @@ INLINE void depthwise_block(const struct depthwise *s, const struct job *job, co
     int staged = 0;
     ROLLED for (int y = rows.begin; y < rows.end; y++) {
         const int top = y * s->strides[0];
-        ROLLED for (staged = greater(staged, top); staged < top + span; staged++)
+        ROLLED for (staged = max(staged, top); staged < top + span; staged++)
             depthwise_stage(s, input, panel, staged - s->top,
                             ring + (ptrdiff_t)(staged % span) * s->ring_width * s->vectors);
         uint8_t *output =
             job->tensors[1] + (((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel) *
                                   size_of(s->epilogue.output.type);
         ROLLED for (int x = 0; x < s->out_width; x += s->pixels)
-            depthwise_tile(s, ring, top % span, lesser(x, s->out_width - s->pixels), constants, output);
+            depthwise_tile(s, ring, top % span, min(x, s->out_width - s->pixels), constants, output);
     }
 }
 
@@ -141,8 +140,8 @@ INLINE void depthwise_block(const struct depthwise *s, const struct job *job, co
 INLINE const uint8_t *depthwise_input(const struct depthwise *s, const struct job *job, int image, struct range rows) {
     const struct conv *source = s->source;
     if (!source) return job->tensors[0] + (ptrdiff_t)image * s->height * s->width * s->channels * size_of(s->type);
-    const int first = greater(rows.begin * s->strides[0] - s->top, 0);
-    const int end = lesser((rows.end - 1) * s->strides[0] - s->top + depthwise_span(s), s->height);
+    const int first = max(rows.begin * s->strides[0] - s->top, 0);
+    const int end = min((rows.end - 1) * s->strides[0] - s->top + depthwise_span(s), s->height);
     const int top = first * source->strides[0], count = end > first ? conv_rows_read(source, end - first) : 0;
     return stage_rows(&source->input, job->tensors[0], image, 0, top, count, job->workspace + s->source_workspace) -
            top * staged_row(&source->input);
@@ -150,7 +149,7 @@ INLINE const uint8_t *depthwise_input(const struct depthwise *s, const struct jo
 
 INLINE void depthwise(const struct depthwise *s, const struct job *job) {
     const struct range all = share_of(job, !s->splits_blocks, s->batch * s->out_height);
-    const struct range blocks = share_of(job, s->splits_blocks, divide_up(s->channels, s->vectors * LANES));
+    const struct range blocks = share_of(job, s->splits_blocks, ceil_div(s->channels, s->vectors * LANES));
     ROLLED for (int slot = 0; slot < depthwise_span(s); slot++) {
         u32v *row = (u32v *)job->workspace + (ptrdiff_t)slot * s->ring_width * s->vectors;
         ROLLED for (int i = 0; i < s->left * s->vectors; i++)
@@ -159,7 +158,7 @@ INLINE void depthwise(const struct depthwise *s, const struct job *job) {
             row[i] = depthwise_padding(s);
     }
     for (int next = all.begin; next < all.end;) {
-        const int first = next % s->out_height, count = lesser(s->band, lesser(s->out_height - first, all.end - next));
+        const int first = next % s->out_height, count = min(s->band, min(s->out_height - first, all.end - next));
         const struct range rows = {first, first + count};
         const uint8_t *input = depthwise_input(s, job, next / s->out_height, rows);
         ROLLED for (int block = blocks.begin; block < blocks.end; block++)

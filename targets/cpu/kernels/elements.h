@@ -60,6 +60,6 @@ INLINE f32v centre(const struct encoding *encoding, u32v lanes) {
 }
 
 /* How many of `count` elements fall in vector number `vector`. */
-INLINE int lanes_of(int vector, int count) { return lesser(LANES, count - vector * LANES); }
+INLINE int lanes_of(int vector, int count) { return min(LANES, count - vector * LANES); }
 
 #endif

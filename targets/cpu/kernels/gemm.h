@@ -4,13 +4,13 @@
 
 #include "elements.h"
 
-#define MAX_ROWS 16
-#define MAX_VECTORS 8
+#define MAX_MR 16
+#define MAX_NV 8
 
 /* What one step multiplies: always four bytes of each input row, by one vector of weights per vector of outputs. */
-enum product { FLOATS, PAIRS, QUADS };
+enum product { FMA_F32, DOT2_I16, DOT4_I8 };
 
-INLINE ptrdiff_t operand_size(enum product product) { return product == FLOATS ? 4 : product == PAIRS ? 2 : 1; }
+INLINE ptrdiff_t operand_size(enum product product) { return product == FMA_F32 ? 4 : product == DOT2_I16 ? 2 : 1; }
 
 /* Weights for pairs may be stored as bytes, and widened as they are loaded. */
 INLINE ptrdiff_t weight_vector_size(int widens) { return widens ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
@@ -20,8 +20,8 @@ INLINE u32v load_weights(int widens, const uint8_t *from) {
 }
 
 INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v weights) {
-    if (product == FLOATS) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
-    return product == PAIRS ? dot_pairs(sum, x, weights) : dot_quads(sum, x, weights);
+    if (product == FMA_F32) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
+    return product == DOT2_I16 ? dot2_i16(sum, x, weights) : dot4_i8(sum, x, weights);
 }
 
 /* Fetches the weights that come next into the second-level cache, `pace` bytes with each step. */
@@ -35,7 +35,7 @@ INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int
                                  const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
                                  struct lookahead *ahead) {
     ROLLED for (ptrdiff_t at = offset; at < offset + 4 * (ptrdiff_t)steps; at += 4) {
-        u32v loaded[MAX_VECTORS];
+        u32v loaded[MAX_NV];
         UNROLL for (int vector = 0; vector < vectors; vector++)
             loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
         weights += vectors * weight_vector_size(widens);

@@ -76,10 +76,10 @@ INLINE f32v map_finish(const struct map *s, const struct map_part *part, f32v x)
 
 INLINE void map_run(const struct map *s, const struct map_part *part, const uint8_t *const *inputs, uint8_t *output) {
     ROLLED for (int block = 0; block < part->run; block += part->columns) {
-        const int at = part->run % part->columns ? lesser(block, part->run - part->columns) : block;
+        const int at = part->run % part->columns ? min(block, part->run - part->columns) : block;
         uint8_t *to = output + at * size_of(s->output.type);
         f32v values[MAX_TILE];
-        UNROLL for (int vector = 0; vector < divide_up(part->columns, LANES); vector++) {
+        UNROLL for (int vector = 0; vector < ceil_div(part->columns, LANES); vector++) {
             const int first = at + vector * LANES, count = lanes_of(vector, part->columns);
             f32v x = map_load(&part->inputs[0], inputs[0], first, count);
             if (part->operands > 1)
@@ -117,9 +117,9 @@ INLINE void map_interleaved(const struct map *s, const struct map_part *part, co
 /* Where run number `index` starts. The last run of an axis steps back to stay whole. */
 INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view, const struct job *job,
                            unsigned index) {
-    const unsigned runs = (unsigned)divide_up(part->length, part->run);
+    const unsigned runs = (unsigned)ceil_div(part->length, part->run);
     ptrdiff_t at =
-        view->offset + (ptrdiff_t)lesser((int)(index % runs) * part->run, part->length - part->run) * view->along;
+        view->offset + (ptrdiff_t)min((int)(index % runs) * part->run, part->length - part->run) * view->along;
     index /= runs;
     UNROLL for (int i = 0; i < part->axes; i++) {
         const int axis = part->axes - 1 - i;
@@ -132,7 +132,7 @@ INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view,
 
 /* A job's items stand for the same fraction of every part. */
 INLINE void map_part(const struct map *s, const struct map_part *part, const struct job *job) {
-    int64_t runs = divide_up(part->length, part->run);
+    int64_t runs = ceil_div(part->length, part->run);
     UNROLL for (int axis = 0; axis < part->axes; axis++)
         runs *= part->outer[axis];
     const unsigned end = (unsigned)(runs * job->end / s->items);

@@ -19,7 +19,7 @@ struct output {
     float low, high;
 };
 
-INLINE f32v clamp(f32v x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
+INLINE f32v clamp(f32v x, float low, float high) { return vmin(splat(high), vmax(splat(low), x)); }
 
 #define INTERLEAVED_CURVES 6
 #define EACH_VALUE UNROLL for (int i = 0; i < count; i++)
@@ -37,8 +37,8 @@ INLINE void logistic(f32v *x, int count, int times_x) {
     EACH_VALUE power[i] -= shifted[i] - shifter;
     EACH_VALUE series[i] = splat(0x1.5bba14p-10f);
     UNROLL for (int term = 0; term < 5; term++)
-        EACH_VALUE series[i] = fused(series[i], power[i], splat(SERIES[term]));
-    EACH_VALUE series[i] = fused(series[i], (f32v)((u32v)shifted[i] << 23), splat(1));
+        EACH_VALUE series[i] = vfma(series[i], power[i], splat(SERIES[term]));
+    EACH_VALUE series[i] = vfma(series[i], (f32v)((u32v)shifted[i] << 23), splat(1));
     EACH_VALUE x[i] = (times_x ? x[i] : splat(1)) / series[i];
 }
 
@@ -46,20 +46,20 @@ INLINE void activate(const struct output *output, f32v *x, int count) {
     switch (output->activation) {
     case LINEAR: break;
     case LEAKY_RELU: EACH_VALUE x[i] = choose(x[i] < 0, x[i] * output->alpha, x[i]); break;
-    case HARD_SIGMOID: EACH_VALUE x[i] = clamp(fused(x[i], splat(output->alpha), splat(output->beta)), 0, 1); break;
-    case HARD_SWISH: EACH_VALUE x[i] *= clamp(fused(x[i], splat(1.0f / 6), splat(0.5f)), 0, 1); break;
+    case HARD_SIGMOID: EACH_VALUE x[i] = clamp(vfma(x[i], splat(output->alpha), splat(output->beta)), 0, 1); break;
+    case HARD_SWISH: EACH_VALUE x[i] *= clamp(vfma(x[i], splat(1.0f / 6), splat(0.5f)), 0, 1); break;
     default:
         UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
-            logistic(x + first, lesser(INTERLEAVED_CURVES, count - first), output->activation == SILU);
+            logistic(x + first, min(INTERLEAVED_CURVES, count - first), output->activation == SILU);
     }
 }
 
 /* The value in the output's units, not yet rounded to the nearest code. */
 INLINE f32v rescale(const struct output *output, f32v x, f32v multiplier) {
-    x = output->type == FLOAT32 || output->offset == 0 ? x * multiplier : fused(x, multiplier, splat(output->offset));
+    x = output->type == FLOAT32 || output->offset == 0 ? x * multiplier : vfma(x, multiplier, splat(output->offset));
     if (output->floors) x = round_down(x);
-    if (output->clamps_low) x = larger(splat(output->low), x);
-    return output->clamps_high ? smaller(splat(output->high), x) : x;
+    if (output->clamps_low) x = vmax(splat(output->low), x);
+    return output->clamps_high ? vmin(splat(output->high), x) : x;
 }
 
 INLINE f32v finish(const struct output *output, f32v x, f32v multiplier) {
@@ -73,20 +73,20 @@ INLINE u32v pack(enum element type, const f32v *values, int first, int count) {
     i32v codes[4];
     if (size_of(type) == 4) return (u32v)values[first];
     UNROLL for (int i = 0; i < 4; i++)
-        codes[i] = round_to_int(values[lesser(first + i, count - 1)]);
+        codes[i] = round_to_int(values[min(first + i, count - 1)]);
     if (size_of(type) == 2) return pack_halves(codes[0], codes[1], type == INT16);
     return pack_bytes(codes[0], codes[1], codes[2], codes[3], type == INT8);
 }
 
 /* Stores `columns` finished values to each of `rows` places. Neighbouring rows share one narrowing. */
 INLINE void store_rows(enum element type, const f32v *values, int rows, int columns, uint8_t *const *to) {
-    const int vectors = divide_up(columns, LANES), size = (int)size_of(type), together = 4 / size;
+    const int vectors = ceil_div(columns, LANES), size = (int)size_of(type), together = 4 / size;
     u32v packed = {0};
     UNROLL for (int at = 0; at < rows * vectors; at++) {
         const int vector = at % vectors, part = at % together;
         if (part == 0) packed = pack(type, values, at, rows * vectors);
         if (part == 0 || vector == 0) {
-            const int count = lesser((together - part) * LANES, columns - vector * LANES);
+            const int count = min((together - part) * LANES, columns - vector * LANES);
             copy_bytes(to[at / vectors] + vector * LANES * size, (const uint8_t *)&packed + part * LANES * size,
                        (size_t)(count * size));
         }

@@ -19,8 +19,8 @@ struct pool {
 /* The taps of one axis that fall on the map, for a window that starts at `origin`. */
 INLINE struct range pool_taps(const struct pool *s, int axis, int origin, int extent) {
     const int dilation = s->dilations[axis];
-    return (struct range){divide_up(greater(-origin, 0), dilation),
-                          lesser(s->kernel[axis], divide_up(greater(extent - origin, 0), dilation))};
+    return (struct range){ceil_div(max(-origin, 0), dilation),
+                          min(s->kernel[axis], ceil_div(max(extent - origin, 0), dilation))};
 }
 
 #define LARGER_LANES(type, a, b) ((u32v)((type)(a) > (type)(b)) & (a)) | (~(u32v)((type)(a) > (type)(b)) & (b))
@@ -28,18 +28,18 @@ INLINE struct range pool_taps(const struct pool *s, int axis, int origin, int ex
 INLINE u32v pool_combine(const struct pool *s, u32v so_far, const uint8_t *from, int vector) {
     if (s->picks_bytes) {
         u32v x = {0};
-        copy_bytes(&x, from + vector * VECTOR_BYTES, (size_t)lesser(VECTOR_BYTES, s->columns - vector * VECTOR_BYTES));
+        copy_bytes(&x, from + vector * VECTOR_BYTES, (size_t)min(VECTOR_BYTES, s->columns - vector * VECTOR_BYTES));
         return s->input.type == INT8 ? LARGER_LANES(i8v, x, so_far) : LARGER_LANES(u8v, x, so_far);
     }
     const u32v x =
         load_lanes(s->input.type, from + vector * LANES * size_of(s->input.type), lanes_of(vector, s->columns));
-    if (!s->averages) return (u32v)larger((f32v)so_far, centre(&s->input, x));
+    if (!s->averages) return (u32v)vmax((f32v)so_far, centre(&s->input, x));
     return s->input.type == FLOAT32 ? (u32v)((f32v)so_far + (f32v)x) : so_far + x;
 }
 
 INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t corner, struct range rows,
                        struct range columns, float multiplier, uint8_t *to) {
-    const int vectors = divide_up(s->columns, s->picks_bytes ? VECTOR_BYTES : LANES);
+    const int vectors = ceil_div(s->columns, s->picks_bytes ? VECTOR_BYTES : LANES);
     const u32v lowest =
         s->picks_bytes ? (u32v){0} + (s->input.type == INT8 ? 0x80808080u : 0) : (u32v)splat(-__builtin_inff());
     u32v folded[MAX_TILE];
@@ -58,8 +58,8 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
         copy_bytes(to, folded, (size_t)s->columns);
         return;
     }
-    const uint32_t zeros = (uint32_t)s->input.zero_point *
-                           (uint32_t)(greater(rows.end - rows.begin, 0) * greater(columns.end - columns.begin, 0));
+    const uint32_t zeros =
+        (uint32_t)s->input.zero_point * (uint32_t)(max(rows.end - rows.begin, 0) * max(columns.end - columns.begin, 0));
     UNROLL for (int vector = 0; vector < vectors; vector++) {
         const f32v x =
             s->averages && s->input.type != FLOAT32 ? to_float(folded[vector] - zeros) : (f32v)folded[vector];
@@ -80,13 +80,13 @@ INLINE void pool(const struct pool *s, const struct job *job) {
             const int left = x * s->strides[1] - s->left;
             const struct range columns = pool_taps(s, 1, left, s->width);
             const float multiplier =
-                s->averages ? s->multiplier / (float)greater(counts[y] * counts[s->out_height + x], 1) : s->multiplier;
+                s->averages ? s->multiplier / (float)max(counts[y] * counts[s->out_height + x], 1) : s->multiplier;
             const ptrdiff_t corner =
                 (((ptrdiff_t)(item / s->out_height) * s->height + top) * s->width + left) * s->channels;
             const int whole = s->kernel[0] * s->kernel[1] <= 9 && rows.end - rows.begin == s->kernel[0] &&
                               columns.end - columns.begin == s->kernel[1];
             ROLLED for (int block = 0; block < s->channels; block += s->columns) {
-                const int channel = lesser(block, s->channels - s->columns);
+                const int channel = min(block, s->channels - s->columns);
                 uint8_t *to =
                     output + (((ptrdiff_t)item * s->out_width + x) * s->channels + channel) * size_of(s->output.type);
                 /* Constant bounds let the common case unroll. */

@@ -22,13 +22,13 @@ struct sample {
 };
 
 INLINE f32v resize_blend(const struct resize *s, f32v first, f32v second, float weight) {
-    return s->blends ? fused(second - first, splat(weight), first) : first;
+    return s->blends ? vfma(second - first, splat(weight), first) : first;
 }
 
 INLINE void resize_rows(const struct resize *s, const uint8_t *first, const uint8_t *second, float weight, float *to) {
-    const int length = s->width * s->channels, count = lesser(LANES, length);
+    const int length = s->width * s->channels, count = min(LANES, length);
     ROLLED for (int block = 0; block < length; block += LANES) {
-        const ptrdiff_t at = lesser(block, length - count), offset = at * size_of(s->input.type);
+        const ptrdiff_t at = min(block, length - count), offset = at * size_of(s->input.type);
         const f32v a = centre(&s->input, load_lanes(s->input.type, first + offset, count));
         const f32v b = centre(&s->input, load_lanes(s->input.type, second + offset, count));
         store_vector(to + at, (u32v)resize_blend(s, a, b, weight));
@@ -37,12 +37,12 @@ INLINE void resize_rows(const struct resize *s, const uint8_t *first, const uint
 
 INLINE void resize_pixel(const struct resize *s, const float *line, struct sample column, uint8_t *pixel) {
     ROLLED for (int block = 0; block < s->channels; block += s->columns) {
-        const int channel = lesser(block, s->channels - s->columns);
+        const int channel = min(block, s->channels - s->columns);
         const float *first = line + column.first * s->channels + channel,
                     *second = line + column.second * s->channels + channel;
         uint8_t *to = pixel + channel * size_of(s->output.type);
         f32v values[MAX_TILE];
-        UNROLL for (int vector = 0; vector < divide_up(s->columns, LANES); vector++) {
+        UNROLL for (int vector = 0; vector < ceil_div(s->columns, LANES); vector++) {
             const f32v x = resize_blend(s, (f32v)load_vector(first + vector * LANES),
                                         (f32v)load_vector(second + vector * LANES), column.weight);
             values[vector] = finish(&s->output, x, splat(s->multiplier));

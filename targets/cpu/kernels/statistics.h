@@ -21,9 +21,9 @@ INLINE const uint8_t *statistics_input(const struct statistics *s, const struct 
 
 /* Finishes and stores the item's values, which the caller has left at the start of the workspace. */
 INLINE void statistics_store(const struct statistics *s, const struct job *job, int item, float multiplier) {
-    const int length = s->count * s->inner, columns = lesser(length, LANES);
+    const int length = s->count * s->inner, columns = min(length, LANES);
     ROLLED for (int block = 0; block < length; block += LANES) {
-        const ptrdiff_t at = lesser(block, length - columns);
+        const ptrdiff_t at = min(block, length - columns);
         const f32v value =
             finish(&s->output, (f32v)load_lanes(FLOAT32, job->workspace + 4 * at, columns), splat(multiplier));
         uint8_t *to = job->tensors[1] + ((ptrdiff_t)item * length + at) * size_of(s->output.type);
@@ -39,7 +39,7 @@ INLINE void softmax(const struct statistics *s, const struct job *job) {
         const uint8_t *input = statistics_input(s, job, item);
         int largest = INT32_MIN;
         int64_t sum = 0;
-        for (int i = 0; i < s->count; i++) largest = greater(largest, load_code(s->input.type, input, i));
+        for (int i = 0; i < s->count; i++) largest = max(largest, load_code(s->input.type, input, i));
         ROLLED for (int i = 0; i < s->count; i++) {
             const int distance = largest - load_code(s->input.type, input, i);
             powers[i] = size_of(s->input.type) == 1 ? low[distance] : low[distance & 255] * high[distance >> 8];

@@ -47,9 +47,9 @@ typedef uint16_t u16v __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t u8v __attribute__((vector_size(VECTOR_BYTES)));
 
-INLINE int lesser(int a, int b) { return a < b ? a : b; }
-INLINE int greater(int a, int b) { return a > b ? a : b; }
-INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 INLINE f32v splat(float x) { return x - (f32v){0}; }
 INLINE f32v to_float(u32v x) { return __builtin_convertvector((i32v)x, f32v); }
@@ -71,15 +71,15 @@ INLINE uint32_t load_word(const void *from) {
 
 /* Each instruction set defines these. All but multiply_add give the same results everywhere.
  *
- *   fused(a, b, c)             a * b + c, rounded once
+ *   vfma(a, b, c)             a * b + c, rounded once
  *   multiply_add(a, b, c)      the same, or rounded twice where that is faster
- *   larger(a, b), smaller      b's NaN comes through
+ *   vmax(a, b), smaller      b's NaN comes through
  *   round_down(x)
  *   round_to_int(x)            to nearest, ties to even; x must be below 2^31 and not NaN
  *   pack_bytes(a, b, c, d, signed), pack_halves(a, b, signed)     narrow in order, saturating
  *   multiply_halves(x, w)      32-bit products of lanes that hold 16-bit values
- *   dot_pairs(sum, x, w)       adds to each lane its two 16-bit weights times the two values at x
- *   dot_quads(sum, x, w)       the same for four bytes, within the limits that the header states
+ *   dot2_i16(sum, x, w)       adds to each lane its two 16-bit weights times the two values at x
+ *   dot4_i8(sum, x, w)       the same for four bytes, within the limits that the header states
  *   nonzero_lanes(x)           a bit for each lane, where QUADS_SATURATE is defined */
 #include ISA_HEADER
 

@@ -7,8 +7,8 @@
 #define OFFRAMP_WINOGRAD_H
 
 #include "launch.h"
-#include "staging.h"
-#include "sums.h"
+#include "packing.h"
+#include "epilogue.h"
 
 #define MAX_POINTS 6
 
@@ -100,8 +100,8 @@ INLINE u32v unscale(enum lane lane, int size, u32v x, u32v bias) {
     return (u32v)(size == 2 ? (i32v)x >> 2 : (i32v)(x * 0x38E38E39u) >> 6) + bias;
 }
 
-INLINE int winograd_across(const struct winograd *s) { return divide_up(s->out_width, s->size); }
-INLINE enum lane operand_lane(const struct winograd *s) { return s->input.product == FLOATS ? REALS : HALVES; }
+INLINE int winograd_across(const struct winograd *s) { return ceil_div(s->out_width, s->size); }
+INLINE enum lane operand_lane(const struct winograd *s) { return s->input.product == FMA_F32 ? REALS : HALVES; }
 INLINE ptrdiff_t winograd_sums_pitch(const struct winograd *s) {
     return ((ptrdiff_t)s->band * s->vectors + 1) * VECTOR_BYTES;
 }
@@ -157,7 +157,7 @@ INLINE void winograd_products(const struct winograd *s, const uint8_t *input, co
                               int steps, int adds, struct lookahead *ahead, u32v *to) {
     const int count = s->rows * s->vectors;
     ROLLED for (int patch = 0; patch < patches; patch += s->rows, to += count) {
-        const uint8_t *inputs[MAX_ROWS];
+        const uint8_t *inputs[MAX_MR];
         u32v sums[MAX_TILE];
         UNROLL for (int row = 0; row < s->rows; row++)
             inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
@@ -174,9 +174,9 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
                              const uint8_t *constants, int patch, ptrdiff_t first) {
     const int points = s->size + 2, top = patch / winograd_across(s) * s->size,
               left = patch % winograd_across(s) * s->size;
-    const int columns = lesser(s->filters, s->vectors * LANES);
-    const enum lane lane = s->input.product == FLOATS ? REALS : WORDS;
-    u32v half[4][MAX_VECTORS][MAX_POINTS], in[MAX_POINTS], out[4];
+    const int columns = min(s->filters, s->vectors * LANES);
+    const enum lane lane = s->input.product == FMA_F32 ? REALS : WORDS;
+    u32v half[4][MAX_NV][MAX_POINTS], in[MAX_POINTS], out[4];
     ROLLED for (int x = 0; x < points; x++) {
         UNROLL for (int vector = 0; vector < s->vectors; vector++) {
             UNROLL for (int y = 0; y < points; y++)
@@ -186,7 +186,7 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
                 half[y][vector][x] = out[y];
         }
     }
-    ROLLED for (int y = 0; y < lesser(s->size, s->out_height - top); y++) {
+    ROLLED for (int y = 0; y < min(s->size, s->out_height - top); y++) {
         u32v row[MAX_TILE];
         const uint8_t *added[4];
         uint8_t *to[4];
@@ -198,7 +198,7 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
                     unscale(lane, s->size, out[x], channel_constant(&s->epilogue, constants, vector, BIAS));
         }
         UNROLL for (int x = 0; x < s->size; x++) {
-            const int column = s->out_width % s->size ? lesser(left + x, s->out_width - 1) : left + x;
+            const int column = s->out_width % s->size ? min(left + x, s->out_width - 1) : left + x;
             const ptrdiff_t at = (first + ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters) *
                                  size_of(s->epilogue.output.type);
             added[s->size - 1 - x] = job->tensors[1] + at;
@@ -213,14 +213,14 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
                            int index) {
     const int points = s->size + 2, count = patches.end - patches.begin, width = s->vectors * LANES,
               pitch = s->chunk * s->vectors + 2;
-    const ptrdiff_t step_size = 9 * s->vectors * weight_vector_size(s->input.product == PAIRS);
+    const ptrdiff_t step_size = 9 * s->vectors * weight_vector_size(s->input.product == DOT2_I16);
     const uint8_t *constants = job->weights + index * (constants_size(&s->epilogue, s->vectors) + s->steps * step_size);
     const uint8_t *taps = constants + constants_size(&s->epilogue, s->vectors),
                   *inputs = job->workspace + s->points_offset;
     u32v *weights = (u32v *)(job->workspace + s->weights_offset);
     uint8_t *sums = job->workspace + s->sums_offset;
     ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
-        const int steps = s->steps % s->chunk ? lesser(s->chunk, s->steps - step) : s->chunk;
+        const int steps = s->steps % s->chunk ? min(s->chunk, s->steps - step) : s->chunk;
         struct lookahead ahead = {(uintptr_t)(taps + (step + steps) * step_size), s->pace};
         ROLLED for (int y = 0; y < points; y++) {
             winograd_weights(s, taps + step * step_size, y, steps * s->vectors, weights, pitch);
@@ -231,22 +231,22 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
             }
         }
     }
-    const ptrdiff_t first = (ptrdiff_t)image * s->out_height * s->out_width * s->filters +
-                            greater(0, lesser(index * width, s->filters - width));
+    const ptrdiff_t first =
+        (ptrdiff_t)image * s->out_height * s->out_width * s->filters + max(0, min(index * width, s->filters - width));
     ROLLED for (int i = 0; i < count; i++)
         winograd_outputs(s, job, sums + i * s->vectors * VECTOR_BYTES, constants, patches.begin + i, first);
 }
 
 INLINE void winograd(const struct winograd *s, const struct job *job) {
-    const int across = winograd_across(s), per_image = divide_up(s->out_height, s->size) * across,
-              tiles = divide_up(per_image, s->rows);
+    const int across = winograd_across(s), per_image = ceil_div(s->out_height, s->size) * across,
+              tiles = ceil_div(per_image, s->rows);
     const struct range all = share_of(job, !s->splits_panels, s->batch * tiles);
-    const struct range panels = share_of(job, s->splits_panels, divide_up(s->filters, s->vectors * LANES));
+    const struct range panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->vectors * LANES));
     for (int next = all.begin; next < all.end;) {
         /* Even bands, because each one pays for transforming the weights. */
-        const int image = next / tiles, first = next % tiles, left = lesser(tiles - first, all.end - next);
-        const int count = divide_up(left, divide_up(left, s->band / s->rows));
-        const struct range patches = {first * s->rows, lesser((first + count) * s->rows, per_image)};
+        const int image = next / tiles, first = next % tiles, left = min(tiles - first, all.end - next);
+        const int count = ceil_div(left, ceil_div(left, s->band / s->rows));
+        const struct range patches = {first * s->rows, min((first + count) * s->rows, per_image)};
         const int top = patches.begin / across, rows = ((patches.end - 1) / across - top + 1) * s->size + 2;
         const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
         winograd_inputs(s, staged, patches, job->workspace + s->points_offset);

@@ -10,8 +10,8 @@ from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
-from offramp.targets.cpu.tuned.gemm import FLOATS, PAIRS, QUADS, Product, Staging
-from offramp.targets.cpu.tuned.shape import SLACK, Fields, Plan, divide_up, item_size
+from offramp.targets.cpu.tuned.gemm import DOT2_I16, DOT4_I8, FMA_F32, Product, Staging
+from offramp.targets.cpu.tuned.shape import SLACK, Fields, KernelPlan, ceil_div, item_size
 from offramp.targets.layers.definitions import Convolution
 from offramp.targets.layers.lowering import NARROW_LIMIT
 
@@ -25,14 +25,14 @@ _MARKED_SHARE = 0.05  # of steps, in typical networks
 def _products(layer: Convolution, target: Target) -> list[Product]:
     """Those that are exact for the layer, and worth weighing."""
     if not layer.input.quant:
-        return [FLOATS]
-    quads = item_size(layer.input) == 1 and gemm.has_byte_weights(layer) and sums_of(layer) == "NARROW_SUMS"
+        return [FMA_F32]
+    quads = item_size(layer.input) == 1 and gemm.has_byte_weights(layer) and sums_of(layer) == "ACC_I32"
     if gemm.quads_saturate(target):
         channels = layer.weights.shape[3]
-        quads &= channels % QUADS.depth == 0 and channels >= _MORE_THAN_PIXELS
+        quads &= channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
     elif not target.byte_dot:
         quads &= target.isa == "neon" and bool(layer.weights.min() > -128)
-    return [PAIRS, QUADS] if quads else [PAIRS]
+    return [DOT2_I16, DOT4_I8] if quads else [DOT2_I16]
 
 
 def _as_column(layer: Convolution) -> Convolution:
@@ -48,7 +48,7 @@ def _staging(layer: Convolution, product: Product, target: Target, segment: int)
     width = (window.output_size(*source.shape[1:3])[1] - 1) * window.strides[1] + window.span(1)
     staging = Staging(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
     unchanged = item_size(source) == product.size and not staging.offset and not window.padded and layer.groups == 1
-    reads_ahead = segment % product.depth or (product is not FLOATS and target.isa == "neon")
+    reads_ahead = segment % product.depth or (product is not FMA_F32 and target.isa == "neon")
     return replace(staging, in_place=unchanged and not reads_ahead and not staging.splits)
 
 
@@ -57,7 +57,7 @@ def _safe_chunk(segments: Array, largest_code: int) -> int:
     magnitudes, depth = np.abs(segments), segments.shape[-1]
     pieces = 1
     while True:
-        chunk = divide_up(divide_up(depth, 2), pieces)
+        chunk = ceil_div(ceil_div(depth, 2), pieces)
         largest = np.add.reduceat(magnitudes, np.arange(0, depth, 2 * chunk), -1, np.int64).max()
         if largest * largest_code < NARROW_LIMIT:
             return chunk
@@ -74,10 +74,10 @@ class Direct:
         self.filters = len(layer.weights) // layer.groups
         self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
         self.segments = layer.weights.reshape(len(layer.weights), self.layout[0] * self.layout[1], -1)
-        self.steps = divide_up(self.segments.shape[-1], self.product.depth)
+        self.steps = ceil_div(self.segments.shape[-1], self.product.depth)
         self.staging = _staging(layer, self.product, target, self.segments.shape[-1])
         self.epilogue = Epilogue(layer, tail, sums_of(layer), self.staging.zero - self.staging.usual_excess)
-        self.widens = self.product is PAIRS and gemm.has_byte_weights(layer)
+        self.widens = self.product is DOT2_I16 and gemm.has_byte_weights(layer)
 
     def tile_cycles(self, rows: int, vectors: int) -> float:
         step = gemm.step_cycles(self.product, self.target, rows, vectors, self.widens)
@@ -104,7 +104,7 @@ class Direct:
         return b"".join(parts)
 
     def fields(self, rows: int, vectors: int, excess_plane: int = 0) -> Fields:
-        layer, wide = self.layer, self.epilogue.sums == "WIDE_SUMS"
+        layer, wide = self.layer, self.epilogue.sums == "ACC_I48"
         return {
             "input": self.staging.fields(excess_plane),
             "epilogue": self.epilogue.fields(),
@@ -132,7 +132,7 @@ def _band(direct: Direct, rows: int, weight_bytes: int) -> int:
     small = gemm.FIRST_LEVEL_BYTES // 2
     budget = small if weight_bytes <= small else gemm.SECOND_LEVEL_BYTES
     halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
-    return divide_up(max(int(budget / pixel_bytes), halo, 4 * rows if weight_bytes > budget else 1), rows)
+    return ceil_div(max(int(budget / pixel_bytes), halo, 4 * rows if weight_bytes > budget else 1), rows)
 
 
 def _best_tile(direct: Direct) -> tuple[float, int, int]:
@@ -141,17 +141,17 @@ def _best_tile(direct: Direct) -> tuple[float, int, int]:
     pixels = direct.out_height * out_width
 
     def cycles(rows: int, vectors: int) -> float:
-        whole, rest = divmod(divide_up(filters, target.lanes), vectors)
+        whole, rest = divmod(ceil_div(filters, target.lanes), vectors)
         addresses = 0 if out_width == 1 or out_width % rows == 0 else rows * (whole + bool(rest))
         panels = whole * direct.tile_cycles(rows, vectors) + direct.tile_cycles(rows, rest) + addresses
-        return layer.input.shape[0] * layer.groups * divide_up(pixels, rows) * panels + direct.staging_cycles()
+        return layer.input.shape[0] * layer.groups * ceil_div(pixels, rows) * panels + direct.staging_cycles()
 
-    most_rows = min(pixels, gemm.MAX_ROWS if out_width == 1 else _POINTER_ROWS)
+    most_rows = min(pixels, gemm.MAX_MR if out_width == 1 else _POINTER_ROWS)
     fitting = (tile for tile in gemm.tiles(direct.product, target, most_rows) if (tile[1] - 1) * target.lanes < filters)
     return min(((cycles(*tile), *tile) for tile in fitting), key=lambda choice: choice[0])
 
 
-def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
+def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> KernelPlan:
     directs = (Direct(_as_column(layer), tail, target, product) for product in _products(layer, target))
     (cycles, rows, vectors), direct = min(
         ((_best_tile(direct), direct) for direct in directs), key=lambda pair: pair[0]
@@ -160,14 +160,14 @@ def plan_conv(layer: Convolution, tail: Tail | None, target: Target) -> Plan:
     width = vectors * target.lanes
     groups = (range(start, start + filters) for start in range(0, len(layer.weights), filters))
     weights = direct.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
-    tiles, panels = batch * divide_up(pixels, rows), divide_up(filters, width)
-    band = divide_up(tiles, divide_up(tiles, _band(direct, rows, len(weights))))
+    tiles, panels = batch * ceil_div(pixels, rows), ceil_div(filters, width)
+    band = ceil_div(tiles, ceil_div(tiles, _band(direct, rows, len(weights))))
     heavy = len(weights) > 2 * layer.input.size * direct.product.size
     splits_panels = panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
-    workspace, excess_plane = direct.staged_bytes(divide_up(band * rows - 1, direct.out_width) + 1), 0
+    workspace, excess_plane = direct.staged_bytes(ceil_div(band * rows - 1, direct.out_width) + 1), 0
     if direct.staging.splits:
         excess_plane = aligned(workspace + SLACK)
-        workspace = 2 * excess_plane + 8 * band * direct.segments.shape[1] * divide_up(direct.steps, _STEPS_PER_MARK)
+        workspace = 2 * excess_plane + 8 * band * direct.segments.shape[1] * ceil_div(direct.steps, _STEPS_PER_MARK)
     shape = {**direct.fields(rows, vectors, excess_plane), "band": band, "splits_panels": splits_panels}
     shape["pace"] = gemm.lookahead_pace(len(weights), band, width * (2 if direct.widens else 4))
-    return Plan("conv", shape, panels if splits_panels else tiles, cycles, weights, workspace)
+    return KernelPlan("conv", shape, panels if splits_panels else tiles, cycles, weights, workspace)

@@ -9,7 +9,7 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.conv import Direct
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
-from offramp.targets.cpu.tuned.shape import Plan, divide_up, element, initializer, item_size, window_fields
+from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, element, initializer, item_size, window_fields
 from offramp.targets.layers.definitions import Convolution
 from offramp.targets.layers.lowering import NARROW_LIMIT
 
@@ -24,17 +24,17 @@ def is_depthwise(layer: Convolution) -> bool:
 def _epilogue(layer: Convolution, tail: Tail | None, flip: int) -> Epilogue | None:
     quant = layer.input.quant
     if not quant:
-        return Epilogue(layer, tail, "REAL_SUMS", 0)
+        return Epilogue(layer, tail, "ACC_F32", 0)
     largest_code = max(abs(limit + flip) for limit in quant.limits)
     reach = np.abs(layer.weights).sum((1, 2, 3), np.int64) * largest_code
-    whole = Epilogue(layer, tail, "WHOLE_SUMS", quant.zero_point + flip)
+    whole = Epilogue(layer, tail, "ACC_I24", quant.zero_point + flip)
     needs_integers = layer.output.passes_sums(layer.unit) or (
         layer.output.shift(layer.unit) and layer.output.zero_point
     )
     if (reach + np.abs(whole.bias)).max() < _EXACT_IN_FLOATS and not needs_integers:
         return whole
     sums = sums_of(layer)
-    return Epilogue(layer, tail, sums, whole.staged_zero) if sums != "WIDE_SUMS" or reach.max() < NARROW_LIMIT else None
+    return Epilogue(layer, tail, sums, whole.staged_zero) if sums != "ACC_I48" or reach.max() < NARROW_LIMIT else None
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class _Tiling:
         width, source = self.epilogue.layer.input.shape[2], self.source
         if not source:
             return width * (self.vectors + 0.7) + 10, 0
-        fitting = (rows for rows, vectors in gemm.tiles(gemm.FLOATS, self.target, width) if vectors == self.vectors)
-        return min((divide_up(width, rows) * source.tile_cycles(rows, self.vectors), rows) for rows in fitting)
+        fitting = (rows for rows, vectors in gemm.tiles(gemm.FMA_F32, self.target, width) if vectors == self.vectors)
+        return min((ceil_div(width, rows) * source.tile_cycles(rows, self.vectors), rows) for rows in fitting)
 
     def cycles(self) -> float:
         window, (batch, out_height, out_width, _) = self.epilogue.layer.window, self.epilogue.layer.output.type.shape
@@ -77,13 +77,13 @@ class _Tiling:
         tap_row = max(count * taps / 2, loads / 2, 4 * taps) + 0.1 * loads + 2
         tile = window.kernel[0] * tap_row + count * self.epilogue.cycles + self.pixels * 0.7 + 8
         spill = 1.15 if self.ring_bytes > gemm.FIRST_LEVEL_BYTES else 1
-        row = divide_up(out_width, self.pixels) * tile * spill + window.strides[0] * self.source_tile()[0]
+        row = ceil_div(out_width, self.pixels) * tile * spill + window.strides[0] * self.source_tile()[0]
         return batch * out_height * len(self.blocks) * row
 
     def pack(self) -> bytes:
         """Per block: its constants, and then [tap, lane]."""
         weights, lanes = self.epilogue.layer.weights, self.target.lanes
-        dtype = "float32" if self.epilogue.sums in ("REAL_SUMS", "WHOLE_SUMS") else "int32"
+        dtype = "float32" if self.epilogue.sums in ("ACC_F32", "ACC_I24") else "int32"
         taps, parts = weights.reshape(len(weights), -1).T.astype(dtype), []
         for block in self.blocks:
             channels = gemm.panel_channels(block.start, len(block), lanes)
@@ -101,7 +101,9 @@ def _band(layer: Convolution, source: Direct | None) -> int:
     return max(gemm.SECOND_LEVEL_BYTES // row, 2 * window.span(0))
 
 
-def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target, source: Direct | None = None) -> Plan | None:
+def plan_depthwise(
+    layer: Convolution, tail: Tail | None, target: Target, source: Direct | None = None
+) -> KernelPlan | None:
     """`source` is a float convolution that makes this layer's input, to be computed straight into the ring."""
     window, (batch, height, width, channels) = layer.window, layer.input.shape
     flip = gemm.sign_offset(layer.input, signed=True) if item_size(layer.input) == 2 else 0
@@ -113,8 +115,8 @@ def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target, source
     most, widest = (12, 2) if target.isa == "neon" else (min(target.registers - 4, 24), 4)
     tilings = (
         _Tiling(epilogue, target, source, pixels, vectors)
-        for vectors in range(min(divide_up(channels, target.lanes), widest), 0, -1)
-        for pixels in range(1, min(out_width, most // vectors, gemm.MAX_ROWS) + 1)
+        for vectors in range(min(ceil_div(channels, target.lanes), widest), 0, -1)
+        for pixels in range(1, min(out_width, most // vectors, gemm.MAX_MR) + 1)
     )
     best = min(tilings, key=_Tiling.cycles)
     blocks, weights, workspace = len(best.blocks), best.pack(), best.ring_bytes
@@ -139,4 +141,6 @@ def plan_depthwise(layer: Convolution, tail: Tail | None, target: Target, source
         shape |= {"source_weights": len(weights), "source_workspace": aligned(workspace)}
         weights += source.pack(best.blocks)
         workspace = aligned(workspace) + source.staged_bytes((band - 1) * window.strides[0] + window.span(0))
-    return Plan("depthwise", shape, blocks if splits_blocks else batch * out_height, best.cycles(), weights, workspace)
+    return KernelPlan(
+        "depthwise", shape, blocks if splits_blocks else batch * out_height, best.cycles(), weights, workspace
+    )

@@ -1,4 +1,4 @@
-"""What a convolution kernel does with its sums (`kernels/sums.h`), and the per-channel constants for that."""
+"""What a convolution kernel does with its sums (`kernels/epilogue.h`), and the per-channel constants for that."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +11,7 @@ from offramp.targets.layers.arithmetic import OutputStage, scale_of
 from offramp.targets.layers.definitions import Convolution
 from offramp.targets.layers.lowering import NARROW_LIMIT
 
-Sums = Literal["REAL_SUMS", "WHOLE_SUMS", "NARROW_SUMS", "WIDE_SUMS"]
+Sums = Literal["ACC_F32", "ACC_I24", "ACC_I32", "ACC_I48"]
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ class Epilogue:
         return 1.5 + (0 if not curve else 5 if curve.kind in ("sigmoid", "silu") else 1.5)
 
     def constants(self) -> Array:
-        """Words [constant, channel], in the order of the enum in sums.h."""
+        """Words [constant, channel], in the order of the enum in epilogue.h."""
         bias, multiplier = self.bias, self.layer.output.multiplier(self.layer.unit)
-        rows = [bias.astype(np.float32 if self.sums in ("REAL_SUMS", "WHOLE_SUMS") else np.uint32)]
-        if self.sums != "REAL_SUMS" or self._gains is not None:
+        rows = [bias.astype(np.float32 if self.sums in ("ACC_F32", "ACC_I24") else np.uint32)]
+        if self.sums != "ACC_F32" or self._gains is not None:
             rows.append(multiplier)
-        if self.sums == "WIDE_SUMS" or self._gains is not None:
+        if self.sums == "ACC_I48" or self._gains is not None:
             rows.append(multiplier if self._gains is None else self._gains.astype(np.float32))
-        if self.sums == "WIDE_SUMS":
+        if self.sums == "ACC_I48":
             rows.append((bias >> 16).astype(np.uint32))
         return np.stack([row.view(np.uint32) for row in rows])
 
@@ -81,7 +81,7 @@ class Epilogue:
             slope = abs(stage.curve.alpha) + 1 if stage.curve else 1
             reach = (layer.largest_sum * layer.unit.max() * slope + 1) * gain / scale_of(stage.type)
         output = dict(output_fields(stage, reach, shifted=self._shift > 0))
-        if self.sums == "WHOLE_SUMS" and self._shift:
+        if self.sums == "ACC_I24" and self._shift:
             output["floors"] = True  # floats cannot be masked, but with no zero point their scaling is exact
         return {
             "sums": self.sums,
@@ -89,12 +89,12 @@ class Epilogue:
             "residual": self.tail is not None and self._gains is None,
             "gains": self._gains is not None,
             "constants": len(self.constants()),
-            "multiplier": float(layer.output.multiplier(1)) if self.sums == "REAL_SUMS" else 0,
+            "multiplier": float(layer.output.multiplier(1)) if self.sums == "ACC_F32" else 0,
             "output": output,
         }
 
 
 def sums_of(layer: Convolution) -> Sums:
     if not layer.input.quant:
-        return "REAL_SUMS"
-    return "NARROW_SUMS" if layer.largest_sum < NARROW_LIMIT else "WIDE_SUMS"
+        return "ACC_F32"
+    return "ACC_I32" if layer.largest_sum < NARROW_LIMIT else "ACC_I48"

@@ -11,7 +11,7 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import Fields, element, item_size, round_up
 from offramp.targets.layers.definitions import Convolution
 
-MAX_ROWS, MAX_VECTORS, MAX_TILE = 16, 8, 32
+MAX_MR, MAX_NV, MAX_TILE = 16, 8, 32
 FIRST_LEVEL_BYTES = 24 << 10  # what a kernel may count on keeping in each cache
 SECOND_LEVEL_BYTES = 256 << 10
 _CACHE_LINE = 64
@@ -34,7 +34,7 @@ class Product:
         return 4 // self.size
 
 
-FLOATS, PAIRS, QUADS = Product("FLOATS", "float32"), Product("PAIRS", "int16"), Product("QUADS", "int8")
+FMA_F32, DOT2_I16, DOT4_I8 = Product("FMA_F32", "float32"), Product("DOT2_I16", "int16"), Product("DOT4_I8", "int8")
 
 
 def has_byte_weights(layer: Convolution) -> bool:
@@ -42,22 +42,22 @@ def has_byte_weights(layer: Convolution) -> bool:
 
 
 def quads_saturate(target: Target) -> bool:
-    """Whether they need the input split as in `kernels/excess.h`."""
+    """Whether they need the input split as in `kernels/saturation.h`."""
     return target.isa in ("avx2", "avx512") and not target.byte_dot
 
 
 def _in_halves(product: Product, target: Target) -> bool:
     """Whether a step is two multiplications, each by half of every lane's weights: see `kernels/isa/neon.h`."""
-    return target.isa == "neon" and (product is PAIRS or (product is QUADS and not target.byte_dot))
+    return target.isa == "neon" and (product is DOT2_I16 or (product is DOT4_I8 and not target.byte_dot))
 
 
 def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[int, int]]:
     """The rows and vectors of each tile that fits the registers, widest first."""
-    spare = 1 if product is FLOATS or target.byte_dot else 2 if product is PAIRS else 3
+    spare = 1 if product is FMA_F32 or target.byte_dot else 2 if product is DOT2_I16 else 3
     if target.isa == "neon":
-        spare = 6 if product is QUADS and _in_halves(product, target) else 3
-    for vectors in range(MAX_VECTORS, 0, -1):
-        for rows in range(1, min(most_rows, MAX_ROWS) + 1):
+        spare = 6 if product is DOT4_I8 and _in_halves(product, target) else 3
+    for vectors in range(MAX_NV, 0, -1):
+        for rows in range(1, min(most_rows, MAX_MR) + 1):
             held_weights = vectors if rows > 1 else 1
             if rows * vectors + held_weights + spare <= target.registers and rows * vectors <= MAX_TILE:
                 yield rows, vectors
@@ -74,12 +74,12 @@ def step_cycles(product: Product, target: Target, rows: int, vectors: int, widen
     if target.isa == "neon":
         halved = _in_halves(product, target)
         arithmetic, latency = count * (1 + halved) + vectors * widens / 2, 7.0
-        if halved and product is QUADS:  # its broadcasts share a pipe with the widening additions
+        if halved and product is DOT4_I8:  # its broadcasts share a pipe with the widening additions
             arithmetic = max(arithmetic, 1.5 * count + rows)
-    elif product is FLOATS or target.byte_dot:
+    elif product is FMA_F32 or target.byte_dot:
         arithmetic, latency = (count + vectors * widens) / 2, 4.5
     else:
-        arithmetic, latency = ((2 if product is PAIRS else 3) * count + vectors * widens) / vector_pipes(target), 1.5
+        arithmetic, latency = ((2 if product is DOT2_I16 else 3) * count + vectors * widens) / vector_pipes(target), 1.5
     return max(arithmetic, loads / 2, latency) + 0.08 * (loads + 3)
 
 
@@ -125,7 +125,7 @@ class Staging:
     def offset(self) -> int:
         if not self.input.quant or item_size(self.input) != self.product.size:
             return 0
-        return sign_offset(self.input, signed=self.product is PAIRS or self.target.isa == "neon")
+        return sign_offset(self.input, signed=self.product is DOT2_I16 or self.target.isa == "neon")
 
     @property
     def zero(self) -> int:
@@ -133,7 +133,7 @@ class Staging:
 
     @property
     def splits(self) -> bool:
-        return self.product is QUADS and quads_saturate(self.target)
+        return self.product is DOT4_I8 and quads_saturate(self.target)
 
     @property
     def usual_excess(self) -> int:

@@ -11,8 +11,8 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import views
 from offramp.targets.cpu.tuned.shape import (
     Fields,
-    Plan,
-    divide_up,
+    KernelPlan,
+    ceil_div,
     encoding,
     even_block,
     initializer,
@@ -35,7 +35,7 @@ Axis = tuple[int, tuple[int, ...]]  # an extent, and the stride of each view alo
 
 @dataclass(frozen=True)
 class Mapped:
-    plan: Plan
+    plan: KernelPlan
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
 
@@ -97,7 +97,7 @@ def _part(
     if len(axes) > MAX_AXES:
         return None
     longest = INTERLEAVED_RUN if across[0] > 1 else _RUN
-    run = min(length, -(-divide_up(length, divide_up(length, longest)) // 64) * 64)
+    run = min(length, -(-ceil_div(length, ceil_div(length, longest)) // 64) * 64)
 
     def view(index: int, tensor: int | str, start: int) -> Fields:
         piece, outer = pieces[index], [strides[index] for _, strides in axes]
@@ -165,4 +165,4 @@ def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement,
     copies = all(part["copies"] for part in parts)
     cycles = result.type.nbytes / 16 if copies else math.prod(result.shape) * 3 / target.lanes
     nodes = sorted([*applied, *(absorbed for r in readings for absorbed in r.absorbed)], key=lambda item: item.serial)
-    return Mapped(Plan("map", shape, _ITEMS, cycles, bytes(storage.weights)), tuple(nodes), tuple(storage.live))
+    return Mapped(KernelPlan("map", shape, _ITEMS, cycles, bytes(storage.weights)), tuple(nodes), tuple(storage.live))

@@ -12,9 +12,9 @@ from offramp.targets.cpu.tuned import simple
 from offramp.targets.cpu.tuned.conv import Direct, plan_conv
 from offramp.targets.cpu.tuned.depthwise import is_depthwise, plan_depthwise
 from offramp.targets.cpu.tuned.epilogue import Tail
-from offramp.targets.cpu.tuned.gemm import FLOATS
+from offramp.targets.cpu.tuned.gemm import FMA_F32
 from offramp.targets.cpu.tuned.maps import plan_map
-from offramp.targets.cpu.tuned.shape import Plan
+from offramp.targets.cpu.tuned.shape import KernelPlan
 from offramp.targets.cpu.tuned.winograd import plan_winograd
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.lowering import layer_operands, lower
@@ -22,11 +22,11 @@ from offramp.targets.layers.lowering import layer_operands, lower
 _WORTH_NOT_STORING = 256 << 10
 
 
-def _kernel(plan: Plan, nodes: Sequence[Node], inputs: Sequence[Value]) -> Kernel:
+def _kernel(plan: KernelPlan, nodes: Sequence[Node], inputs: Sequence[Value]) -> Kernel:
     return Kernel(tuple(nodes), tuple(inputs), nodes[-1].outputs, plan.source, plan.weights, 0, plan.workspace_bytes)
 
 
-def _plan_convolution(layer: layers.Convolution, tail: Tail | None, target: Target) -> Plan:
+def _plan_convolution(layer: layers.Convolution, tail: Tail | None, target: Target) -> KernelPlan:
     if plan := plan_depthwise(layer, tail, target):
         return plan
     direct, transformed = plan_conv(layer, tail, target), plan_winograd(layer, tail, target)
@@ -45,7 +45,7 @@ def _depthwise_with_source(function: Function, node: Node, layer: layers.Convolu
     # Every block of channels reads the source's input again, and wide windows are better served by Winograd.
     if source.input.size > value.size or (source.window.taps > 1 and source.input.shape[3] > 4):
         return None
-    plan = plan_depthwise(layer, None, target, Direct(source, None, target, FLOATS))
+    plan = plan_depthwise(layer, None, target, Direct(source, None, target, FMA_F32))
     return _kernel(plan, [producer, node], producer.inputs[:1]) if plan else None
 
 

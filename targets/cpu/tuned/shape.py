@@ -18,7 +18,7 @@ CYCLES_WORTH_SHARING = 6000  # below this, handing work to another core costs mo
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     """One call of a kernel from `kernels/`. The threads share out `items`, in the kernel's own unit."""
 
     kernel: str
@@ -57,17 +57,17 @@ def initializer(value: Any) -> str:
     return str(int(value))
 
 
-def divide_up(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
 def round_up(count: int, size: int) -> int:
-    return divide_up(count, size) * size
+    return ceil_div(count, size) * size
 
 
 def even_block(count: int, lanes: int, most_vectors: int) -> int:
     """How many of `count` elements to take at once, if the last block steps back and repeats a few."""
-    vectors = min(range(most_vectors, 0, -1), key=lambda size: divide_up(count, size * lanes) * (size + 0.5))
+    vectors = min(range(most_vectors, 0, -1), key=lambda size: ceil_div(count, size * lanes) * (size + 0.5))
     return min(count, vectors * lanes)
 
 

@@ -10,8 +10,8 @@ from offramp.ir.ops.layers import neighbours
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.shape import (
-    Plan,
-    divide_up,
+    KernelPlan,
+    ceil_div,
     element,
     encoding,
     even_block,
@@ -24,7 +24,7 @@ from offramp.targets.layers.arithmetic import scale_of
 from offramp.targets.layers.lowering import NARROW_LIMIT
 
 
-def plan_pool(layer: layers.Pool, target: Target) -> Plan:
+def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
     window, source, output = layer.window, layer.input, layer.output
     (batch, height, width, channels), out_height = source.shape, output.type.shape[1]
     picks_bytes = layer.counted_pads is None and item_size(source) == 1 and source.quant == output.type.quant
@@ -41,10 +41,10 @@ def plan_pool(layer: layers.Pool, target: Target) -> Plan:
     counts = b""
     if (pads := layer.counted_pads) is not None:
         counts = np.concatenate([window.counts(0, height, pads), window.counts(1, width, pads)]).astype("i4").tobytes()
-    return Plan("pool", shape, batch * out_height, output.type.size * (window.taps + 3) / lanes, counts)
+    return KernelPlan("pool", shape, batch * out_height, output.type.size * (window.taps + 3) / lanes, counts)
 
 
-def plan_resize(layer: layers.Resize, target: Target) -> Plan:
+def plan_resize(layer: layers.Resize, target: Target) -> KernelPlan:
     (batch, height, width, channels), output = layer.input.shape, layer.output
     shape = {
         "input": encoding(layer.input),
@@ -61,20 +61,20 @@ def plan_resize(layer: layers.Resize, target: Target) -> Plan:
     }
     samples = np.rec.fromarrays(neighbours((*layer.rows, *layer.columns)), formats=["i4", "i4", "f4"])
     cycles = output.type.nbytes / target.lanes
-    return Plan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 4 * width * channels)
+    return KernelPlan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 4 * width * channels)
 
 
-def plan_matmul(layer: layers.MatMul, values: Sequence[Value], target: Target) -> Plan:
+def plan_matmul(layer: layers.MatMul, values: Sequence[Value], target: Target) -> KernelPlan:
     (*batch, m, n), k, output = layer.output.type.shape, layer.left.shape[-1], layer.output
     operands = (layer.left, layer.right)
-    product = gemm.PAIRS if layer.left.quant else gemm.FLOATS
-    wide = product is gemm.PAIRS and (max(map(item_size, operands)) > 1 or layer.largest_sum >= NARROW_LIMIT)
-    steps, shift = divide_up(k, product.depth), output.shift(layer.unit) if product is gemm.PAIRS else 0
+    product = gemm.DOT2_I16 if layer.left.quant else gemm.FMA_F32
+    wide = product is gemm.DOT2_I16 and (max(map(item_size, operands)) > 1 or layer.largest_sum >= NARROW_LIMIT)
+    steps, shift = ceil_div(k, product.depth), output.shift(layer.unit) if product is gemm.DOT2_I16 else 0
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
-        panel = divide_up(m, rows) * (steps * gemm.step_cycles(product, target, rows, vectors) + rows * vectors + 10)
-        return math.prod(batch) * divide_up(n, vectors * target.lanes) * (panel + steps * vectors)
+        panel = ceil_div(m, rows) * (steps * gemm.step_cycles(product, target, rows, vectors) + rows * vectors + 10)
+        return math.prod(batch) * ceil_div(n, vectors * target.lanes) * (panel + steps * vectors)
 
     rows, vectors = min((t for t in gemm.tiles(product, target, m) if (t[1] - 1) * target.lanes < n), key=cycles)
     matrices = [np.arange(math.prod(type.shape[:-2]), dtype="i4").reshape(type.shape[:-2]) for type in operands]
@@ -96,18 +96,18 @@ def plan_matmul(layer: layers.MatMul, values: Sequence[Value], target: Target) -
         "vectors": vectors,
     }
     weights = sources + b"".join(value.data.tobytes() for value in values if value.data is not None)
-    workspace = steps * vectors * target.lanes * 4 + 2 * m * k * (product is gemm.PAIRS)
-    items = math.prod(batch) * divide_up(n, vectors * target.lanes)
-    return Plan("matmul", shape, items, cycles((rows, vectors)), weights, workspace)
+    workspace = steps * vectors * target.lanes * 4 + 2 * m * k * (product is gemm.DOT2_I16)
+    items = math.prod(batch) * ceil_div(n, vectors * target.lanes)
+    return KernelPlan("matmul", shape, items, cycles((rows, vectors)), weights, workspace)
 
 
-def plan_table(layer: layers.Table) -> Plan:
+def plan_table(layer: layers.Table) -> KernelPlan:
     lowest = np.iinfo(layer.input.storage).min
     shape = {"input": element(layer.input), "output": layer.entries.dtype.name.upper(), "lowest": lowest}
-    return Plan("table", shape, layer.input.size, layer.input.size, layer.entries.tobytes())
+    return KernelPlan("table", shape, layer.input.size, layer.input.size, layer.entries.tobytes())
 
 
-def plan_statistics(layer: layers.Softmax | layers.Normalize | layers.ArgReduce) -> Plan:
+def plan_statistics(layer: layers.Softmax | layers.Normalize | layers.ArgReduce) -> KernelPlan:
     source, weights = layer.input, b""
     fields: dict[str, object]
     if isinstance(layer, layers.ArgReduce):
@@ -123,4 +123,4 @@ def plan_statistics(layer: layers.Softmax | layers.Normalize | layers.ArgReduce)
             items, count, inner = layer.extents
     shape = {"input": encoding(source), "count": count, "inner": inner, **fields}
     workspace = 0 if kernel == "arg_reduce" else 4 * count * inner + 24 * inner
-    return Plan(kernel, shape, items, 3 * source.size, weights, workspace, header="statistics")
+    return KernelPlan(kernel, shape, items, 3 * source.size, weights, workspace, header="statistics")

@@ -1,10 +1,10 @@
 /* AVX2 with FMA. */
 #include <immintrin.h>
 
-INLINE f32v fused(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return fused(a, b, c); }
-INLINE f32v larger(f32v a, f32v b) { return _mm256_max_ps(a, b); }
-INLINE f32v smaller(f32v a, f32v b) { return _mm256_min_ps(a, b); }
+INLINE f32v vfma(f32v a, f32v b, f32v c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return vfma(a, b, c); }
+INLINE f32v vmax(f32v a, f32v b) { return _mm256_max_ps(a, b); }
+INLINE f32v vmin(f32v a, f32v b) { return _mm256_min_ps(a, b); }
 INLINE f32v round_down(f32v x) { return _mm256_floor_ps(x); }
 INLINE i32v round_to_int(f32v x) { return (i32v)_mm256_cvtps_epi32(x); }
 
@@ -25,14 +25,14 @@ INLINE u32v multiply_halves(u32v x, u32v weights) {
     return (u32v)_mm256_madd_epi16((__m256i)x, (__m256i)(weights & 0xFFFF));
 }
 
-INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm256_madd_epi16(_mm256_set1_epi32((int)load_word(x)), (__m256i)weights);
 }
 
-/* Unsigned values and signed weights. See excess.h. */
+/* Unsigned values and signed weights. See saturation.h. */
 #define QUADS_SATURATE
 
-INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
     const __m256i halves = _mm256_maddubs_epi16(_mm256_set1_epi32((int)load_word(x)), (__m256i)weights);
     return sum + (u32v)_mm256_madd_epi16(halves, _mm256_set1_epi16(1));
 }

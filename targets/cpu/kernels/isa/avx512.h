@@ -3,10 +3,10 @@
 #include <immintrin.h>
 #endif
 
-INLINE f32v fused(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return fused(a, b, c); }
-INLINE f32v larger(f32v a, f32v b) { return _mm512_max_ps(a, b); }
-INLINE f32v smaller(f32v a, f32v b) { return _mm512_min_ps(a, b); }
+INLINE f32v vfma(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return vfma(a, b, c); }
+INLINE f32v vmax(f32v a, f32v b) { return _mm512_max_ps(a, b); }
+INLINE f32v vmin(f32v a, f32v b) { return _mm512_min_ps(a, b); }
 INLINE f32v round_down(f32v x) { return _mm512_floor_ps(x); }
 INLINE i32v round_to_int(f32v x) { return (i32v)_mm512_cvtps_epi32(x); }
 
@@ -33,21 +33,21 @@ INLINE __m512i spread_word(const void *x) { return _mm512_set1_epi32((int)load_w
 
 /* Quads take unsigned values and signed weights. */
 #if defined __AVX512VNNI__ || defined OFR_EMULATED_VNNI
-INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpwssd_epi32((__m512i)sum, spread_word(x), (__m512i)weights);
 }
 
-INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpbusd_epi32((__m512i)sum, spread_word(x), (__m512i)weights);
 }
 #else
-#define QUADS_SATURATE /* see excess.h */
+#define QUADS_SATURATE /* see saturation.h */
 
-INLINE u32v dot_pairs(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm512_madd_epi16(spread_word(x), (__m512i)weights);
 }
 
-INLINE u32v dot_quads(u32v sum, const void *x, u32v weights) {
+INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)_mm512_madd_epi16(_mm512_maddubs_epi16(spread_word(x), (__m512i)weights), _mm512_set1_epi16(1));
 }
 

@@ -3,7 +3,7 @@
 #ifndef OFFRAMP_STAGING_H
 #define OFFRAMP_STAGING_H
 
-#include "excess.h"
+#include "saturation.h"
 
 struct staging {
     enum product product;
@@ -34,7 +34,7 @@ INLINE void stage_padding(const struct staging *s, uint8_t *to, ptrdiff_t bytes)
 INLINE void stage_vector(const struct staging *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
     from += at * size_of(s->type);
     u32v x = {0};
-    if (s->product == PAIRS) x = load_halves(s->type, from, count);
+    if (s->product == DOT2_I16) x = load_halves(s->type, from, count);
     else copy_bytes(&x, from, (size_t)(count * size_of(s->type)));
     store_staged(s, to + at * operand_size(s->product), x ^ s->flip);
 }

@@ -33,7 +33,7 @@ INLINE void store_split(const struct excess *s, uint8_t *to, u32v codes) {
 INLINE uint64_t *mark_excess(const struct excess *s, int rows, const uint8_t *const *inputs, ptrdiff_t offset,
                              int steps, uint64_t *marks) {
     ROLLED for (int first = 0; first < steps; first += STEPS_PER_MARK) {
-        const int count = lesser(STEPS_PER_MARK, steps - first);
+        const int count = min(STEPS_PER_MARK, steps - first);
         uint64_t mark = 0;
         ROLLED for (int step = 0; step < count; step += LANES) {
             u32v unusual = {0};
@@ -55,11 +55,11 @@ INLINE const uint64_t *add_excess(const struct excess *s, int rows, int vectors,
             const ptrdiff_t step = first + __builtin_ctzll(mark);
             const uint8_t *at = weights + step * vectors * VECTOR_BYTES;
             UNROLL for (int vector = 0; vector < vectors * (s->usual != 0); vector++) {
-                const u32v counted = dot_quads((u32v){0}, &s->usual, load_vector(at + vector * VECTOR_BYTES));
+                const u32v counted = dot4_i8((u32v){0}, &s->usual, load_vector(at + vector * VECTOR_BYTES));
                 UNROLL for (int row = 0; row < rows; row++)
                     sums[row * vectors + vector] = in_order(sums[row * vectors + vector] - counted);
             }
-            accumulate(QUADS, 0, rows, vectors, sums, inputs, s->plane + offset + 4 * step, 1, at, NULL);
+            accumulate(DOT4_I8, 0, rows, vectors, sums, inputs, s->plane + offset + 4 * step, 1, at, NULL);
         }
     }
     return marks;
