@@ -18,6 +18,7 @@ __all__ = [
     "Report",
     "UnsupportedError",
     "check",
+    "compare",
     "compile",
     "load",
     "register_operator",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from offramp import tensorflow as tensorflow
     from offramp.analysis.report import Report
     from offramp.checker import check
+    from offramp.comparing import compare
     from offramp.compiler import compile
     from offramp.deploy.model import Model, load
     from offramp.frontends.builder.graph import Builder
@@ -42,6 +44,7 @@ else:
         "Preprocess": "tasks.data.preprocess",
         "Report": "analysis.report",
         "check": "checker",
+        "compare": "comparing",
         "compile": "compiler",
         "load": "deploy.model",
         "register_operator": "frontends.plugins",

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from offramp.analysis.compare.layers import Layer
+from offramp.analysis.compare.layers import ComparedLayer
 
 _CLIPPED = 0.01  # least-error ranges cut off far fewer values than this
 _WITHIN_DB = 10  # of the worst layer: a tenth of its noise
@@ -11,7 +11,7 @@ _CLOSE_ENOUGH_DB = 40
 _MOST_LAYERS = 8
 
 
-def remedies(culprits: Sequence[Layer], prequantized: bool) -> list[str]:
+def remedies(culprits: Sequence[ComparedLayer], prequantized: bool) -> list[str]:
     """`culprits` come worst first. Each line of advice ends with the flags to add to `offramp compile`, if any."""
     if not culprits or _cost(culprits[0]) >= _CLOSE_ENOUGH_DB:
         return [f"No layer's error brings an output under {_CLOSE_ENOUGH_DB} dB: there is nothing to fix."]
@@ -41,10 +41,10 @@ def remedies(culprits: Sequence[Layer], prequantized: bool) -> list[str]:
     ]
 
 
-def _cost(layer: Layer) -> float:
+def _cost(layer: ComparedLayer) -> float:
     return layer.added.sqnr_db if layer.output_db is None else layer.output_db
 
 
-def _flag(option: str, layers: Sequence[Layer]) -> str:
+def _flag(option: str, layers: Sequence[ComparedLayer]) -> str:
     names = dict.fromkeys(layer.name.replace(",", "\\,") for layer in layers)
     return f"--{option} {shlex.quote(','.join(names))}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp.analysis.compare.layers import Layer, Pair
+from offramp.analysis.compare.layers import ComparedLayer, Pair
 from offramp.deploy.layers import LayerTensor
 from offramp.errors import OfframpError
 from offramp.ir import Array
@@ -32,7 +32,7 @@ def pair_dumps(first: Sequence[LayerTensor], second: Sequence[LayerTensor]) -> l
     for key, tap in _keyed(first):
         if key in others and (expected := _values(tap)).shape == (actual := _values(others[key])).shape:
             name, op_type = tap.origins[0] if tap.origins else (tap.name, tap.op)
-            layer = Layer(name, op_type, key[0], tap.node, tap.layer, tap.device, tap.data.dtype.name)
+            layer = ComparedLayer(name, op_type, key[0], tap.node, tap.layer, tap.device, tap.data.dtype.name)
             layer.total.add(expected, actual)
             pairs.append(Pair(layer, expected, actual))
     if not pairs:

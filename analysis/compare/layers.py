@@ -20,7 +20,7 @@ _TRACED_WORST, _TRACED_FIRST = 16, 4
 
 
 @dataclass
-class Layer:
+class ComparedLayer:
     """`node` and `index` say where the bundle computes the source model's `tensor`; `name` is the source's node."""
 
     name: str
@@ -56,7 +56,7 @@ class Layer:
 class Pair:
     """One layer on one sample: real values, in the source model's layout."""
 
-    layer: Layer
+    layer: ComparedLayer
     expected: Array
     actual: Array
 
@@ -67,10 +67,10 @@ class LayerComparison:
         # Of the values that only rearrange or convert one another under one name, the last is the source's tensor.
         values = [*source.main.params, *(value for node in source.main.nodes for value in node.outputs)]
         self._values = {value.label.name: value for value in values if value.label}
-        self._layers: dict[str, Layer] = {}
+        self._layers: dict[str, ComparedLayer] = {}
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[ComparedLayer]:
         return list(self._layers.values())
 
     def add(self, feed: Mapping[str, Array], taps: Iterable[LayerTensor], trace: bool = False) -> list[Pair]:
@@ -108,7 +108,7 @@ class LayerComparison:
             self._trace(tapped[value][0], value, _real(value, clean[value]) + added[value], clean)
         return pairs
 
-    def _match(self, taps: Iterable[LayerTensor]) -> Iterator[tuple[Value, tuple[Layer, LayerTensor]]]:
+    def _match(self, taps: Iterable[LayerTensor]) -> Iterator[tuple[Value, tuple[ComparedLayer, LayerTensor]]]:
         """A tensor that is converted on its way is charged, as the coarsest of its forms, to the layer that made it."""
         forms: dict[str, list[LayerTensor]] = {}
         for tap in taps:
@@ -117,7 +117,7 @@ class LayerComparison:
         for name, found in forms.items():
             value, tap = self._values[name], min(found, key=lambda tap: tap.data.itemsize)
             origin = found[0].origins[0] if found[0].origins and value.node else (name, "input")
-            layer = Layer(*origin, name, tap.node, tap.layer, tap.device, tap.data.dtype.name)
+            layer = ComparedLayer(*origin, name, tap.node, tap.layer, tap.device, tap.data.dtype.name)
             yield value, (self._layers.setdefault(name, layer), tap)
 
     def _evaluate(self, given: Tensors, replace: Callable[[Value, Array], Array]) -> None:
@@ -131,7 +131,7 @@ class LayerComparison:
                 if main.users[value][-1] is node:
                     known.pop(value, None)
 
-    def _trace(self, layer: Layer, value: Value, disturbed: Array, clean: Tensors) -> None:
+    def _trace(self, layer: ComparedLayer, value: Value, disturbed: Array, clean: Tensors) -> None:
         changed = {value: _stored(value, disturbed)}
         try:
             for node in self._source.main.nodes:
@@ -146,7 +146,7 @@ class LayerComparison:
             difference.add(_real(output, clean[output]), _real(output, changed[output]))
 
 
-def _suspects(layers: Mapping[Value, Layer]) -> list[Value]:
+def _suspects(layers: Mapping[Value, ComparedLayer]) -> list[Value]:
     """Tracing costs a run of the model, so it is kept for the worst layers, and the first, whose errors go furthest."""
     if traced := [value for value, layer in layers.items() if layer.outputs]:
         return traced
@@ -155,7 +155,7 @@ def _suspects(layers: Mapping[Value, Layer]) -> list[Value]:
     return list(dict.fromkeys([*erring[:_TRACED_FIRST], *worst[:_TRACED_WORST]]))
 
 
-def rank_culprits(layers: Sequence[Layer]) -> list[Layer]:
+def rank_culprits(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
     """Worst first: by what a layer's own error does to the outputs where that is known, and then by its size."""
     erring = [layer for layer in layers if layer.added.noise]
     return sorted(erring, key=lambda layer: (layer.output_db is None, layer.output_db, layer.added.sqnr_db))

@@ -1,24 +1,37 @@
 """A compared layer as a row of text and as a JSON record."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from offramp.analysis.compare.layers import Layer
+from offramp.analysis.compare.layers import ComparedLayer
 from offramp.analysis.compare.metrics import format_db
+from offramp.analysis.names import shortened
 
-NAME_HEADINGS = ("Place", "Layer", "Operator", "Tensor", "Stored")
-TOTAL_HEADINGS = ("SQNR dB", "Cosine", "Max error")
-SHARE_HEADINGS = ("Added dB", "Inherited dB", "Saturated")
-
-
-def as_row(layer: Layer) -> dict[str, str]:
-    names = layer.place, layer.name, layer.op_type, layer.tensor, layer.storage
-    total = format_db(layer.total.sqnr_db), f"{layer.total.cosine:.5f}", f"{layer.total.largest:.3g}"
-    shares = format_db(layer.added.sqnr_db), format_db(layer.inherited.sqnr_db), f"{layer.saturation:.1%}"
-    return dict(zip(NAME_HEADINGS + TOTAL_HEADINGS + SHARE_HEADINGS, names + total + shares, strict=True))
+TOTAL_HEADINGS = ("SQNR dB", "Cosine")
+SHARE_HEADINGS = ("Added dB", "Inherited", "Saturated")
+CULPRIT_HEADINGS = ("Layer", "Operator", "Output dB", "Added dB", "Max error", "Saturated")
+_NAME_COLUMNS = 30  # with which a row fits 100 columns; JSON and the advice give names whole
 
 
-def as_record(layer: Layer, whole_only: bool = False) -> dict[str, Any]:
+def as_row(layer: ComparedLayer, headings: Sequence[str]) -> list[str]:
+    cells = {
+        "Place": layer.place,
+        "Layer": shortened(layer.name, _NAME_COLUMNS),
+        "Operator": layer.op_type,
+        "Stored": layer.storage,
+        "SQNR dB": format_db(layer.total.sqnr_db),
+        "Cosine": f"{layer.total.cosine:.5f}",
+        "Max error": f"{layer.total.largest:.3g}",
+        "Added dB": format_db(layer.added.sqnr_db),
+        "Inherited": format_db(layer.inherited.sqnr_db),
+        "Saturated": f"{layer.saturation:.1%}",
+        "Output dB": "" if layer.output_db is None else format_db(layer.output_db),
+    }
+    return [cells[heading] for heading in headings]
+
+
+def as_record(layer: ComparedLayer, whole_only: bool = False) -> dict[str, Any]:
     """`whole_only` leaves out what only a run of the source model can tell."""
     record = {name: getattr(layer, name) for name in ("place", "name", "op_type", "tensor", "device", "storage")}
     largest = layer.total.largest if math.isfinite(layer.total.largest) else None

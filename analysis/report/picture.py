@@ -4,6 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from offramp.analysis.names import shortened
 from offramp.analysis.report.drawing import Box, Colours, Drawing
 from offramp.analysis.report.model import Layer, Tensor
 from offramp.analysis.report.summary import Report, counted, milliseconds, offloaded_share
@@ -30,8 +31,8 @@ def draw(report: Report) -> str:
                 arrows.append((box.key, f"layer{first}") if kind == "input" else (f"layer{first}", box.key))
     share = f"{offloaded_share(report)} of MACs in " * bool(report.total_macs)
     title = [
-        _short(report.model),
-        f"{_short(report.soc)}: {share}{counted(len(report.subgraphs), 'subgraph')}",
+        shortened(report.model, _COLUMNS),
+        f"{shortened(report.soc, _COLUMNS)}: {share}{counted(len(report.subgraphs), 'subgraph')}",
         f"estimated {milliseconds(report.estimated_ms)}; no time is measured",
     ]
     captions = {one.name: f"{one.name}: est. {milliseconds(one.estimated_ms)}" for one in report.subgraphs}
@@ -62,7 +63,7 @@ def _edges(layers: Sequence[Layer], runs: Sequence[Run]) -> list[tuple[int, int]
 def _tensor_boxes(kind: str, tensors: Sequence[Tensor]) -> Iterator[tuple[Box, Sequence[int]]]:
     """Each with the layers at the other end of its arrows."""
     for slot, tensor in enumerate(tensors[:_MOST_TENSORS]):
-        lines = [_short(tensor.name), f"{tensor.dtype} {_extents(tensor.shape)}"]
+        lines = [shortened(tensor.name, _COLUMNS), f"{tensor.dtype} {_extents(tensor.shape)}"]
         yield Box(f"{kind}{slot}", lines, tensor.name, _TENSOR), tensor.layers
     if rest := tensors[_MOST_TENSORS:]:
         box = Box(f"more_{kind}s", [counted(len(rest), f"more {kind}")], "report.json lists them", _TENSOR)
@@ -75,9 +76,9 @@ def _layer_box(layers: Sequence[Layer], run: Run) -> Box:
     wide = bool(first.subgraph) and any(layer.bits == 16 for layer in members)
     time = f"est. {milliseconds(sum(layer.estimated_ms for layer in members))}{', 16-bit' * wide}"
     if len(members) > 1:
-        lines = [_short(first.name), f"and {counted(len(members) - 1, 'more layer')}, {time}"]
+        lines = [shortened(first.name, _COLUMNS), f"and {counted(len(members) - 1, 'more layer')}, {time}"]
     else:
-        lines = [_short(first.name), f"{_short(first.op_type)} {_extents(first.shape)}", time]
+        lines = [shortened(first.name, _COLUMNS), f"{shortened(first.op_type, _COLUMNS)} {_extents(first.shape)}", time]
     if worst.reason and worst.rule != "no-offload":
         lines += textwrap.wrap(f"CPU: {worst.reason}", _COLUMNS, max_lines=3, placeholder="...")
     colours = _WIDE if wide else _ACCELERATOR if first.subgraph else _CPU
@@ -86,8 +87,3 @@ def _layer_box(layers: Sequence[Layer], run: Run) -> Box:
 
 def _extents(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
-
-
-def _short(name: str) -> str:
-    """Exporters put what tells two names apart at the end."""
-    return name if len(name) <= _COLUMNS else f"...{name[3 - _COLUMNS :]}"

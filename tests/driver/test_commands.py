@@ -119,6 +119,25 @@ def test_compare_shows_the_source_models_tensors_under_its_names():
     assert "conv2 (Conv)" in "".join(ElementTree.parse("p.svg").getroot().itertext())
 
 
+def test_the_api_compares_as_the_command_does():
+    assert offramp.compare("out", "my images", samples=3, top=2, plot="worst.png") == figures(
+        "compare", "out", "my images", "--samples", 3, "--top", 2
+    )
+    assert Image.open("worst.png").format == "PNG"
+    with pytest.raises(offramp.OfframpError, match=r"must end in \.svg or \.png"):
+        offramp.compare("out", plot="worst.pdf")
+
+
+def test_the_table_of_compare_fits_a_terminal_however_long_the_names():
+    model = onnx.load("net.onnx")
+    for node in model.graph.node:
+        node.name = "StatefulPartitionedCall/sequential/" * 6 + node.name
+    onnx.save(model, "long.onnx")
+    command("compile", "long.onnx", "-o", "long", *FLAGS)
+    rows = [row for row in command("compare", "long").stdout.splitlines() if "tidl_" in row]
+    assert any("sequential/conv2 " in row for row in rows) and max(map(len, rows)) <= 100
+
+
 def test_names_are_data_in_tables_plots_and_file_names():
     assert AWKWARD_NAME in command("compare", "out", "--dump", "every").stdout
     assert not list(Path().glob("*.npy")) and any("c3" in path.name for path in Path("every").iterdir())

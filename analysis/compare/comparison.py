@@ -1,0 +1,94 @@
+"""A whole comparison: of a bundle with its source model, or of two dumps of a bundle's layers."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offramp.analysis.compare.advice import remedies
+from offramp.analysis.compare.dump import pair_dumps
+from offramp.analysis.compare.layers import ComparedLayer, LayerComparison, Pair, rank_culprits
+from offramp.analysis.compare.provenance import CALIBRATION, find_source
+from offramp.analysis.compare.table import as_record
+from offramp.deploy.bundle import read_bundle
+from offramp.deploy.emulation import load_anywhere
+from offramp.deploy.layers import read_dump
+from offramp.errors import OfframpError
+from offramp.messages import Notify, Progress
+from offramp.tasks.data.preprocess import Preprocess
+from offramp.tasks.data.samples import KEPT_SAMPLE, SampleSource, open_samples
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`pairs` hold the first sample's tensors, with figures pooled over all samples. `culprits` come worst first."""
+
+    pairs: Sequence[Pair]
+    culprits: Sequence[ComparedLayer]
+    advice: Sequence[str]
+    dumps: tuple[str, str] | None = None  # their folders; dumps cannot tell a layer's own error from what it inherits
+
+    @property
+    def worst(self) -> Pair:
+        return next(pair for pair in self.pairs if not self.culprits or pair.layer is self.culprits[0])
+
+    def only(self, name: str) -> "Comparison":
+        """`name` is a layer's, a tensor's, or a place such as tidl_0:3."""
+        known = {getattr(pair.layer, field): pair for field in ("name", "tensor", "place") for pair in self.pairs}
+        if name not in known:
+            nearest = ", ".join(map(repr, difflib.get_close_matches(name, list(known), cutoff=0.3)))
+            raise OfframpError(
+                f"{name!r} is not a compared layer; it may be fused into another. The nearest are: {nearest or 'none'}"
+            )
+        return replace(self, pairs=[known[name]], culprits=[], advice=[])
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "layers": [as_record(pair.layer, whole_only=bool(self.dumps)) for pair in self.pairs],
+            "culprits": [culprit.name for culprit in self.culprits],
+            "advice": list(self.advice),
+        }
+
+
+def compare_with_source(
+    folder: Path,
+    data: SampleSource | None,
+    *,
+    count: int,
+    model: str | None,
+    preprocess: Preprocess | None,
+    trace: bool,
+    notify: Notify,
+    progress: Progress,
+) -> Comparison:
+    """On `count` samples of `data`. `trace` follows the likeliest culprits' errors through to the outputs."""
+    bundle = read_bundle(folder)
+    source = find_source(bundle, model)
+    if data is None:
+        data = folder / KEPT_SAMPLE
+        if not data.exists():
+            raise OfframpError(f"{folder} was compiled without calibration data, so name an input to compare on")
+    samples = open_samples(data, bundle.inputs, preprocess or bundle.metadata.get("preprocess"), notify).spread(count)
+    comparison, first = LayerComparison(source), None
+    with load_anywhere(folder, notify=notify) as loaded:
+        for done, feed in enumerate(samples):
+            progress("comparing", done, len(samples))
+            pairs = comparison.add(feed, loaded.tap(feed), trace)
+            first = first or pairs
+            loaded.reset()
+    if not first:
+        raise OfframpError(f"no layer of {folder} computes a named tensor of the source model")
+    culprits = rank_culprits([pair.layer for pair in first])
+    prequantized = source.is_quantized and not (folder / CALIBRATION).exists()
+    return Comparison(first, culprits, remedies(culprits, prequantized))
+
+
+def compare_dumps(expected: Path, actual: Path) -> Comparison:
+    pairs = pair_dumps(read_dump(expected), read_dump(actual))
+    differing = [pair.layer for pair in pairs if pair.layer.total.noise]
+    verdict = f"All {len(pairs)} tensors are identical."
+    if differing:
+        first = differing[0]
+        verdict = f"{len(differing)} of {len(pairs)} tensors differ, starting at {first.name} ({first.place})."
+    return Comparison(pairs, differing[:1], [verdict], (str(expected), str(actual)))
