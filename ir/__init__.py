@@ -3,7 +3,7 @@
 from offramp.ir import builder
 from offramp.ir.activation import RELU, RELU6, Activation
 from offramp.ir.evaluator import evaluate, evaluate_module, evaluate_node
-from offramp.ir.graph import Function, Label, Module, Node, Origin, Value, set_label
+from offramp.ir.graph import Function, Label, Module, Node, Origin, ValidLength, Value, set_label
 from offramp.ir.make import apply, apply_all, constant, originating_from, parameter
 from offramp.ir.types import Array, Quant, Shape, TensorType
 from offramp.ir.verifier import verify
@@ -22,6 +22,7 @@ __all__ = [
     "Quant",
     "Shape",
     "TensorType",
+    "ValidLength",
     "Value",
     "Window",
     "apply",

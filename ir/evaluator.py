@@ -56,5 +56,6 @@ def evaluate(function: Function, arguments: Sequence[Array], observe: Observer |
 
 def evaluate_module(module: Module, feed: Mapping[str, Array], observe: Observer | None = None) -> list[Array]:
     """The outputs of one run from the initial state."""
-    arguments = [*(np.asarray(feed[name]) for name in module.input_names), *module.state]
+    given = {**module.defaults, **feed}
+    arguments = [*(np.asarray(given[name]) for name in module.input_names), *module.state]
     return evaluate(module.main, arguments, observe)[: len(module.output_names)]

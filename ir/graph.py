@@ -200,17 +200,36 @@ class Function:
 
 
 @dataclass(frozen=True)
+class ValidLength:
+    """Marks an output as padded with zeros along `axis`. The output named `output` says how much of it is valid."""
+
+    axis: int
+    output: str
+
+
+@dataclass(frozen=True)
 class Module:
     """A whole model.
 
     `main` takes the named inputs and then one parameter per item of `state`, which holds their initial values.
     It returns the named outputs and then the state for the next run.
+
+    An input in `defaults` may be left out by whoever runs the model. The outputs that `lengths` and `overflow` name
+    are bookkeeping: each is one int32, and they come after the others.
     """
 
     main: Function
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     state: tuple[Array, ...] = field(default=(), repr=False)
+    defaults: Mapping[str, Array] = field(default_factory=dict, hash=False)
+    lengths: Mapping[str, ValidLength] = field(default_factory=dict, hash=False)
+    overflow: str | None = None  # not zero after a run in which an operator found more than its bound
+
+    @property
+    def visible_outputs(self) -> int:
+        """How many outputs come before the bookkeeping."""
+        return len(self.output_names) - len({length.output for length in self.lengths.values()}) - bool(self.overflow)
 
     @property
     def inputs(self) -> dict[str, Value]:

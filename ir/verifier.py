@@ -5,6 +5,7 @@ from offramp.ir.graph import Function, Module, Value
 from offramp.ir.make import infer_types
 from offramp.ir.ops import OPS
 from offramp.ir.ops.registry import require
+from offramp.ir.types import TensorType
 
 
 def verify_function(function: Function) -> None:
@@ -45,3 +46,18 @@ def verify(module: Module) -> None:
     for before, after, initial in zip(main.params[inputs:], main.results[outputs:], module.state, strict=True):
         fits = before.type == after.type and (initial.shape, initial.dtype.name) == (before.shape, before.type.storage)
         require(fits, f"the state {before!r} changes type between runs")
+    for name, default in module.defaults.items():
+        port = module.inputs.get(name)
+        fits = port is not None and (default.shape, default.dtype.name) == (port.shape, port.type.storage)
+        require(fits, f"the default of {name!r} does not fit an input of that name")
+    _verify_bookkeeping(module)
+
+
+def _verify_bookkeeping(module: Module) -> None:
+    named, visible = list(zip(module.output_names, module.outputs, strict=True)), module.visible_outputs
+    wanted = {length.output for length in module.lengths.values()} | {module.overflow} - {None}
+    found = {name for name, value in named[visible:] if value.type == TensorType((1,), "int32")}
+    require(found == wanted, "valid lengths and the overflow flag must be the last outputs, each an int32[1]")
+    ranks = {name: value.rank for name, value in named[:visible]}
+    for name, length in module.lengths.items():
+        require(length.axis < ranks.get(name, 0), f"the output {name!r} has no axis {length.axis} to be padded along")

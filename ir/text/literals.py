@@ -17,7 +17,7 @@ from offramp.ir.types import Quant
 from offramp.ir.window import Window
 
 MAGIC = "offramp-ir"
-VERSION = 1
+VERSION = 2
 ELIDED = "..."
 
 _RECORDS = {record.__name__: record for record in (Activation, Label, Quant, Window)}

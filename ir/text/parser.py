@@ -8,7 +8,7 @@ import numpy as np
 
 import offramp.ir.te.operator  # noqa: F401  (defines the operator that holds a tensor expression)
 from offramp.errors import GraphError, OfframpError
-from offramp.ir.graph import Function, Label, Module, Origin, Value
+from offramp.ir.graph import Function, Label, Module, Origin, ValidLength, Value
 from offramp.ir.make import apply_all, constant, originating_from, parameter
 from offramp.ir.ops import OPS
 from offramp.ir.text.literals import MAGIC, VERSION, Tokens, check_keywords
@@ -92,13 +92,17 @@ class _Parser:
         self.main: Function | None = None
         self.ports: dict[str, list[str]] = {"input": [], "output": []}
         self.state: list[Array] = []
+        self.defaults: dict[str, Array] = {}
+        self.lengths: dict[str, ValidLength] = {}
+        self.overflow: str | None = None
 
     def module(self) -> Module:
         if self.main is None:
             raise GraphError("the text ends before its 'module' line")
         if not self.ports["output"]:
             raise GraphError("the module has no 'output' line")
-        module = Module(self.main, tuple(self.ports["input"]), tuple(self.ports["output"]), tuple(self.state))
+        inputs, outputs = tuple(self.ports["input"]), tuple(self.ports["output"])
+        module = Module(self.main, inputs, outputs, tuple(self.state), self.defaults, self.lengths, self.overflow)
         verify(module)
         return module
 
@@ -126,11 +130,21 @@ class _Parser:
     def interface(self, tokens: Tokens) -> None:
         word = tokens.take("input|output|state", "'input', 'output' or 'state'")
         if word == "state":
-            type = _read_type(tokens)
-            tokens.expect("=")
-            self.state.append(self.data(tokens, type))
-        else:
-            self.ports[word].append(tokens.string())
+            return self.state.append(self.typed_data(tokens))
+        self.ports[word].append(name := tokens.string())
+        if word == "input" and tokens.accept("default"):
+            self.defaults[name] = self.typed_data(tokens)
+        elif word == "output" and tokens.accept("axis"):
+            axis = int(tokens.take(r"\d+", "an axis"))
+            tokens.expect("length")
+            self.lengths[name] = ValidLength(axis, tokens.string())
+        elif word == "output" and tokens.accept("overflow"):
+            self.overflow = name
+
+    def typed_data(self, tokens: Tokens) -> Array:
+        type = _read_type(tokens)
+        tokens.expect("=")
+        return self.data(tokens, type)
 
     def statement(self, tokens: Tokens) -> None:
         if tokens.accept("return"):

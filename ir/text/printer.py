@@ -62,12 +62,24 @@ class _Printer:
     def module(self, module: Module) -> str:
         self.function(module.main)
         self.lines.append(f"module {self.functions[module.main]}")
-        self.lines += [f"input {self.literal(name)}" for name in module.input_names]
-        self.lines += [f"output {self.literal(name)}" for name in module.output_names]
+        self.lines += [self.input(module, name) for name in module.input_names]
+        self.lines += [self.output(module, name) for name in module.output_names]
         self.lines += [f"state {TensorType(a.shape, a.dtype.name)} = {self.data(a)}" for a in module.state]
         if self.blobs:
             self.lines += ["", *(f"{name} {base64.b64encode(blob).decode()}" for blob, name in self.blobs.items())]
         return "\n".join([*self.lines, ""])
+
+    def input(self, module: Module, name: str) -> str:
+        line = f"input {self.literal(name)}"
+        if (default := module.defaults.get(name)) is None:
+            return line
+        return f"{line} default {TensorType(default.shape, default.dtype.name)} = {self.data(default)}"
+
+    def output(self, module: Module, name: str) -> str:
+        line = f"output {self.literal(name)}"
+        if length := module.lengths.get(name):
+            return f"{line} axis {length.axis} length {self.literal(length.output)}"
+        return f"{line} overflow" if name == module.overflow else line
 
     def data(self, array: Array) -> str:
         if array.size <= _INLINE_ELEMENTS:

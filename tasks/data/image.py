@@ -1,28 +1,35 @@
-"""From an image file to a model's input, and from scores to classes.
+"""From an image file to a model's input.
 
-This file imports nothing of Offramp's: `offramp package` copies it to the device, so that images are prepared there by
-the code that prepared them for calibration. A `recipe` is the `preprocess` entry of a bundle's metadata.
+`offramp package` copies this file to the device, so that images are prepared there by the code that prepared them for
+calibration. It must therefore run on Python 3.8, NumPy 1.19 and Pillow 8.1. A `recipe` is the `preprocess` entry of a
+bundle's metadata.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 LETTERBOX_GREY = 114
+# Pillow has these enumerations from 9.1 on. Before that, their members stand in the module itself.
+Resampling: Any = getattr(Image, "Resampling", Image)
+_Transpose: Any = getattr(Image, "Transpose", Image)
+_ORIENTATION_TAG = 0x0112
 _TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
+    2: _Transpose.FLIP_LEFT_RIGHT,
+    3: _Transpose.ROTATE_180,
+    4: _Transpose.FLIP_TOP_BOTTOM,
+    5: _Transpose.TRANSPOSE,
+    6: _Transpose.ROTATE_270,
+    7: _Transpose.TRANSVERSE,
+    8: _Transpose.ROTATE_90,
 }
 
 
@@ -32,8 +39,8 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
         with Image.open(path) as stored:
             image = to_rgb(stored)
             # `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong.
-            turn = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
-            return image.transpose(Image.Transpose[turn]) if turn else image
+            turn = _TURNS.get(stored.getexif().get(_ORIENTATION_TAG, 1))
+            return image if turn is None else image.transpose(turn)
     except UnidentifiedImageError:
         raise ValueError("it is not an image in a format that Pillow reads") from None
     except (Image.DecompressionBombError, SyntaxError, EOFError) as error:  # Pillow's words for a damaged file
@@ -62,26 +69,45 @@ def geometry(shape: Sequence[int], layout: str | None = None) -> tuple[str, int,
     raise ValueError(f"the shape {tuple(shape)} is not that of {layout or 'grey or colour'} images")
 
 
-def _fit(image: Image.Image, recipe: Mapping[str, Any], height: int, width: int) -> Image.Image:
-    def scaled(zoom: float) -> Image.Image:
-        size = (max(1, int(image.width * zoom + 1e-6)), max(1, int(image.height * zoom + 1e-6)))
-        return image.resize(size, Image.Resampling.BILINEAR)
+class Placement(NamedTuple):
+    """Where a photo lies in a model's input: its size there, and its top left corner. What lies outside is cut off."""
 
-    resize, cover = recipe.get("resize"), max(width / image.width, height / image.height)
-    if recipe.get("fit") == "letterbox":
-        canvas = Image.new(image.mode, (width, height), (LETTERBOX_GREY,) * len(image.mode))
-        canvas.paste(scaled(min(width / image.width, height / image.height)))
-        return canvas
+    width: int
+    height: int
+    left: int = 0
+    top: int = 0
+
+
+def placement(recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[int]) -> Placement:
+    """Both sizes are (width, height). Each way of fitting rounds as the library that made it common does."""
+    (photo_width, photo_height), (width, height) = photo, canvas
+    contain, cover = sorted([width / photo_width, height / photo_height])
+
+    def scaled(zoom: float) -> tuple[int, int]:
+        return max(1, int(photo_width * zoom + 1e-6)), max(1, int(photo_height * zoom + 1e-6))
+
+    fit, resize = recipe.get("fit"), recipe.get("resize")
+    if fit == "letterbox":  # as YOLOX
+        return Placement(*scaled(contain))
+    if fit == "letterbox-centred":  # as Ultralytics
+        size = max(1, round(photo_width * contain)), max(1, round(photo_height * contain))
+        return Placement(*size, (width - size[0]) // 2, (height - size[1]) // 2)
     if isinstance(resize, int):
-        image = scaled(max(resize / min(image.size), cover))
+        size = scaled(max(resize / min(photo), cover))
     elif resize:
-        image = image.resize((resize[1], resize[0]), Image.Resampling.BILINEAR)
-    elif not recipe.get("crop"):
-        return image.resize((width, height), Image.Resampling.BILINEAR)
-    elif cover > 1:
-        image = scaled(cover)
-    left, top = (image.width - width) // 2, (image.height - height) // 2
-    return image.crop((left, top, left + width, top + height))
+        size = resize[1], resize[0]
+    elif recipe.get("crop"):
+        size = scaled(max(cover, 1))
+    else:
+        return Placement(width, height)
+    return Placement(*size, -round((size[0] - width) / 2), -round((size[1] - height) / 2))  # as torchvision
+
+
+def _fit(image: Image.Image, recipe: Mapping[str, Any], height: int, width: int) -> Image.Image:
+    place = placement(recipe, image.size, (width, height))
+    canvas = Image.new(image.mode, (width, height), (LETTERBOX_GREY,) * len(image.mode))
+    canvas.paste(image.resize((place.width, place.height), Resampling.BILINEAR), (place.left, place.top))
+    return canvas
 
 
 def prepare(

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from offramp.tasks.data.ports import Port
 
 Recipe = dict[str, Any]
-CHANNELS, FITS, LAYOUTS = ("RGB", "BGR", "L"), ("stretch", "letterbox"), ("NCHW", "NHWC")
+CHANNELS, LAYOUTS = ("RGB", "BGR", "L"), ("NCHW", "NHWC")
+FITS = ("stretch", "letterbox", "letterbox-centred")
 MAX_SIDE = 16384
 
 
@@ -48,7 +49,7 @@ class Preprocess:
             if getattr(self, name) not in choices:
                 listed = ", ".join(filter(None, choices))
                 raise OfframpError(f"{name} must be one of {listed}, not {getattr(self, name)!r}")
-        if self.fit == "letterbox" and (self.resize or self.crop):
+        if self.fit != "stretch" and (self.resize or self.crop):
             raise OfframpError("a letterbox keeps the whole image, so it takes no resize or crop")
 
 

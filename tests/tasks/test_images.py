@@ -90,6 +90,18 @@ def test_a_letterbox_keeps_the_aspect_and_pads_with_grey():
     assert (got[6:] == 114).all()
 
 
+@pytest.mark.parametrize(("width", "left"), [(7, 0), (8, 1), (9, 2), (11, 2), (13, 4)])
+def test_an_odd_margin_of_a_crop_is_rounded_to_even_as_torchvision_does(width, left):
+    columns = np.broadcast_to(np.arange(width, dtype=np.uint8), (6, width))
+    assert prepared(Image.fromarray(columns), port((6, 6)), crop=6)[0].tolist() == list(range(left, left + 6))
+
+
+def test_a_centred_letterbox_puts_the_odd_row_below():
+    (got,) = prepared(Image.fromarray(PIXELS), port((1, 9, 8, 3)), fit="letterbox-centred")
+    np.testing.assert_array_equal(got[1:7], PIXELS)
+    assert (got[[0, 7, 8]] == 114).all()
+
+
 def test_quantized_inputs_take_normalised_values_or_else_plain_pixels():
     picture, signed = Image.fromarray(PIXELS), port(dtype="int8", scale=1 / 64, zero_point=3)
     wanted = np.rint((PIXELS - 128.0) / 100 * 64 + 3)

@@ -66,6 +66,15 @@ def test_control_flow_and_state_parse_back():
     assert_round_trip(ir.Module(ir.Function("a model", [x, memory], [y, y]), ("x",), ("y",), (numbers(12).array,)))
 
 
+def test_defaults_and_valid_lengths_parse_back():
+    x, count = tensor(12), ir.constant([3], "int32")
+    interface = {"defaults": {"x": numbers(12).array}, "lengths": {"y": ir.ValidLength(0, "n")}, "overflow": "cut"}
+    module = ir.Module(ir.Function("main", [x], [-x, count, count]), ("x",), ("y", "n", "cut"), **interface)
+    parsed = parse_module(format_module(module))
+    np.testing.assert_equal({name: getattr(parsed, name) for name in interface}, interface)
+    assert parsed.visible_outputs == 1
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("copies", [1, 5])
 def test_every_dtype_keeps_its_extremes(dtype, copies):
@@ -96,7 +105,9 @@ def test_hand_written_text():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("ir 1", "ir 2", "line 1: .*format 2.*upgrade"),
+        ("ir 1", "ir 3", "line 1: .*format 3.*upgrade"),
+        ('input "x"', 'input "x" default int8[] = [1]', "line 10: the default of 'x' does not fit"),
+        ('output "y"', 'output "y" axis 0 length "y"', "line 10: valid lengths .* must be the last outputs"),
         ("[2]", "[2, 3]", "line 4: .*1 elements, but 2"),
         ("[2]", "#0", "line 4: the data #0 is missing"),
         ("float32[] = [2]", "int8[] = [2.5]", "line 4: .*not all of int8"),
