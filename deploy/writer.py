@@ -10,10 +10,10 @@ from typing import Any
 
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX
 from offramp.deploy.description import Json, describe
+from offramp.deploy.destination import TEMP_DIR, replacing_bundle
 from offramp.deploy.device.build import RUNTIME_FOLDER
 from offramp.deploy.graph import executor_graph, graph_file
 from offramp.deploy.layout import Layout, lay_out
-from offramp.deploy.staging import TEMP_DIR, staging
 from offramp.deploy.table import BLOB_FILE, generate_table
 from offramp.deploy.weights import store_weights
 from offramp.targets.cpu.program import Program
@@ -26,8 +26,8 @@ def write_bundle(
     metadata: Mapping[str, Any] | None = None,
     finish: Callable[[Path], None] | None = None,
 ) -> None:
-    """Builds in a staging folder, which `finish` may load and add to, and only then replaces the bundle in `folder`."""
-    with staging(folder) as staged:
+    """Builds in a temporary folder, which `finish` may load and add to, and then replaces the bundle in `folder`."""
+    with replacing_bundle(folder) as staged:
         _build(program, staged, dict(metadata or {}))
         if finish:
             finish(staged)

@@ -12,7 +12,7 @@ from offramp.analysis.report import LayerError, Report, Widening, build_report, 
 from offramp.analysis.verification import verify_bundle
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
-from offramp.deploy.staging import TEMP_DIR, check_destination
+from offramp.deploy.destination import TEMP_DIR, check_destination
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle
+from offramp.deploy.destination import check_destination, replacing_bundle
 from offramp.deploy.device.build import DEVICE_FOLDER, RUNTIME_FOLDER, build_example, build_runner
-from offramp.deploy.staging import check_destination, staging
 from offramp.errors import OfframpError
 
 CONTENTS = {
@@ -45,7 +45,7 @@ def write_device_kit(
             (built / script).chmod(0o755)
         _refuse_to_overwrite(destination, built)
         if (destination / _BUNDLE).resolve() != bundle.folder.resolve():
-            with staging(destination / _BUNDLE) as staged:
+            with replacing_bundle(destination / _BUNDLE) as staged:
                 for file, content in files.items():
                     (staged / file).write_bytes(content)
         for path in built.iterdir():

@@ -12,7 +12,7 @@ from offramp.compat.module import IRModule, require_module
 from offramp.compat.notices import check_keywords, warn
 from offramp.compiler import Compilation
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
-from offramp.deploy.staging import TEMP_DIR
+from offramp.deploy.destination import TEMP_DIR
 from offramp.errors import OfframpError
 
 __all__ = ["build", "save_param_dict"]

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import offramp
-from offramp.deploy.staging import staging
+from offramp.deploy.destination import replacing_bundle
 from offramp.deploy.writer import write_bundle
 from support.programs import FACTORS, assert_same, split_feed, split_program, split_result
 
@@ -15,7 +15,7 @@ FILES = ["deploy_graph.json", "deploy_lib.so", "deploy_param.params", "tempDir"]
 
 
 def replace_with(source, folder):
-    with staging(folder) as staged:
+    with replacing_bundle(folder) as staged:
         shutil.copytree(source, staged, dirs_exist_ok=True)
 
 
@@ -70,7 +70,7 @@ def test_a_link_stays_a_link(bundle_copy, other_bundle, tmp_path):
 
 
 def test_parents_are_made_only_on_success(bundle, tmp_path):
-    with pytest.raises(KeyboardInterrupt), staging(tmp_path / "a" / "b"):
+    with pytest.raises(KeyboardInterrupt), replacing_bundle(tmp_path / "a" / "b"):
         raise KeyboardInterrupt
     assert os.listdir(tmp_path) == []
     replace_with(bundle, tmp_path / "a" / "b")
@@ -108,15 +108,15 @@ def test_an_interrupt_between_renames_is_undone(bundle_copy, other_bundle, monke
 def test_a_killed_compile_leaves_the_bundle_and_the_next_one_tidies_up(bundle_copy, other_bundle):
     script = f"""
 import os
-from offramp.deploy.staging import staging
-with staging({str(bundle_copy)!r}) as staged:
+from offramp.deploy.destination import replacing_bundle
+with replacing_bundle({str(bundle_copy)!r}) as staged:
     (staged / "deploy_lib.so").write_text("half")
     os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -9
     assert_computes(offramp.load(bundle_copy), FACTORS)
     assert len(os.listdir(bundle_copy.parent)) == 2
-    with staging(bundle_copy) as running:
+    with replacing_bundle(bundle_copy) as running:
         replace_with(other_bundle, bundle_copy)
         shutil.copytree(other_bundle, running, dirs_exist_ok=True)
         assert len(os.listdir(bundle_copy.parent)) == 2

@@ -1,0 +1,30 @@
+"""The folder that a bundle is written to: what in it is ours to replace, and what is the user's."""
+
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from offramp.atomic import check_folder, replacing_folder
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
+from offramp.errors import OfframpError
+
+TEMP_DIR = "tempDir"
+_FILES = (LIBRARY_FILE, PARAMS_FILE, GRAPH_FILE)
+
+
+def check_destination(folder: str | os.PathLike[str]) -> None:
+    """Fails, before any work is done, if a bundle could not be written to `folder`."""
+    check_folder(folder, "the bundle")
+    path = Path(os.path.realpath(folder))
+    in_the_way = [name for name in _FILES if (path / name).is_dir()]
+    from_a_compile = (path / GRAPH_FILE).exists() or (path / TEMP_DIR / "src" / "table.c").exists()
+    if os.path.lexists(path / TEMP_DIR) and not from_a_compile:
+        in_the_way.append(TEMP_DIR)
+    if in_the_way:
+        raise OfframpError(f"{path / in_the_way[0]} is not from Offramp; move it, or choose another folder")
+
+
+def replacing_bundle(folder: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+    """An empty folder, whose contents become `folder`'s bundle if the block succeeds. Other files there are kept."""
+    check_destination(folder)
+    return replacing_folder(folder, "the bundle", (TEMP_DIR, *_FILES))
