@@ -12,6 +12,7 @@ from offramp.quantizer.fitting import fit_layers
 from offramp.quantizer.formats import Range
 from offramp.quantizer.network import Network, Samples
 from offramp.quantizer.noise import NoiseModel
+from offramp.quantizer.observer import observe
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.pixels import recover_pixels
 from offramp.quantizer.precision import widen_by_name, widen_within_budget
@@ -19,10 +20,9 @@ from offramp.quantizer.ranges import measure_tails, reached_range
 from offramp.quantizer.rescale import rescale
 from offramp.quantizer.sensitivity import Sensitivity, find_probes, measure_sensitivity
 from offramp.quantizer.storage import find_groups, find_sources
-from offramp.quantizer.survey import survey
 from offramp.targets.soc import Soc
 
-_FEW_SAMPLES = 32  # the extremes of fewer than this are not taken at their word
+_FEW_SAMPLES = 32  # with fewer samples than this, even min/max ranges get a margin
 
 
 class Calibrator:
@@ -32,11 +32,11 @@ class Calibrator:
         self._network, self._soc, self._samples, self._progress = network, soc, samples, progress
         self._options, self._recipe, self._numerics = options, options.recipe, soc.numerics
         self._sources = find_sources(network)
-        self._survey = survey(network, samples, [*self._sources, *find_probes(network)], progress)
-        self._groups = find_groups(network, options.bits, lambda value: self._survey[value].extent)
+        self._statistics = observe(network, samples, [*self._sources, *find_probes(network)], progress)
+        self._groups = find_groups(network, options.bits, lambda value: self._statistics[value].extent)
         self._widened = widen_by_name(network, self._groups, options.widen)
         candidates = self._groups if self._recipe.recover_pixels else []
-        self._pixels = recover_pixels(network, samples, candidates, self._survey, self._numerics)
+        self._pixels = recover_pixels(network, samples, candidates, self._statistics, self._numerics)
         self._inexact = [group for group in self._groups if group not in self._pixels]
 
     def run(self) -> Calibration:
@@ -60,18 +60,18 @@ class Calibrator:
 
     @cached_property
     def _sensitivity(self) -> Sensitivity:
-        return measure_sensitivity(self._network, self._samples, self._survey, self._progress)
+        return measure_sensitivity(self._network, self._samples, self._statistics, self._progress)
 
     @cached_property
     def _noise(self) -> NoiseModel:
-        model = NoiseModel.of(self._network.layers, self._groups, self._survey, self._sensitivity, self._numerics)
+        model = NoiseModel.of(self._network.layers, self._groups, self._statistics, self._sensitivity, self._numerics)
         return replace(model, tensors=[term for term in model.tensors if term.group not in self._pixels])
 
     def _equalize(self) -> tuple[Gains, Classes | None]:
         gains, classes = Gains(), None
         if self._recipe.equalize:
             free = {value for group in self._inexact for value in group.members}
-            gains, classes = equalize(self._network, free, self._survey, self._noise, self._numerics)
+            gains, classes = equalize(self._network, free, self._statistics, self._noise, self._numerics)
         inputs = {group.rounded[0]: pixels for group, pixels in self._pixels.items()}
         offsets = {value: pixels.offsets for value, pixels in inputs.items() if pixels.offsets.any()}
         return Gains(
@@ -79,12 +79,12 @@ class Calibrator:
         ), classes
 
     def _choose_ranges(self, gains: Gains, classes: Classes | None) -> tuple[Gains, dict[Value, Range]]:
-        """Filling powers of two changes the gains once more."""
-        spreads = 1 if self._recipe.equalize or len(self._samples) < _FEW_SAMPLES else 0
-        ranges = {group: reached_range(group, self._survey, gains, spreads) for group in self._inexact}
+        """Also returns the final gains: on a SoC with power-of-two scales, they are stretched to fill each range."""
+        margin = 1 if self._recipe.equalize or len(self._samples) < _FEW_SAMPLES else 0
+        ranges = {group: reached_range(group, self._statistics, gains, margin) for group in self._inexact}
         tails = {}
         if self._recipe.trim_ranges and (narrow := [group for group in self._inexact if group.bits == 8]):
-            known = self._survey, gains, self._sensitivity
+            known = self._statistics, gains, self._sensitivity
             tails = measure_tails(self._network, self._samples, narrow, *known, self._numerics, self._progress)
             ranges |= {group: tail.best() for group, tail in tails.items()}
         if self._numerics.power_of_two:

@@ -7,20 +7,23 @@ import numpy as np
 
 from offramp.ir import Activation, Array, Node, Value
 from offramp.ir.traits import WEIGHTED
-from offramp.quantizer.network import Network, channels, compute, only_moves
-from offramp.quantizer.survey import Survey
+from offramp.quantizer.network import Network, channels, compute, rearranges
+from offramp.quantizer.observer import Statistics
 from offramp.targets.soc import Numerics
 
 PINNED = 0  # the class of channels whose gain is one
 _UNBOUNDED = ("hard_swish", "silu")
-# A channel this many spreads below a ReLU6's ceiling does not need it to stay where it is. One scale for all of a
-# layer's weights leaves more to gain from free channels, and so is worth more risk.
-_CEILING_SPREADS_PER_CHANNEL, _CEILING_SPREADS_PER_TENSOR = 16, 6
+# A channel that stays this many tail scales below a ReLU6's ceiling is treated as having no ceiling. With per-tensor
+# weight scales, equalization gains more, so a smaller margin is worth the risk. Both were fitted on MobileNetV2.
+_CEILING_MARGIN_PER_CHANNEL, _CEILING_MARGIN_PER_TENSOR = 16, 6
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """A tensor has one clamp. It follows the gain of the channels that reach it, and the others must stay below."""
+    """The upper bound of a clip, which is one number for all channels.
+
+    The channels that reach it share one gain, which scales the bound too. The others must stay below the scaled bound.
+    """
 
     node: Node
     tied: Array  # which channels reach it
@@ -37,12 +40,12 @@ class Classes:
 
 
 def commutes_with_gain(activation: Activation | None) -> bool:
-    """Whether the gain can be applied before the activation, at the price of moving its bounds."""
+    """Whether scaling the activation's input (and a clip's bounds) is the same as scaling its result."""
     return activation is None or activation.kind in ("clip", "leaky_relu")
 
 
 def components(count: int, pairs: Iterable[tuple[Array, Array | int]]) -> Array:
-    """For each of `count` items, the least one that `pairs` connect it to."""
+    """Vectorised union-find: for each of `count` items, the least one that `pairs` connect it to."""
     links = [np.reshape(np.broadcast_arrays(*pair), (2, -1)) for pair in pairs]
     first, second = np.concatenate([np.zeros((2, 0), np.int64), *links], 1)
     roots = np.arange(count)
@@ -55,9 +58,13 @@ def components(count: int, pairs: Iterable[tuple[Array, Array | int]]) -> Array:
 
 
 def find_classes(
-    network: Network, free: Collection[Value], survey: Survey, numerics: Numerics, uniform: Collection[Node] = ()
+    network: Network,
+    free: Collection[Value],
+    statistics: Statistics,
+    numerics: Numerics,
+    uniform: Collection[Node] = (),
 ) -> Classes:
-    """Only tensors in `free` may have gains. The clamps of the `uniform` nodes tie all their channels."""
+    """Only tensors in `free` may have gains. All channels of a `uniform` node's result get the same gain."""
     slots: dict[Value, Array] = {}
     count = PINNED + 1
     for node in network.offloaded:
@@ -70,10 +77,10 @@ def find_classes(
 
     pairs: list[tuple[Array, Array | int]] = []
     ceilings = []
-    margin = _CEILING_SPREADS_PER_CHANNEL if numerics.per_channel_weights else _CEILING_SPREADS_PER_TENSOR
+    margin = _CEILING_MARGIN_PER_CHANNEL if numerics.per_channel_weights else _CEILING_MARGIN_PER_TENSOR
     for node in network.offloaded:
         result, activation = slots_of(node.output), node.attrs.get("activation")
-        if only_moves(node) and node.op != "convert":
+        if rearranges(node) and node.op != "convert":
             pairs.append(_follow_movement(node, list(map(slots_of, node.inputs)), result))
             continue
         passed, pinned = _roles(node, numerics)
@@ -83,7 +90,7 @@ def find_classes(
             if activation.alpha not in (0, -np.inf) or activation.beta <= 0 or node in uniform:
                 pairs.append((result, result[0]))
             elif activation.beta < np.inf:
-                levels = survey[node.output].reach(margin)[1] / activation.beta
+                levels = statistics[node.output].expected_extremes(margin)[1] / activation.beta
                 ceilings.append(Ceiling(node, tied := levels >= 1, levels))
                 pairs.append((result[tied], result[tied][:1]))
     kept, classes = np.unique(components(count, pairs), return_inverse=True)
@@ -122,7 +129,7 @@ def _is_entry(value: Value) -> bool:
 
 
 def _follow_movement(node: Node, operands: list[Array], result: Array) -> tuple[Array, Array]:
-    """Sends each element's slot through the operator. Those that land in one channel are tied to it."""
+    """Pairs each result channel with the operand channels that land in it, by running the operator on their numbers."""
     if node.op == "pad" and node.attrs["value"] != 0:
         return np.concatenate([operands[0], result]), np.array(PINNED)
     spread = [

@@ -1,4 +1,8 @@
-"""Chooses a gain for each channel so that the predicted rounding noise at the outputs is least."""
+"""Chooses a gain for each channel so that the predicted rounding noise at the outputs is least.
+
+This generalises cross-layer equalization (Nagel et al., 2019) and SmoothQuant (Xiao et al., 2023). They move scale
+between a tensor and the next weights by a fixed formula. Here all gains are optimised together under `NoiseModel`.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,8 +14,8 @@ from offramp.quantizer.channels import PINNED, Ceiling, Classes, components, fin
 from offramp.quantizer.formats import LARGEST_WEIGHT, Range, step_for
 from offramp.quantizer.network import Network, channels
 from offramp.quantizer.noise import POWER, NoiseModel
+from offramp.quantizer.observer import Statistics
 from offramp.quantizer.storage import Group
-from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 _ROUNDS = 60
@@ -37,14 +41,14 @@ class Gains:
 
 
 def equalize(
-    network: Network, free: Collection[Value], survey: Survey, model: NoiseModel, numerics: Numerics
+    network: Network, free: Collection[Value], statistics: Statistics, model: NoiseModel, numerics: Numerics
 ) -> tuple[Gains, Classes]:
     uniform: set[Node] = set()
     while True:
-        classes = find_classes(network, free, survey, numerics, uniform)
+        classes = find_classes(network, free, statistics, numerics, uniform)
         logs = _minimise(classes, model)
-        # Clamps that share channels can pull against each other. Those that lose get one gain for the whole tensor.
-        broken = {ceiling.node for ceiling in classes.ceilings if (_excess(ceiling, classes, logs) > 1e-6).any()}
+        # Two clips on shared channels can make conflicting demands. A violated one gets a single gain, and we retry.
+        broken = {ceiling.node for ceiling in classes.ceilings if (_overshoot(ceiling, classes, logs) > 1e-6).any()}
         if not broken:
             break
         uniform |= broken
@@ -58,8 +62,8 @@ def _gains(classes: Classes, logs: Array) -> Gains:
     return Gains({value: factors[members] for value, members in classes.of.items()})
 
 
-def _excess(ceiling: Ceiling, classes: Classes, logs: Array) -> Array:
-    """By how much, in logarithms, each channel that is not tied to the clamp could run into it."""
+def _overshoot(ceiling: Ceiling, classes: Classes, logs: Array) -> Array:
+    """By how much, in logarithms, each untied channel would pass the scaled ceiling."""
     own = logs[classes.of[ceiling.node.output]]
     if not ceiling.tied.any():
         return np.zeros_like(own)
@@ -67,7 +71,7 @@ def _excess(ceiling: Ceiling, classes: Classes, logs: Array) -> Array:
 
 
 def _minimise(classes: Classes, model: NoiseModel) -> Array:
-    """Each round moves every gain toward the point where the pulls up and down on it balance."""
+    """Returns the logarithms of the gains. Each round moves every one toward where its derivative is zero."""
     logs = np.zeros(classes.count)
     for _ in range(_ROUNDS):
         gains, total = _gains(classes, logs), 0.0
@@ -84,7 +88,7 @@ def _minimise(classes: Classes, model: NoiseModel) -> Array:
         logs = (logs + steps.clip(-_LARGEST_STEP, _LARGEST_STEP)).clip(-_LARGEST_LOG_GAIN, _LARGEST_LOG_GAIN)
         logs[PINNED] = 0
         for ceiling in classes.ceilings:
-            np.subtract.at(logs, classes.of[ceiling.node.output], _excess(ceiling, classes, logs))
+            np.subtract.at(logs, classes.of[ceiling.node.output], _overshoot(ceiling, classes, logs))
             logs[PINNED] = 0
     return logs
 
@@ -102,7 +106,8 @@ def fill_powers_of_two(
     def family(value: Value) -> int:
         return int(roots[classes.of[value][0]]) if value in classes.of else PINNED
 
-    # Each term has a noise, and a step that grows with one family's factor and shrinks with another's.
+    # A family is the tensors that must be rescaled together. A term is (noise, step, the family whose factor
+    # multiplies the step, the family whose factor divides it).
     terms = [
         (term.predict(gains.of)[0], step_for(ranges[term.group], numerics), family(term.group.members[0]), PINNED)
         for term in model.tensors
@@ -124,6 +129,7 @@ def fill_powers_of_two(
 
 
 def _best_factors(terms: list[tuple[float, float, int, int]], count: int) -> Array:
+    """Coordinate descent. Rounding a step up to a power of two multiplies its noise by the square of the waste."""
     touching: dict[int, list[tuple[float, float, int, int]]] = {}
     for term in terms:
         for family in {*term[2:]} - {PINNED}:

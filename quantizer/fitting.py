@@ -21,7 +21,7 @@ from offramp.targets.soc import Numerics
 _CACHE_BYTES = 600 * 2**20
 _MOST_SAMPLES = 64
 _GATHERED_ELEMENTS = 2**22
-_IDLE_EMPHASIS = 0.05  # a sum that its activation ignores may matter on other inputs
+_IDLE_EMPHASIS = 0.05  # the least weight of a sum where its activation is flat: on other inputs it may not be
 
 
 def fit_layers(
@@ -168,7 +168,7 @@ def fit_layer(
         codes = nearest_weights(weights.reshape(shape), quant)
     values = ir.constant(np.ascontiguousarray(codes, quant.dtype), quant=quant)
     rounded = values.array.reshape(weights.shape)
-    # The weights were fitted to centred inputs, so what their change does to the mean is the bias's to undo.
+    # The weights were fitted to centred inputs, so changing them shifts the mean sum. The bias undoes that shift.
     prior = bias.reshape(groups, -1) + ((original - rounded) * regression.centre_of_inputs()).sum(2)
     fitted = regression.bias(rounded, prior) if recipe.correct_bias else prior
     return Weights(values, fitted.ravel().astype(np.float32))

@@ -9,7 +9,7 @@ from offramp.ir import Activation, Array, Node, Shape, Window
 from offramp.ir.ops import OPS
 from offramp.ir.ops.layers import neighbours, pool_divisors
 from offramp.ir.traits import WEIGHTED
-from offramp.quantizer.network import compute, only_moves
+from offramp.quantizer.network import compute, rearranges
 
 # Takes the node, its operands, its result before any fused activation, that result's gradient, and an operand's slot.
 Rule = Callable[[Node, Sequence[Array], Array, Array, int], Array]
@@ -121,7 +121,7 @@ def _elementwise(node: Node, operands: Sequence[Array], _: Array, gradient: Arra
 
 
 def _movement(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
-    """Sends each element's own index through the operator to see where it lands."""
+    """Runs the operator on the elements' indices, which shows where each one lands."""
     shape = operands[slot].shape
     if node.op in ("reshape", "convert"):
         return gradient.reshape(shape)
@@ -153,6 +153,6 @@ def gradient_rule(node: Node) -> Rule | None:
         return None
     if node.op in WEIGHTED and not all(value.is_constant for value in node.inputs[1:]):
         return None
-    if only_moves(node):
+    if rearranges(node):
         return _movement
     return _elementwise if OPS[node.op].kind == "elementwise" else _RULES.get(node.op)

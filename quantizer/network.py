@@ -34,7 +34,8 @@ def channels(value: Value) -> int:
     return value.shape[-1] if value.shape else 1
 
 
-def only_moves(node: Node) -> bool:
+def rearranges(node: Node) -> bool:
+    """Whether a node only copies elements, to places that are known at compile time."""
     return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in ("gather", "scatter"))
 
 

@@ -1,7 +1,7 @@
 """Predicts the output error that rounding each tensor and each layer's weights will cause, under given gains.
 
-A step is set by the largest element. A high power norm stands in for that maximum, which makes the prediction smooth,
-and convex in the logarithms of the gains.
+Rounding with a step s adds noise of variance s^2 / 12, and the largest element sets s. A p-norm with a high p stands in
+for that maximum, which makes the prediction smooth, and convex in the logarithms of the gains.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,21 +11,24 @@ import numpy as np
 
 from offramp.ir import Array, Node, Value
 from offramp.quantizer.formats import LARGEST_WEIGHT
+from offramp.quantizer.observer import Statistics
 from offramp.quantizer.sensitivity import Sensitivity
 from offramp.quantizer.storage import Group
-from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 POWER = 16
 _TINY = 1e-250
-_WEIGHT_SHARE = 0.5  # of the weights' rounding noise, which later steps do not remove
+_WEIGHT_SHARE = 0.5  # the part of the weights' rounding noise that is left after layer fitting
 
 GainsOf = Callable[[Value], Array]
 
 
 @dataclass(frozen=True)
 class Pull:
-    """The noise's derivative by the logarithms of a tensor's gains is twice `down - up`."""
+    """The derivative of a term's noise by the logarithms of a tensor's gains, which is twice `down - up`.
+
+    `up` is the noise that a larger gain would reduce, and `down` the noise that it would increase.
+    """
 
     value: Value
     up: Array
@@ -33,23 +36,25 @@ class Pull:
 
 
 class TensorNoise:
-    def __init__(self, group: Group, survey: Survey, sensitivity: Sensitivity, numerics: Numerics) -> None:
+    """The output error from rounding one group of tensors."""
+
+    def __init__(self, group: Group, statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics) -> None:
         self.group = group
-        reaches = [survey[value].reach() for value in group.rounded]
-        self._unit = max(side.max() for reach in reaches for side in reach)
-        sides = [[reach[side] / self._unit for reach in reaches] for side in (0, 1)]
+        extremes = [statistics[value].expected_extremes() for value in group.rounded]
+        self._unit = max(side.max() for ends in extremes for side in ends)
+        sides = [[ends[side] / self._unit for ends in extremes] for side in (0, 1)]
         if not any(map(np.any, sides[0])):
             sides = sides[1:]
         elif not numerics.asymmetric_activations:
             sides = [[2 * np.maximum(below, above) for below, above in zip(*sides, strict=True)]]
-        self._sides = [[reach**POWER for reach in side] for side in sides]
+        self._sides = [[ends**POWER for ends in side] for side in sides]
         self._weights = [sensitivity.tensors[value] * sensitivity.inexact[value] for value in group.rounded]
 
     def predict(self, gains_of: GainsOf) -> tuple[float, list[Pull]]:
         gains = list(map(gains_of, self.group.rounded))
         span, shares = 0.0, [np.zeros(len(gain)) for gain in gains]
         for side in self._sides:
-            powers = [reach * gain**POWER for reach, gain in zip(side, gains, strict=True)]
+            powers = [ends * gain**POWER for ends, gain in zip(side, gains, strict=True)]
             total = sum(map(np.sum, powers)) + _TINY
             span += total ** (1 / POWER)
             for share, power in zip(shares, powers, strict=True):
@@ -62,17 +67,17 @@ class TensorNoise:
 
 
 class WeightNoise:
-    """Arrays are laid out as [groups, filters, input channels]."""
+    """The output error from rounding one layer's weights. Arrays are [groups, filters, input channels]."""
 
     def __init__(
-        self, node: Node, source: Group | None, survey: Survey, sensitivity: Sensitivity, numerics: Numerics
+        self, node: Node, source: Group | None, statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics
     ) -> None:
         self.node, self.source, self._per_channel = node, source, numerics.per_channel_weights
         weights, groups = np.abs(node.inputs[1].array), node.attrs.get("groups", 1)
         taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
         self._unit = float(weights.max()) or 1.0
         self._powers = (taps.max(2).astype(np.float64) / self._unit) ** POWER
-        self._variances = survey[node.inputs[0]].variance.reshape(groups, -1) * taps.shape[2]
+        self._variances = statistics[node.inputs[0]].variance.reshape(groups, -1) * taps.shape[2]
         self._weights = sensitivity.sums[node].reshape(groups, -1)
 
     @property
@@ -117,15 +122,15 @@ class NoiseModel:
 
     @staticmethod
     def of(
-        layers: list[Node], groups: list[Group], survey: Survey, sensitivity: Sensitivity, numerics: Numerics
+        layers: list[Node], groups: list[Group], statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics
     ) -> "NoiseModel":
         group_of = {value: group for group in groups for value in group.members}
         return NoiseModel(
-            [TensorNoise(group, survey, sensitivity, numerics) for group in groups],
+            [TensorNoise(group, statistics, sensitivity, numerics) for group in groups],
             [
-                WeightNoise(node, group_of.get(node.inputs[0]), survey, sensitivity, numerics)
+                WeightNoise(node, group_of.get(node.inputs[0]), statistics, sensitivity, numerics)
                 for node in layers
-                if not node.inputs[1].quant and node.inputs[0] in survey
+                if not node.inputs[1].quant and node.inputs[0] in statistics
             ],
         )
 

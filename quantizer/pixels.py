@@ -9,8 +9,8 @@ from offramp.ir import Array, Node, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.formats import Range, make_scale
 from offramp.quantizer.network import Network, Samples, channels
+from offramp.quantizer.observer import ChannelStatistics, Statistics
 from offramp.quantizer.storage import Group
-from offramp.quantizer.survey import Statistics, Survey
 from offramp.targets.soc import Numerics
 
 _SAMPLES = 8
@@ -29,7 +29,7 @@ class Pixels:
 
 
 def recover_pixels(
-    network: Network, samples: Samples, groups: Iterable[Group], survey: Survey, numerics: Numerics
+    network: Network, samples: Samples, groups: Iterable[Group], statistics: Statistics, numerics: Numerics
 ) -> dict[Group, Pixels]:
     entries = {
         group.rounded[0]: group
@@ -47,7 +47,7 @@ def recover_pixels(
     runs = network.arguments(samples, _SAMPLES)
     while levels and (arguments := next(runs, None)):
         network.watch(arguments, levels, see)
-    found = {value: _place(seen, survey[value], numerics) for value, seen in levels.items()}
+    found = {value: _place(seen, statistics[value], numerics) for value, seen in levels.items()}
     return {entries[value]: pixels for value, pixels in found.items() if pixels and _can_fold(network, value, pixels)}
 
 
@@ -70,7 +70,7 @@ def _grid(levels: Array) -> tuple[float, float] | None:
     return step, float(levels[0] - np.clip(below, 0, unseen) * step)
 
 
-def _place(levels: list[Array], seen: Statistics, numerics: Numerics) -> Pixels | None:
+def _place(levels: list[Array], seen: ChannelStatistics, numerics: Numerics) -> Pixels | None:
     ends = np.stack([seen.low, seen.high]).reshape(-1, len(levels)).T  # every sample gave these, and only some levels
     grids = [grid for pair in zip(levels, ends, strict=True) if (grid := _grid(np.union1d(*pair)))]
     if len(grids) < len(levels):

@@ -82,8 +82,9 @@ def widen_within_budget(
         best.bits = 16
         candidates.remove(best)
         spare -= costs[best]
+        weights_too = " and weights" if best.layers else ""
         reason = (
-            f"rounding its input {network.names[best.rounded[0]]!r}{' and weights' * bool(best.layers)} caused a "
+            f"rounding its input {network.names[best.rounded[0]]!r}{weights_too} caused a "
             f"predicted {errors[best] / total:.1%} of the output error; adds an estimated {costs[best]:.3f} ms"
         )
         named = [node for node in best.readers if not copies(node)] or best.readers

@@ -8,10 +8,10 @@ from offramp.ir import Array, Value
 from offramp.quantizer.equalization import Gains
 from offramp.quantizer.formats import Range, activation_format, range_of
 from offramp.quantizer.network import Network, Samples, channels
+from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
 from offramp.quantizer.sensitivity import Sensitivity
 from offramp.quantizer.storage import Group
-from offramp.quantizer.survey import Survey
 from offramp.targets.soc import Numerics
 
 _WIDE_HEADROOM = 2.0
@@ -22,9 +22,9 @@ _CLUSTER = 3  # the elements of a map that share in an extreme
 _SHORTEST = 0.15  # of the observed range; only what lies beyond this goes into a histogram
 
 
-def reached_range(group: Group, survey: Survey, gains: Gains, spreads: float) -> Range:
+def reached_range(group: Group, statistics: Statistics, gains: Gains, spreads: float) -> Range:
     """With no `spreads`, just what the samples showed."""
-    reaches = [(survey[value].reach(spreads) * gains.of(value)).max(1) for value in group.rounded]
+    reaches = [(statistics[value].expected_extremes(spreads) * gains.of(value)).max(1) for value in group.rounded]
     below, above = np.max(reaches, 0) * (_WIDE_HEADROOM if group.bits == 16 else 1)
     return Range(-float(below), float(above), group.bits)
 
@@ -81,7 +81,7 @@ def measure_tails(
     network: Network,
     samples: Samples,
     groups: Sequence[Group],
-    survey: Survey,
+    statistics: Statistics,
     gains: Gains,
     sensitivity: Sensitivity,
     numerics: Numerics,
@@ -90,8 +90,8 @@ def measure_tails(
     weights = {value: sensitivity.tensors[value] / gains.of(value) ** 2 for g in groups for value in g.rounded}
     tails = {
         group: Tails(
-            reached_range(group, survey, gains, 0),
-            reached_range(group, survey, gains, _UNSEEN[-1]),
+            reached_range(group, statistics, gains, 0),
+            reached_range(group, statistics, gains, _UNSEEN[-1]),
             sum(weights[value].sum() * sensitivity.inexact[value] for value in group.rounded),
             numerics,
         )
@@ -106,7 +106,11 @@ def measure_tails(
     # The gains were fitted to these samples' extremes. One more sample in as many would have gone beyond them.
     for value in tails_of:
         for spreads, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
-            add(value, survey[value].reach(spreads) * [[-1], [1]], chance * min(value.size / channels(value), _CLUSTER))
+            add(
+                value,
+                statistics[value].expected_extremes(spreads) * [[-1], [1]],
+                chance * min(value.size / channels(value), _CLUSTER),
+            )
     for done, arguments in enumerate(network.arguments(samples), 1):
         network.watch(arguments, tails_of, add)
         progress("trimming ranges", done, len(samples))

@@ -1,5 +1,8 @@
 """Fits one layer's integer weights and its bias, so that from quantized inputs it gives the float layer's sums.
 
+`refit` is least-squares reconstruction of the layer's output, `round` is GPTQ (Frantar et al., 2023), and `bias` is
+empirical bias correction (Nagel et al., 2019).
+
 Arrays are batched over a convolution's groups: inputs [G, rows, K], sums [G, rows, filters], weights [G, filters, K].
 Rows are in sample order, so that the last ones, which are held out, come from other samples than the first.
 """
@@ -43,13 +46,13 @@ class Regression:
         self._grams = [(_t(kept) @ kept, _t(held) @ held) for kept, held in parts]
 
     def _centre(self, columns: Array) -> Array:
-        """Means are the bias's business."""
+        """Subtracts each column's weighted mean, since the bias corrects means, and applies the rows' weights."""
         centred = columns - _t(self._shares) @ columns / self._rows
         centred *= np.sqrt(self._shares)
         return np.asarray(centred)
 
     def refit(self, weights: Array) -> Array:
-        """Ridge regression toward `weights`, as strong as the held-out rows bear out, or none at all."""
+        """Ridge regression toward `weights`. The held-out rows choose the ridge, or reject the change."""
         if self._rows < _FEWEST_ROWS:
             return weights
         weights, importance = weights.copy(), self._emphasis.mean(1)
@@ -81,7 +84,7 @@ class Regression:
         return codes
 
     def bias(self, weights: Array, prior: Array) -> Array:
-        """Moves `prior` [G, filters] by the mean error, as far as the two halves of the rows agree on it."""
+        """Adds the mean error to `prior` [G, filters], shrunk by how much two halves of the rows disagree on it."""
         if self._rows < 2:
             return prior
         errors = (self._targets - self._inputs @ _t(weights) - prior[:, None]) * self._emphasis

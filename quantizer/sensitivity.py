@@ -1,6 +1,7 @@
 """How much the outputs suffer from noise in each channel of each tensor.
 
-Random signs are sent back from the outputs. The mean square of what arrives at an element is the output error that
+This is Hutchinson's estimator of the diagonal of the Gauss-Newton matrix, as in HAWQ-V2 (Dong et al., 2020).
+Random signs are back-propagated from the outputs. The mean square of an element's gradient is the output error that
 unit noise there would cause, as a share of the outputs' power. One backward pass serves every tensor at once.
 """
 
@@ -13,12 +14,12 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Array, Node, Value
 from offramp.quantizer.gradients import gradient_rule, slope
-from offramp.quantizer.network import Network, Samples, channels, compute, only_moves, real
+from offramp.quantizer.network import Network, Samples, channels, compute, real, rearranges
+from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
-from offramp.quantizer.survey import Survey
 
 _PASSES = 12
-_FLOOR = 0.05  # a channel counts for at least this share of its tensor's average, however idle these passes found it
+_FLOOR = 0.05  # of its tensor's average, added to each channel: a few passes can miss one that matters
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,16 @@ def find_probes(network: Network) -> list[Value]:
     """Where error is judged: each part of each output, before any last softmax, and wherever gradients stop."""
     ends = set(network.results)
     for node in reversed(network.nodes):
-        passes = only_moves(node) or node.op == "softmax"
+        passes = rearranges(node) or node.op == "softmax"
         if not gradient_rule(node) or (passes and node.output in ends):
             ends.difference_update(node.outputs)
             ends.update(network.operands(node))
     return [value for node in network.nodes for value in node.outputs if value in ends and value.dtype == "float32"]
 
 
-def measure_sensitivity(network: Network, samples: Samples, survey: Survey, progress: Progress) -> Sensitivity:
+def measure_sensitivity(network: Network, samples: Samples, statistics: Statistics, progress: Progress) -> Sensitivity:
     random = np.random.default_rng(0)
-    weights = {value: (survey[value].power.mean() * value.size + 1e-30) ** -0.5 for value in find_probes(network)}
+    weights = {value: (statistics[value].power.mean() * value.size + 1e-30) ** -0.5 for value in find_probes(network)}
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
     at_nonzeros: dict[Value, Array] = defaultdict(lambda: np.zeros(1))
     runs = itertools.islice(itertools.cycle(network.arguments(samples, _PASSES)), _PASSES)
@@ -55,7 +56,7 @@ def measure_sensitivity(network: Network, samples: Samples, survey: Survey, prog
                 continue
             value, operands = node.output, network.operands(node)
             with np.errstate(all="ignore"):
-                if value in survey:
+                if value in statistics:
                     tensors[value] = tensors[value] + _energy(gradient, value)
                     at_nonzeros[value] = at_nonzeros[value] + _energy(gradient * (reals[value] != 0), value)
                 if node in unactivated:
@@ -70,13 +71,13 @@ def measure_sensitivity(network: Network, samples: Samples, survey: Survey, prog
         progress("measuring sensitivity", done, _PASSES)
 
     def floored(key: Value | Node, value: Value) -> Array:
-        spread = survey[value].reach().sum(0) ** 2 if value in survey else np.ones(channels(value))
+        spread = statistics[value].expected_extremes().sum(0) ** 2 if value in statistics else np.ones(channels(value))
         return np.asarray((tensors[key] + (_FLOOR * np.mean(tensors[key] * spread) + 1e-12) / spread) / _PASSES)
 
     return Sensitivity(
-        {value: floored(value, value) for value in survey},
+        {value: floored(value, value) for value in statistics},
         {node: floored(node, node.output) for node in network.layers},
-        {value: float(max(at_nonzeros[value].sum() / (tensors[value].sum() + 1e-300), 0.1)) for value in survey},
+        {value: float(max(at_nonzeros[value].sum() / (tensors[value].sum() + 1e-300), 0.1)) for value in statistics},
     )
 
 

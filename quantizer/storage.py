@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.traits import MATRIX_PRODUCTS
-from offramp.quantizer.network import Network, channels, only_moves
+from offramp.quantizer.network import Network, channels, rearranges
 
 _TINY_CELLS = 4  # up to this many cells, a tensor is a gate or a vector of logits rather than a map
 _ALIKE = 2.0  # a concat's operand that others read too gives up at most one bit to be copied as it is
@@ -31,7 +31,7 @@ def copies(node: Node) -> bool:
         return all(float(at).is_integer() for axis in ("rows", "columns") for at in node.attrs[axis])
     if node.op == "pad":
         return bool(node.attrs["value"] == 0)
-    return node.op == "max_pool2d" or (only_moves(node) and node.op != "concat")
+    return node.op == "max_pool2d" or (rearranges(node) and node.op != "concat")
 
 
 def _leaving(function: Function) -> set[Value]:
@@ -40,7 +40,7 @@ def _leaving(function: Function) -> set[Value]:
     for node in reversed(function.nodes):
         users = function.users[node.output]
         if all(user.op == "convert" and user.output.quant for user in users) or all(
-            only_moves(user) and user.output in leaving for user in users
+            rearranges(user) and user.output in leaving for user in users
         ):
             leaving.add(node.output)
     return {value for value in leaving if not value.quant}
@@ -113,7 +113,7 @@ def find_scores(network: Network) -> set[Value]:
     results = set(network.results)
 
     def passes(node: Node) -> bool:
-        return (node.op == "add" or only_moves(node)) and "activation" not in node.attrs and node.output in scores
+        return (node.op == "add" or rearranges(node)) and "activation" not in node.attrs and node.output in scores
 
     for node in reversed(network.nodes):
         for value in set(node.outputs) - results:

@@ -1,4 +1,4 @@
-"""The first pass over the samples: what each channel of each tensor holds in the float model."""
+"""Observers: one pass over the samples gathers the calibration statistics of each channel of the float model."""
 
 import math
 from collections.abc import Iterable
@@ -12,19 +12,29 @@ from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress
 from offramp.quantizer.storage import copies, find_scores
 
-_HUGE = 1e30
+_HUGE = 1e30  # stands in for infinity, so that arithmetic on statistics stays finite
 _LARGEST_OPERAND = 1e12  # the sums of its squares must fit in float32
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
 _MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
-_STRONG_CHANNEL = 0.85  # the quantile of a tensor's channels that a rare one may yet reach
-_RARE_ONLY = 6  # a power high enough to spare channels that fire often but have long tails
 _SILENT_RANGE = 2.0**-6  # stands in for the range of a tensor that is always zero
+_LEAST_DEVIATION = 0.01  # of a channel's range: one that was constant in calibration need not stay so
+
+# The tail model of `expected_extremes`. These three were fitted on held-out ImageNet images, where gains that
+# trusted the calibration maxima clipped class-selective channels and cost MobileNetV2 6 dB.
+_NEIGHBOURS_SHARE = 0.3  # of the median channel's tail, added to every channel's
+_FEW_ROWS_SHARE = 0.3  # of the tensor's extreme, over the square root of the rows seen
+_FEW_SAMPLES_SHARE = 0.12  # of the tensor's extreme, over the square of the samples seen
+# Fitted on ResNet-18, whose class detectors hardly fire in calibration: room for them gained its logits 9 dB.
+_STRONG_CHANNEL = 0.85  # the quantile of a tensor's channels that a rare one may yet reach
+# Fitted on YOLOX-nano, which lost 3 dB at a power of 3, when channels that merely have long tails got room too.
+_RARITY_POWER = 6
+_USUAL_MARGIN = 2  # in tail scales: an exponential tail passes this once in about seven calibration sets
 
 
 @dataclass
-class Statistics:
-    """Each array runs along the last axis. Beyond `bounds` the tensor cannot go, or it makes no difference."""
+class ChannelStatistics:
+    """One entry per channel. The tensor cannot leave `bounds`, or what lies outside them does not matter."""
 
     low: Array
     high: Array
@@ -37,7 +47,7 @@ class Statistics:
     bounds: tuple[float, float] = (-math.inf, math.inf)
 
     @staticmethod
-    def of(reals: Array) -> "Statistics":
+    def of(reals: Array) -> "ChannelStatistics":
         count = reals.shape[-1] if reals.ndim else 1
         lines = reals.reshape(-1, math.prod(reals.shape[-2:]))  # NumPy reduces long lines far faster than short ones
         rows = reals.reshape(-1, count)
@@ -46,13 +56,13 @@ class Statistics:
             moments = np.ones(len(some), np.float32) @ some, np.einsum("rc,rc->c", some, some)
         mean, power = (np.nan_to_num(sums).clip(-_HUGE, _HUGE).astype(np.float64) / len(some) for sums in moments)
         low, high = lines.min(0).reshape(-1, count).min(0), lines.max(0).reshape(-1, count).max(0)
-        return Statistics(low, high, low, high, mean, power, len(rows))
+        return ChannelStatistics(low, high, low, high, mean, power, len(rows))
 
-    def finite(self) -> "Statistics":
+    def finite(self) -> "ChannelStatistics":
         low, high = (np.nan_to_num(end.astype(np.float64)).clip(-_HUGE, _HUGE) for end in (self.low, self.high))
-        return Statistics(low, high, low.copy(), high.copy(), self.mean, self.power, self.rows)
+        return ChannelStatistics(low, high, low.copy(), high.copy(), self.mean, self.power, self.rows)
 
-    def merge(self, other: "Statistics") -> None:
+    def merge(self, other: "ChannelStatistics") -> None:
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.samples += 1
         self.rows += other.rows
@@ -66,37 +76,45 @@ class Statistics:
 
     @property
     def variance(self) -> Array:
-        """Never quite zero, since a channel that was constant in calibration need not stay so."""
-        return np.asarray(np.maximum(self.power - self.mean**2, 0) + 1e-4 * self.reach().sum(0) ** 2)
+        least = (_LEAST_DEVIATION * self.expected_extremes().sum(0)) ** 2
+        return np.asarray(np.maximum(self.power - self.mean**2, 0) + least)
 
-    def reach(self, spreads: float = 2) -> Array:
+    def expected_extremes(self, margin: float = _USUAL_MARGIN) -> Array:
         """How far below (row 0) and above (row 1) zero each channel may go on other inputs.
 
-        A sample's extreme has a roughly exponential tail, whose spread shows in how far the most extreme sample
-        stands from the average one. The less was seen, the more a channel is taken to be like its neighbours.
-        A channel that seldom fires, such as one class's detector, has hardly been seen, however many the samples.
+        That is the extreme seen, plus `margin` times the scale of its tail. The extreme of one sample has a roughly
+        exponential tail, whose scale shows in how far the most extreme sample stands from the average one. The less
+        was seen, the more a channel is taken to be like the others of its tensor.
         """
         ends = np.maximum([-self.low, self.high], 0)
         own = np.maximum([self.usual_low - self.low, self.high - self.usual_high], 0) / math.log(self.samples + 1)
-        spread = own + 0.3 * np.median(own, 1, keepdims=True)
-        spread += (0.3 / math.sqrt(self.rows) + 0.12 / self.samples**2) * ends.max(1, keepdims=True)
-        if self.bounds[1] == math.inf:  # under a ceiling a surprise is small, and more room would tie the channel to it
-            usual = np.maximum([-self.usual_low, self.usual_high], 0)
-            rarity = (1 - usual.sum(0) / (ends.sum(0) + 1 / _HUGE)) ** _RARE_ONLY
-            spread += rarity * np.maximum(np.quantile(ends, _STRONG_CHANNEL, 1, keepdims=True) - ends, 0) / 2
+        tail = own + _NEIGHBOURS_SHARE * np.median(own, 1, keepdims=True)
+        doubt = _FEW_ROWS_SHARE / math.sqrt(self.rows) + _FEW_SAMPLES_SHARE / self.samples**2
+        tail += doubt * ends.max(1, keepdims=True)
+        # A clamp such as ReLU6 already limits the error of a rare channel. Extra room would only make the channel
+        # appear to reach the clamp, which stops it from being equalized.
+        if self.bounds[1] == math.inf:
+            tail += self._room_for_rare_channels(ends)
         limits = np.maximum([[-self.bounds[0]], [self.bounds[1]]], 0)
-        return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + spreads * spread, limits), 0))
+        return np.asarray(np.where(ends.any(1, keepdims=True), np.minimum(ends + margin * tail, limits), 0))
+
+    def _room_for_rare_channels(self, ends: Array) -> Array:
+        """A channel that seldom fires, such as one class's detector, may yet get as large as the strong ones."""
+        usual = np.maximum([-self.usual_low, self.usual_high], 0)
+        rarity = (1 - usual.sum(0) / (ends.sum(0) + 1 / _HUGE)) ** _RARITY_POWER
+        shortfall = np.maximum(np.quantile(ends, _STRONG_CHANNEL, 1, keepdims=True) - ends, 0)
+        return np.asarray(rarity * shortfall / _USUAL_MARGIN)
 
 
-Survey = dict[Value, Statistics]
+Statistics = dict[Value, ChannelStatistics]
 
 
-def survey(network: Network, samples: Samples, values: Iterable[Value], progress: Progress) -> Survey:
+def observe(network: Network, samples: Samples, values: Iterable[Value], progress: Progress) -> Statistics:
     wanted, multiplied = set(values), {node.inputs[0] for node in network.layers}
     softmaxes = [node for node in network.nodes if node.op == "softmax"]
     readers = {network.operands(node)[0] for node in softmaxes}
     lowest_peaks = dict.fromkeys(softmaxes, math.inf)
-    found: Survey = {}
+    found: Statistics = {}
 
     def see(value: Value, reals: Array) -> None:
         for node in filter(lowest_peaks.__contains__, network.users[value]):
@@ -104,7 +122,7 @@ def survey(network: Network, samples: Samples, values: Iterable[Value], progress
             lowest_peaks[node] = float(peaks.min(where=peaks > _MASKED, initial=lowest_peaks[node]))
         if value not in wanted:
             return
-        seen = Statistics.of(reals)
+        seen = ChannelStatistics.of(reals)
         usable = seen.extent < _LARGEST_OPERAND if value in multiplied else (seen.high < math.inf).all()
         if value in network.names and not usable:
             raise OfframpError(
@@ -124,7 +142,7 @@ def survey(network: Network, samples: Samples, values: Iterable[Value], progress
     for value, statistics in found.items():
         low, high = _bounds(value)
         statistics.bounds = max(low, min(floors.get(value, -math.inf), 0)), high
-        _settle(statistics, channels(value))
+        _apply_bounds(statistics, channels(value))
     return found
 
 
@@ -138,7 +156,7 @@ def _bounds(value: Value) -> tuple[float, float]:
     return (activation.alpha, activation.beta) if activation and activation.kind == "clip" else (-math.inf, math.inf)
 
 
-def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float], found: Survey) -> dict[Value, float]:
+def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float], found: Statistics) -> dict[Value, float]:
     """A mask adds huge negative numbers, which would leave the real scores no resolution if they set the range."""
     scores, floors = find_scores(network), dict[Value, float]()
 
@@ -157,7 +175,7 @@ def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float], fou
     return floors
 
 
-def _settle(statistics: Statistics, count: int) -> None:
+def _apply_bounds(statistics: ChannelStatistics, count: int) -> None:
     lowest = max(statistics.bounds[0], -_HUGE)
     statistics.low, statistics.high = statistics.low.clip(lowest, _HUGE), statistics.high.clip(lowest, _HUGE)
     statistics.usual_low, statistics.usual_high = statistics.usual_low.clip(lowest), statistics.usual_high.clip(lowest)
