@@ -5,8 +5,19 @@ from offramp.ir.ops import OPS
 
 WEIGHTED = tuple(name for name, op in OPS.items() if op.weighted)
 MATRIX_PRODUCTS = (*WEIGHTED, "matmul")
+SOFTMAXES = ("softmax", "masked_softmax")
 
 
 def computes(node: Node) -> bool:
     """Whether a node does more than move or convert data."""
     return node.op not in ("convert", "bitcast") and OPS[node.op].kind != "movement"
+
+
+def is_pointwise_or_movement(node: Node) -> bool:
+    """Whether the node never combines the elements of one operand with each other."""
+    return OPS[node.op].kind in ("elementwise", "movement")
+
+
+def stays_float(node: Node, slot: int) -> bool:
+    """Whether the operand in `slot` must not be given codes."""
+    return slot in OPS[node.op].float_slots

@@ -90,7 +90,7 @@ def _judge(
 
     def verdict(node: Node, form: LegalForm | Fallback) -> LegalForm | Fallback:
         if isinstance(form, Fallback):  # an infinite constant is often a mask, which is the better explanation
-            return delicate.get(node, form) if form.rule == "finite-constants" else form
+            return delicate.get(node, form) if form.rule == "finite-constants" or node.op == "masked_softmax" else form
         return delicate.get(node) or missing_scales(node, soc, calibrated, in_float=bits == 32) or form
 
     return {node: verdict(node, form) for node, form in forms.items()}

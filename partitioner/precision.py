@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from offramp.ir import Function, Node, Value
+from offramp.ir.attention import mask_nodes
 from offramp.ir.ops import OPS
 from offramp.partitioner.allowlist import Fallback
 from offramp.targets.soc import Soc
@@ -33,8 +34,12 @@ def missing_scales(node: Node, soc: Soc, calibrated: bool, in_float: bool) -> Fa
 
 def unquantizable(function: Function) -> dict[Node, Fallback]:
     """The arithmetic of masks, counts and flags, which rounding would make wrong rather than noisy."""
+    masked = [node for node in function.nodes if node.op == "masked_softmax"]
+    why = "it builds or applies a mask, which would leave no resolution for the real values"
+    remedy = "export the model without the mask, if its inputs are never padded"
+    masks = dict.fromkeys([*mask_nodes(function), *masked], Fallback("mask", why, remedy))
     reason = "it computes on counts or flags, which must stay exact"
-    return dict.fromkeys(_count_arithmetic(function), Fallback("exact-values", reason)) | _masks(function)
+    return dict.fromkeys(_count_arithmetic(function), Fallback("exact-values", reason)) | _masks(function) | masks
 
 
 def _carries(node: Node) -> bool:

@@ -180,6 +180,16 @@ def _along_one_axis(w: Writer, node: Node) -> Held:
     return Held(result, held.axes)
 
 
+@rule("masked_softmax")
+def _masked_softmax(w: Writer, node: Node) -> Held:
+    axes = w.axes_of(node.inputs[0])
+    scores = w.add("Add", *(w.read(value, axes) for value in node.inputs))
+    result = w.add("Softmax", scores, axis=axes.index(node.attrs["axis"]))
+    if node.attrs["zeroes_empty_rows"]:
+        result = w.add("Where", w.add("IsNaN", result), w.literal(0, node.output.dtype), result)
+    return Held(result, axes)
+
+
 @rule("normalize")
 def _normalize(w: Writer, node: Node) -> Held:
     (x,), over, epsilon = node.inputs, node.attrs["axes"], node.attrs["epsilon"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from offramp.ir.ops.elementwise import broadcast_shape
 from offramp.ir.ops.registry import define, require, require_axes, require_float
 from offramp.ir.types import Array, Shape, TensorType
 
@@ -65,6 +66,21 @@ def _evaluate_softmax(x: Array, *, axis: int) -> Array:
 @define("softmax", "reduction", _evaluate_softmax)
 def _softmax(x: TensorType, *, axis: int) -> TensorType:
     require_float(x)
+    _reduced(x, (axis,))
+    return TensorType(x.shape, x.dtype)
+
+
+def _evaluate_masked_softmax(x: Array, mask: Array, *, axis: int, zeroes_empty_rows: bool) -> Array:
+    scores = x + mask
+    empty = zeroes_empty_rows & (scores.max(axis, keepdims=True) == -np.inf)
+    return np.where(empty, 0, _evaluate_softmax(scores, axis=axis))
+
+
+@define("masked_softmax", "reduction", _evaluate_masked_softmax, float_slots=(1,))
+def _masked_softmax(x: TensorType, mask: TensorType, *, axis: int, zeroes_empty_rows: bool) -> TensorType:
+    """The softmax of `x + mask`. A row that is all minus infinity gives NaN, or zeros with `zeroes_empty_rows`."""
+    require_float(x, mask)
+    require(broadcast_shape(x.shape, mask.shape) == x.shape, f"a mask {mask.shape} does not fit scores {x.shape}")
     _reduced(x, (axis,))
     return TensorType(x.shape, x.dtype)
 

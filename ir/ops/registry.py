@@ -17,7 +17,8 @@ class Op:
 
     An operator never sees codes, and a node may store any float32 result quantized. With `keeps_quant`, results are
     made of the operands' own elements, so by default they are stored as the operands are. A `weighted` operator
-    takes data, weights with one filter per output channel, and a bias.
+    takes data, weights with one filter per output channel, and a bias. The operands in `float_slots` are never
+    given codes, since no one scale could hold them.
     """
 
     name: str
@@ -26,18 +27,24 @@ class Op:
     evaluate: Callable[..., Any] | None  # None where the evaluator itself gives the meaning
     keeps_quant: bool = False
     weighted: bool = False
+    float_slots: tuple[int, ...] = ()
 
 
 OPS: dict[str, Op] = {}
 
 
 def define(
-    name: str, kind: Kind, evaluate: Callable[..., Any] | None, keeps_quant: bool = False, weighted: bool = False
+    name: str,
+    kind: Kind,
+    evaluate: Callable[..., Any] | None,
+    keeps_quant: bool = False,
+    weighted: bool = False,
+    float_slots: tuple[int, ...] = (),
 ) -> Callable[[TypeRule], TypeRule]:
     """Decorates an operator's type rule."""
 
     def register(infer: TypeRule) -> TypeRule:
-        OPS[name] = Op(name, kind, infer, evaluate, keeps_quant, weighted)
+        OPS[name] = Op(name, kind, infer, evaluate, keeps_quant, weighted, float_slots)
         return infer
 
     return register

@@ -18,6 +18,7 @@ from offramp.ir.ops import OPS
 from offramp.ir.passes.matching import keeps_storage, unwrapping
 from offramp.ir.passes.views import REARRANGING, Order, View, inverse, permuted, trace
 from offramp.ir.rewrite import clone, rewrite
+from offramp.ir.traits import SOFTMAXES
 from offramp.ir.types import Shape
 
 _PER_AXIS = ("starts", "steps", "shape", "pads")
@@ -74,7 +75,7 @@ def _is_flexible(node: Node) -> bool:
 def _needs_last_axis(node: Node) -> bool:
     """These are fast, and can be offloaded, along the innermost axis. One that works there must stay there."""
     axes = node.attrs.get("axes", (node.attrs.get("axis"),))
-    return node.op in ("softmax", "normalize", "arg_reduce") and axes == (node.output.rank - 1,)
+    return node.op in (*SOFTMAXES, "normalize", "arg_reduce") and axes == (node.output.rank - 1,)
 
 
 def _find_regions(function: Function) -> dict[Node, Node]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from offramp.ir.graph import Function, Module
 from offramp.ir.passes.activations import recognize_activations
 from offramp.ir.passes.affine import fold_affine_backward, fold_affine_forward, make_lone_affine_depthwise
+from offramp.ir.passes.attention import recognize_attention
 from offramp.ir.passes.broadcasts import hoist_broadcast_channels
 from offramp.ir.passes.control_flow import resolve_control_flow
 from offramp.ir.passes.dilations import recover_dilations
@@ -21,6 +22,7 @@ from offramp.ir.passes.reshapes import sink_reshapes
 from offramp.ir.passes.storage import keep_values_quantized
 from offramp.ir.passes.subexpressions import merge_subexpressions
 from offramp.ir.passes.transposed_convolutions import expand_into_convolutions
+from offramp.ir.passes.unrolled import merge_unrolled
 from offramp.ir.passes.window_pads import fold_pads
 from offramp.ir.rewrite import map_bodies
 
@@ -33,7 +35,9 @@ CANONICALIZE: tuple[Pass, ...] = (
     merge_rearrangements,
     merge_subexpressions,
     recover_dilations,
+    merge_unrolled,
     recognize_normalizations,
+    recognize_attention,
     recognize_activations,
     choose_layouts,
     merge_rearrangements,
@@ -51,6 +55,9 @@ FINISH: tuple[Pass, ...] = (
     fold_affine_backward,
     hoist_broadcast_channels,
     fuse_into_producers,
+    merge_unrolled,  # a pre-quantized layer stands next to its concat only once it has its rounding
+    merge_rearrangements,
+    recognize_attention,
     merge_rearrangements,
     merge_subexpressions,
     label_through_reshapes,

@@ -214,6 +214,16 @@ def _softmax(x: Tensor, *, axis: int) -> Element:
 
 
 @rule
+def _masked_softmax(x: Tensor, mask: Tensor, *, axis: int, zeroes_empty_rows: bool) -> Element:
+    scores = stored(x.shape, lambda *at: x.at(*at) + broadcast_at(mask, at))
+    share = _softmax(scores, axis=axis)
+    if not zeroes_empty_rows:
+        return share
+    peak = _statistic("max", scores.at, x.shape, [axis])
+    return lambda *at: where(peak(*at) == -math.inf, 0, share(*at))
+
+
+@rule
 def _normalize(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Element:
     mean = _statistic("mean", x.at, x.shape, axes)
     variance = _statistic("mean", lambda *at: (x.at(*at) - mean(*at)) ** 2, x.shape, axes)

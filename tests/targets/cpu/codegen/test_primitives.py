@@ -118,6 +118,10 @@ def test_reductions(rng):
     for axis in range(3):
         build = lambda x, axis=axis: [b.softmax(x, axis), b.normalize(x, list({axis, 1}), 1e-5)]  # noqa: E731
         cases.add(f"softmax {axis}", build, 5 * sample(rng, (3, 70, 35)))
+    mask = np.where(rng.random((9, 3)) < 0.6, -np.inf, 0).astype(np.float32)
+    for zeroes in (False, True):
+        masked = functools.partial(ir.apply, "masked_softmax", axis=2, zeroes_empty_rows=zeroes)
+        cases.add(f"masked softmax {zeroes}", masked, sample(rng, (2, 9, 3)), mask)
     cases.add("large", lambda x: [b.softmax(x), b.reduce("mean", x, 0)], sample(rng, (301, 999)))
     cases.check()
 
