@@ -1,4 +1,4 @@
-"""Tensor expressions: say what each element is, choose the loops, and build native code.
+"""Tensor expressions: say what each element is, choose the loops, and build native code for a CPU or a GPU.
 
     n = te.size("n")
     a, b = te.placeholder(n, name="a"), te.placeholder(n, name="b")
@@ -21,11 +21,14 @@ from offramp.ir.te.expr import Expr
 from offramp.ir.te.language import compute, placeholder, reduce_axis, size
 from offramp.ir.te.tensor import Buffer as Tensor
 from offramp.targets.cpu.codegen.library import build_function
-from offramp.targets.cpu.standalone import read_library
+from offramp.targets.cpu.standalone import read_library, unseal
 from offramp.targets.cpu.target import find_target
-from offramp.te.function import Function
+from offramp.targets.gpu.arrays import DeviceArray, to_device
+from offramp.targets.gpu.renderer import GPU_TARGETS, build_gpu_function
+from offramp.te.function import Function, GpuFunction
 
 __all__ = [
+    "DeviceArray",
     "Expr",
     "Function",
     "Schedule",
@@ -55,6 +58,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "to_device",
     "where",
 ]
 
@@ -109,9 +113,12 @@ def build(
     if not isinstance(schedule, Schedule | None):
         raise OfframpError(f"the schedule must be a te.Schedule, not {schedule!r}")
     loops = schedule._loops if schedule else {}
+    if target in GPU_TARGETS:
+        return GpuFunction(build_gpu_function(language.identifier(name), list(arguments), loops, target), name)
     return Function(build_function(language.identifier(name), list(arguments), loops, find_target(target)), name)
 
 
 def load(path: str | os.PathLike[str]) -> Function:
     """The function that `export_library` wrote."""
-    return Function(read_library(path), path)
+    stored = read_library(path)
+    return (GpuFunction if unseal(stored, path).gpu else Function)(stored, path)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import tempfile
 import uuid
+from collections.abc import Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -16,6 +17,9 @@ from numpy.typing import NDArray
 
 from offramp.errors import OfframpError
 from offramp.targets.cpu.standalone import Argument, unseal
+from offramp.targets.gpu.arrays import on_device, open_device
+from offramp.targets.gpu.launcher import Launcher
+from offramp.targets.gpu.program import Program
 
 
 class _Tensor(ctypes.Structure):
@@ -36,11 +40,11 @@ class Function:
         self.name, self.target, self.arguments = self._signature.name, self._signature.target, self._signature.arguments
 
     def get_source(self) -> str:
-        """The generated C."""
+        """The generated C, OpenCL C or CUDA C++."""
         return self._signature.source
 
     def export_library(self, path: str | os.PathLike[str]) -> None:
-        """Writes a shared library, which `te.load` reads and C calls through `offramp_te.h`."""
+        """Writes one file, which `te.load` reads. For a CPU it is a shared library, which C calls by `offramp_te.h`."""
         staged = Path(path).parent / f".{uuid.uuid4().hex}.tmp"
         try:
             staged.write_bytes(self._library)
@@ -71,6 +75,9 @@ class Function:
             raise OfframpError(f"{self.name} takes {len(self.arguments)} tensors ({names}), not {len(tensors)}")
         if not isinstance(threads, Integral) or not 0 < int(threads) < 2**31:
             raise OfframpError(f"threads must be a positive integer, not {threads!r}")
+        self._run(tensors, int(threads))
+
+    def _run(self, tensors: Sequence[Any], threads: int) -> None:
         given = list(map(self._view, self.arguments, tensors))
         dense = [np.require(x, x.dtype.newbyteorder("="), ["C_CONTIGUOUS", "ALIGNED"]) for x in given]
         packed = [
@@ -78,7 +85,7 @@ class Function:
         ]
         message = ctypes.create_string_buffer(512)
         array = (_Tensor * len(packed))(*packed)
-        if self._entry(array, len(packed), int(threads), message, ctypes.c_size_t(len(message))):
+        if self._entry(array, len(packed), threads, message, ctypes.c_size_t(len(message))):
             raise OfframpError(f"{self.name}: {message.value.decode()}")
         for argument, original, computed in zip(self.arguments, given, dense, strict=True):
             if argument.is_output and computed.ctypes.data != original.ctypes.data:
@@ -96,6 +103,25 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<function {self.name}({', '.join(argument.name for argument in self.arguments)}) for {self.target}>"
+
+
+class GpuFunction(Function):
+    """Also takes arrays that are on the device. The others are copied there, and back if they are outputs."""
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        assert self._signature.gpu is not None
+        return Launcher(Program.from_json(self._signature.gpu), open_device(self.target))
+
+    def _run(self, tensors: Sequence[Any], threads: int) -> None:
+        given = [
+            on_device(tensor, self._launcher.device) or self._view(argument, tensor)
+            for argument, tensor in zip(self.arguments, tensors, strict=True)
+        ]
+        try:
+            self._launcher.run(given)
+        except OfframpError as error:
+            raise OfframpError(f"{self.name}: {error}") from None
 
 
 def _is_writable(tensor: Any, view: NDArray[Any]) -> bool:

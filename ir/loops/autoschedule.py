@@ -1,6 +1,7 @@
-"""One schedule per class of nest. None depends on the target, so that every target rounds alike."""
+"""One schedule per class of nest. None depends on which CPU it is for, so that every CPU rounds alike."""
 
 import math
+from collections.abc import Callable
 
 from offramp.ir.loops.nest import Nest, simplified
 from offramp.ir.loops.schedule import Loops
@@ -18,8 +19,24 @@ _COSTLY = {"exp", "expm1", "log", "tanh", "erf", "pow", "sin", "cos"}
 
 
 def stages_of(buffer: Buffer) -> list[Stage]:
+    """For a CPU."""
+    return _stages(buffer, _schedule)
+
+
+def gpu_stages_of(buffer: Buffer) -> list[Stage]:
+    return _stages(buffer, _thread_per_element)
+
+
+def _thread_per_element(nest: Nest) -> Loops:
+    """Neighbouring threads get neighbouring elements, so that their loads and stores coalesce."""
+    loops = Loops(nest)
+    loops.parallel(*nest.axes)
+    return loops
+
+
+def _stages(buffer: Buffer, schedule: Callable[[Nest], Loops]) -> list[Stage]:
     return [
-        (Loops(nest) if assignment.in_order else _schedule(nest)).lower()
+        (Loops(nest) if assignment.in_order else schedule(nest)).lower()
         for assignment in buffer.assignments
         for nest in simplified(Nest.of(buffer, assignment))
     ]

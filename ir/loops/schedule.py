@@ -7,7 +7,7 @@ from numbers import Integral
 
 from offramp.errors import OfframpError
 from offramp.ir.loops.nest import Nest
-from offramp.ir.loops.statements import Local, Loop, Mark, Stage, Statement, Store, substituted
+from offramp.ir.loops.statements import BINDINGS, Binding, Local, Loop, Mark, Stage, Statement, Store, substituted
 from offramp.ir.te import affine
 from offramp.ir.te.algebra import accumulate, apply, identity, substitute
 from offramp.ir.te.expr import Axis, Expr
@@ -86,13 +86,23 @@ class Loops:
             _allow(axis not in self._reducing, f"threads cannot share the reduction axis {axis}")
         self._parallel.update(axes)
 
+    def bind(self, axis: Axis, index: Binding) -> None:
+        """Spreads a loop over a GPU's blocks or threads, along one dimension. On a CPU it stays a plain loop."""
+        self._position(axis)
+        _allow(index in BINDINGS, f"a loop is bound to one of {', '.join(BINDINGS)}, not {index!r}")
+        _allow(axis not in self._reducing, f"threads cannot share the reduction axis {axis}")
+        _allow(index not in self._marks.values(), f"{index} already has a loop")
+        self._mark(axis, index)
+
     def _position(self, axis: Expr) -> int:
         found = [position for position, loop in enumerate(self._order) if loop is axis]
         _allow(found, f"{axis!r} is not a loop of {self._nest.buffer.name}, whose loops are now {self._order}")
         return found[0]
 
     def _mark(self, axis: Axis, mark: Mark) -> None:
-        _allow(self._marks.get(axis, mark) == mark, f"{axis} cannot be both vectorized and unrolled")
+        earlier = self._marks.get(axis, mark)
+        both = "vectorized and unrolled" if {earlier, mark}.isdisjoint(BINDINGS) else f"{earlier} and {mark}"
+        _allow(earlier == mark, f"{axis} cannot be both {both}")
         self._marks[axis] = mark
 
     def _validate(self) -> None:
@@ -103,7 +113,14 @@ class Loops:
         _allow(copies <= MAX_UNROLL, f"unrolling would copy the body {copies} times; the limit is {MAX_UNROLL}")
         rolled = [axis for axis in self._order if self._marks.get(axis) != "unroll"]
         for axis in rolled[:-1]:
-            _allow(axis not in self._marks, f"the vectorized loop {axis} must be the innermost; reorder it")
+            _allow(
+                self._marks.get(axis) != "vectorize", f"the vectorized loop {axis} must be the innermost; reorder it"
+            )
+        bound = [axis for axis, mark in self._marks.items() if mark in BINDINGS]
+        _allow(not (bound and shared), "a tensor's loops are either parallel or bound, not both")
+        for axis in bound:
+            outside = self._reducing.isdisjoint(self._order[: self._position(axis)])
+            _allow(outside, f"the bound loop {axis} must be outside the reduction; reorder it")
 
     def lower(self) -> Stage:
         self._validate()
@@ -162,7 +179,7 @@ class Loops:
     def _peel(self, loop: Loop) -> list[Statement]:
         """Takes the short last part of a split out of its loop, so that a marked inner loop has a fixed length."""
         marked = any(outer is loop.axis and inner in self._marks for _, outer, inner in self._ragged)
-        if not marked or loop.stop.op != "const" or loop.stop.value < 1:
+        if not marked or loop.mark in BINDINGS or loop.stop.op != "const" or loop.stop.value < 1:
             return [loop]
         full = Axis(loop.stop - 1)
         main = replace(loop, axis=full, stop=full.extent, body=substituted(loop.body, {loop.axis: full}))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 from offramp.ir.te.algebra import substitute
 from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Buffer
 
-Mark = Literal["vectorize", "unroll"]
+Binding = Literal["blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z"]
+Mark = Literal["vectorize", "unroll"] | Binding
+BINDINGS: tuple[Binding, ...] = get_args(Binding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +50,20 @@ class Stage:
     parallel: bool = False
 
 
-def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Each statement, and then those inside it."""
     for statement in body:
+        yield statement
+        if not isinstance(statement, Store):
+            yield from statements(statement.body)
+
+
+def expressions(body: Sequence[Statement]) -> Iterator[Expr]:
+    for statement in statements(body):
         if isinstance(statement, Store):
             yield from (statement.offset, statement.value)
-        else:
-            yield from [statement.stop] if isinstance(statement, Loop) else []
-            yield from expressions(statement.body)
+        elif isinstance(statement, Loop):
+            yield statement.stop
 
 
 def sizes_in(roots: Iterable[Expr]) -> list[Expr]:

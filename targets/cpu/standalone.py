@@ -1,7 +1,8 @@
 """The file that holds one function built from tensor expressions.
 
 It is a shared library followed by its signature as JSON, that text's length, a checksum of all before it, and a tag.
-So a damaged file, or one for another CPU, is refused before any of it is loaded.
+So a damaged file, or one for another CPU, is refused before any of it is loaded. A function for a GPU has no library:
+its device code is part of the signature.
 """
 
 import hashlib
@@ -9,13 +10,16 @@ import json
 import os
 import platform
 import struct
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from offramp.errors import OfframpError
+from offramp.ir.te.tensor import Buffer, describe_extent
 from offramp.targets.cpu.target import host_features
 
-VERSION = 1
+VERSION = 2  # which added functions for GPUs
 _TAG = b"offramp.te"
 _LENGTH = struct.Struct("<Q")
 _DIGEST_BYTES = 32
@@ -37,6 +41,7 @@ class Signature:
     features: tuple[str, ...]
     arguments: tuple[Argument, ...]
     source: str = field(repr=False)
+    gpu: dict[str, Any] | None = field(default=None, repr=False)  # a `targets.gpu.program.Program`
 
     def require_runnable(self) -> None:
         missing = sorted(set(self.features) - host_features())
@@ -46,6 +51,13 @@ class Signature:
                 f"{self.name} was built for the target {self.target} ({self.machine}), and this CPU {lack}; "
                 'run it there, or build it with target="host"'
             )
+
+
+def describe_arguments(arguments: Sequence[Buffer]) -> tuple[Argument, ...]:
+    shapes = [tuple(n if isinstance(n, int) else describe_extent(n) for n in x.shape) for x in arguments]
+    return tuple(
+        Argument(x.name, x.dtype, shape, bool(x.assignments)) for x, shape in zip(arguments, shapes, strict=True)
+    )
 
 
 def seal(library: bytes, signature: Signature) -> bytes:

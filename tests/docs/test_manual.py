@@ -51,6 +51,8 @@ def test_the_blocks_of_a_page_run_in_order(page, demo_folder, tmp_path):
     """A page's shell and Python blocks are one Python session, so later blocks may use earlier ones' names."""
     if any("import tensorflow" in code for _, code in blocks(page)):
         require(importlib.util.find_spec("tensorflow"), "TensorFlow")
+    if any('target="opencl"' in code for _, code in blocks(page)):
+        require(importlib.util.find_spec("pyopencl"), "the opencl extra")
     folder = shutil.copytree(demo_folder, tmp_path / "work")
     (folder / "scripts").symlink_to(ROOT / "scripts")
     steps = [

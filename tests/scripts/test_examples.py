@@ -16,5 +16,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.p
 def test_example(script, tmp_path):
     if "tensorflow" in script.stem:
         require(importlib.util.find_spec("tensorflow"), "TensorFlow")
+    if "gpu" in script.stem:
+        require(all(map(importlib.util.find_spec, ("pyopencl", "cuda"))), "the opencl and cuda extras")
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr

@@ -13,8 +13,8 @@ from offramp.ir.te.nodes import express
 from offramp.ir.te.storage import constant_tensor
 from offramp.ir.te.tensor import Buffer, Tensor, buffers_behind, indices_of, reshaped, stored
 from offramp.ir.types import FLOATS
+from offramp.targets.c.scalars import c_type
 from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
-from offramp.targets.cpu.codegen.scalars import c_type
 from offramp.targets.cpu.kernel import Kernel, aligned
 
 

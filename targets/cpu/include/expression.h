@@ -16,12 +16,6 @@
 #define OFR_UNROLL
 #endif
 
-OFR_SCALAR int64_t ofr_check(int64_t index, int64_t extent, int *failed) {
-    const int outside = (uint64_t)index >= (uint64_t)extent;
-    *failed |= outside;
-    return outside ? 0 : index;
-}
-
 OFR_SCALAR void ofr_report(const struct ofr_frame *frame, int failed) {
     if (failed) frame->context->error = "an index is out of range for the tensor that it addresses";
 }

@@ -6,6 +6,8 @@
 #ifndef OFFRAMP_SCALAR_H
 #define OFFRAMP_SCALAR_H
 
+/* A GPU's prelude brings its own integer types, and its own forms of these two macros. */
+#ifndef OFR_SCALAR
 #include <stdint.h>
 
 #define OFR_SCALAR static inline __attribute__((always_inline, unused))
@@ -15,6 +17,13 @@
          to out;                                                                                                       \
      }){.in = (value)})                                                                                                \
          .out)
+#endif
+
+OFR_SCALAR int64_t ofr_check(int64_t index, int64_t extent, int *failed) {
+    const int outside = (uint64_t)index >= (uint64_t)extent;
+    *failed |= outside;
+    return outside ? 0 : index;
+}
 
 /* Division by zero gives zero, and the lowest value divided by -1 wraps around to itself. */
 #define OFR_INTEGER_OPERATIONS(name, T)                                                                                \
@@ -49,7 +58,7 @@ OFR_SCALAR int64_t ofr_whole(double x) { return (int64_t)(__builtin_fabs(x) < 0x
 /* The remainder with the sign of the divisor. */
 OFR_SCALAR double ofr_mod_float64(double a, double b) {
     const double rest = __builtin_fmod(a, b);
-    return rest == 0 ? __builtin_copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+    return rest == 0 ? __builtin_copysign(0.0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 OFR_SCALAR float ofr_mod_float32(float a, float b) { return (float)ofr_mod_float64(a, b); }
@@ -74,16 +83,16 @@ OFR_SCALAR float ofr_exp_float32(float x) {
     const int vanishes = x < -104.0f;
     uint32_t n;
     const float fraction = 1.0f + ofr_exp_parts(vanishes ? 0.0f : x > 89.0f ? 89.0f : x, &n);
-    const uint32_t half = (uint32_t)((int32_t)n >> 1);
-    const float result = fraction * ofr_power_of_two(half) * ofr_power_of_two(n - half);
+    const uint32_t first = (uint32_t)((int32_t)n >> 1);
+    const float result = fraction * ofr_power_of_two(first) * ofr_power_of_two(n - first);
     return vanishes ? 0.0f : result;
 }
 
 OFR_SCALAR float ofr_expm1_float32(float x) {
     uint32_t n;
     const float above = x < -20.0f ? -20.0f : x, q = ofr_exp_parts(above > 89.0f ? 89.0f : above, &n);
-    const float half = ofr_power_of_two(n - 1);
-    return n == 0 ? q : 2.0f * (half * q + (half - 0.5f));
+    const float halved = ofr_power_of_two(n - 1);
+    return n == 0 ? q : 2.0f * (halved * q + (halved - 0.5f));
 }
 
 OFR_SCALAR float ofr_tanh_float32(float x) {

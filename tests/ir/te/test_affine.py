@@ -1,6 +1,5 @@
 """Index simplification against Python's own integers."""
 
-import operator
 import random
 
 import numpy as np
@@ -9,22 +8,7 @@ import pytest
 from offramp.ir.te import affine, language
 from offramp.ir.te.algebra import axes_over
 from offramp.ir.te.interpreter import interpret
-
-
-def formula(rng, depth):
-    if depth == 0:
-        return operator.itemgetter(rng.randrange(3))
-    left, right, n = formula(rng, depth - 1), formula(rng, depth - 1), rng.choice([1, 2, 3, 4, 6, 8, 12, 24])
-    k, shift = rng.choice([-4, -1, 1, 2, 3, 4, 6, 12]), rng.randrange(-9, 10)
-    return rng.choice(
-        [
-            lambda at: left(at) * k + right(at) + shift,
-            lambda at: left(at) // n,
-            lambda at: left(at) % n,
-            lambda at: left(at) // n * n * k + left(at) % n * k,
-            lambda at: left(at) * 2**61 + right(at),
-        ]
-    )
+from support.random_expressions import formula
 
 
 @pytest.mark.parametrize("seed", range(8))
