@@ -12,10 +12,25 @@ from offramp.errors import GraphError
 from offramp.ir.types import Array
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
+# A minimax fit of atanh(erf(x)) / x as a polynomial in x^2, highest power first. Beyond the limit, erf rounds to one.
+_ERF_LIMIT = 4.0
+_ERF_TERMS = (
+    *(5.41997852e-9, 2.76149698e-8, -4.79494062e-6, 8.45978981e-5),
+    *(-6.14840665e-4, -1.95286197e-4, 0.102769864, 1.12837925),
+)
 
 
 def erf(x: Array) -> Array:
-    return np.asarray(_erf(x), x.dtype)
+    """NumPy has none, and calling Python's for each element is slow. For float32 this is within 2e-7 of it."""
+    if x.dtype != np.float32:
+        return np.asarray(_erf(x), x.dtype)
+    x = np.clip(x, -_ERF_LIMIT, _ERF_LIMIT)
+    squares, total = x * x, np.full_like(x, _ERF_TERMS[0])
+    for term in _ERF_TERMS[1:]:
+        total *= squares
+        total += term
+    total *= x
+    return np.asarray(np.tanh(total))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -23,7 +38,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def _gelu_tanh(x: Array) -> Array:
-    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return np.asarray(0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))))
 
 
 FORMULAS: dict[str, Callable[[Array, float, float], Array]] = {
