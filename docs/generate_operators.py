@@ -10,10 +10,9 @@ from offramp.frontends import limits, tflite
 from offramp.frontends.onnx import registry, schemas
 from offramp.ir.make import MAX_RANK, MAX_TENSOR_BYTES
 from offramp.partitioner import allowlist
-from offramp.targets.soc import load_soc
+from offramp.targets.soc import built_in_socs, load_soc
 
 PAGE = Path(__file__).with_name("operators.md")
-SOCS = ("am68a", "am62a", "tda4vm")
 
 
 def paragraph(text: str) -> str:
@@ -78,12 +77,12 @@ DISAGREEMENTS = """\
 
 def accelerator_section() -> list[str]:
     socs_by_limits: dict[str, list[str]] = {}
-    for name in SOCS:
+    for name in built_in_socs():
         soc = load_soc(name)
         operators = allowlist.describe(soc).keys()
         rows = [
-            f"| {names(operators & constraint.ops) or 'all'} | {constraint.statement(soc)} |"
-            for constraint in allowlist.CONSTRAINTS
+            f"| {names(operators & constraint.operators(soc.limits)) or 'all'} | {constraint.statement(soc.limits)} |"
+            for constraint in allowlist.constraints_of(soc)
         ]
         text = "\n".join(
             [paragraph(f"It has {names(operators)}."), "", "| Operators | Limit |", "| --- | --- |", *rows]

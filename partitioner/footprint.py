@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from offramp.ir import Node, Value
-from offramp.partitioner.outline import Partition
+from offramp.partitioner.pipeline import Partition
 
 
 def weight_bytes(parts: Partition) -> int:
@@ -18,7 +18,7 @@ def live_bytes(parts: Partition) -> dict[Node, int]:
     alive = {value: value.type.nbytes for value in main.params}
     unread = {value: len(users) + main.is_result(value) for value, users in main.users.items()}
     total = sum(alive.values())
-    for node in sorted(main.nodes, key=lambda node: parts.stages[node]):
+    for node in sorted(main.nodes, key=lambda node: parts.segments[node]):
         for value in node.outputs:
             alive[value] = (
                 value.type.nbytes if main.is_result(value) else _size(parts, value, [node, *main.users[value]])

@@ -1,12 +1,13 @@
 """Layers that are within the accelerator's limits, but whose values cannot be given a scale."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.attention import mask_nodes
 from offramp.ir.ops import OPS
+from offramp.ir.traits import WEIGHTED, computes
 from offramp.partitioner.allowlist import Fallback
 from offramp.targets.soc import Soc
 
@@ -26,10 +27,28 @@ def missing_scales(node: Node, soc: Soc, calibrated: bool, in_float: bool) -> Fa
     if not soc.numerics.takes_prequantized and any(value.quant for value in (*live, *node.outputs)):
         reason = f"it is pre-quantized, and the {soc.name} cannot use the model's own scales"
         return Fallback("pre-quantized", reason, "give calibration data, so that it is recalibrated")
-    weights = node.inputs[1:2] if node.op in ("conv2d", "conv2d_transpose", "dense") else ()
+    weights = node.inputs[1:2] if node.op in WEIGHTED else ()
     if in_float or node.op in ("convert", "reshape", "transpose") or all(value.quant for value in (*live, *weights)):
         return None
     return Fallback("calibration", "it is a float layer, and no calibration data was given", "give calibration data")
+
+
+def missing_data_notices(fallbacks: Mapping[Node, Fallback]) -> Iterator[str]:
+    for rule, kind in NEEDS_DATA.items():
+        if names := [node.name for node, why in fallbacks.items() if why.rule == rule and computes(node)]:
+            count = len(set(names))
+            layers = f"{count} {kind} layers stay" if count > 1 else f"1 {kind} layer stays"
+            yield f"{layers} on the CPU because no calibration data was given (the first is {names[0]})"
+
+
+def kept_in_float(function: Function, reasons: Mapping[str, str]) -> dict[Node, Fallback]:
+    """The nodes of the source layers that `reasons` names."""
+    return {
+        node: Fallback("dynamic-range", reasons[origin.name])
+        for node in function.nodes
+        for origin in node.origins
+        if origin.name in reasons
+    }
 
 
 def unquantizable(function: Function) -> dict[Node, Fallback]:

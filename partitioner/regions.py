@@ -1,26 +1,28 @@
-"""The first plan: every node that may be offloaded, in the fewest subgraphs that cannot cycle."""
+"""The first placement: every node that may be offloaded, in the fewest subgraphs that cannot cycle."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.control import free_values
 from offramp.ir.traits import computes
-from offramp.partitioner.plan import Plan, Problem, live_inputs
+from offramp.partitioner.placement import Placement, Problem, live_inputs
 
-_LOOKAHEAD = 8  # times the port limit: how far past it a cut is still looked for
+# A run with too many outputs may get back under the port limit, once a concat reads them. The search for a cut gives up
+# when the outputs are this many times the limit.
+_MOST_EXCESS = 8
 
 
-def first_plan(problem: Problem) -> Plan:
+def first_placement(problem: Problem) -> Placement:
     function = problem.function
     offloaded = set(problem.on_accelerator)
     offloaded -= _idle(function, dict.fromkeys(offloaded, 1))
-    stages = _earliest_stages(function, offloaded)
-    _sink_movement(function, stages)
-    if idle := _idle(function, stages):
-        stages = _earliest_stages(function, offloaded - idle)
-        _sink_movement(function, stages)
-    stages = _within_ports(problem, stages)
-    return Plan(problem, stages | {node: stages[node] - 1 for node in _wholly_idle(stages)})
+    segments = _earliest_segments(function, offloaded)
+    _sink_movement(function, segments)
+    if idle := _idle(function, segments):
+        segments = _earliest_segments(function, offloaded - idle)
+        _sink_movement(function, segments)
+    segments = _within_ports(problem, segments)
+    return Placement(problem, segments | {node: segments[node] - 1 for node in _wholly_idle(segments)})
 
 
 def producers(node: Node) -> list[Node]:
@@ -31,56 +33,57 @@ def consumers(function: Function, node: Node) -> list[Node]:
     return [user for value in node.outputs for user in function.users[value]]
 
 
-def _earliest_stages(function: Function, offloaded: Collection[Node]) -> dict[Node, int]:
-    """A node's stage is the largest of its producers', plus one across a change of device."""
-    stages: dict[Node, int] = {}
+def _earliest_segments(function: Function, offloaded: Collection[Node]) -> dict[Node, int]:
+    """A node's segment is the largest of its producers', plus one across a change of device."""
+    segments: dict[Node, int] = {}
     for node in function.nodes:
-        latest = max((stages[producer] for producer in producers(node)), default=0)
-        stages[node] = latest + (latest % 2 != (node in offloaded))
-    return stages
+        latest = max((segments[producer] for producer in producers(node)), default=0)
+        segments[node] = latest + (latest % 2 != (node in offloaded))
+    return segments
 
 
-def _sink_movement(function: Function, stages: dict[Node, int]) -> None:
+def _sink_movement(function: Function, segments: dict[Node, int]) -> None:
     """Puts a rearrangement of data that comes from outside into the first subgraph that reads it."""
     fed: set[Node] = set()
     for node in function.nodes:
-        if computes(node) or any(p in fed and stages[p] == stages[node] for p in producers(node)):
+        if computes(node) or any(p in fed and segments[p] == segments[node] for p in producers(node)):
             fed.add(node)
     for node in reversed(function.nodes):
-        first = min((stages[user] for user in consumers(function, node)), default=0)
-        if stages[node] % 2 and first % 2 and node not in fed:
-            stages[node] = first
+        first = min((segments[user] for user in consumers(function, node)), default=0)
+        if segments[node] % 2 and first % 2 and node not in fed:
+            segments[node] = first
 
 
-def _idle(function: Function, stages: Mapping[Node, int]) -> set[Node]:
+def _idle(function: Function, segments: Mapping[Node, int]) -> set[Node]:
     """The offloaded nodes that no path within their subgraph joins to a node that computes."""
-    idle = {node for node, stage in stages.items() if stage % 2 and not computes(node)}
-    pending = [node for node, stage in stages.items() if stage % 2 and computes(node)]
+    idle = {node for node, segment in segments.items() if segment % 2 and not computes(node)}
+    pending = [node for node, segment in segments.items() if segment % 2 and computes(node)]
     while pending:
         node = pending.pop()
         for neighbour in (*producers(node), *consumers(function, node)):
-            if neighbour in idle and stages[neighbour] == stages[node]:
+            if neighbour in idle and segments[neighbour] == segments[node]:
                 idle.remove(neighbour)
                 pending.append(neighbour)
     return idle
 
 
-def _wholly_idle(stages: Mapping[Node, int]) -> list[Node]:
-    busy = {stage for node, stage in stages.items() if computes(node)}
-    return [node for node, stage in stages.items() if stage % 2 and stage not in busy]
+def _wholly_idle(segments: Mapping[Node, int]) -> list[Node]:
+    """The nodes of subgraphs that only move data, as splitting at the port limit can leave."""
+    busy = {segment for node, segment in segments.items() if computes(node)}
+    return [node for node, segment in segments.items() if segment % 2 and segment not in busy]
 
 
-def _within_ports(problem: Problem, stages: Mapping[Node, int]) -> dict[Node, int]:
-    """Splits each subgraph that has too many inputs and outputs, and numbers the stages anew."""
+def _within_ports(problem: Problem, segments: Mapping[Node, int]) -> dict[Node, int]:
+    """Splits each subgraph that has too many inputs and outputs, and numbers the segments anew."""
     groups: dict[int, list[Node]] = {}
     for node in problem.function.nodes:
-        groups.setdefault(stages[node], []).append(node)
+        groups.setdefault(segments[node], []).append(node)
     numbered: dict[Node, int] = {}
-    stage = 0
+    segment = 0
     for old, nodes in sorted(groups.items()):
         for piece, offloaded in _pieces(problem, nodes) if old % 2 else [(nodes, False)]:
-            stage += 1 + stage % 2 if offloaded else stage % 2
-            numbered.update(dict.fromkeys(piece, stage))
+            segment += 1 + segment % 2 if offloaded else segment % 2  # the next odd number, or the nearest even one
+            numbered.update(dict.fromkeys(piece, segment))
     return numbered
 
 
@@ -97,6 +100,7 @@ def _pieces(problem: Problem, nodes: list[Node]) -> Iterator[tuple[Sequence[Node
 
 
 def _furthest_cut(problem: Problem, nodes: Sequence[Node], start: int) -> int:
+    """The end of the longest run from `start` that keeps within the port limit."""
     function, stop = problem.function, start
     inputs: set[Value] = set()
     unread: dict[Value, int] = {}  # the outputs so far, with how many readers each still has outside
@@ -109,7 +113,7 @@ def _furthest_cut(problem: Problem, nodes: Sequence[Node], start: int) -> int:
         unread.update({v: len(function.users[v]) + function.is_result(v) for v in nodes[index].outputs})
         if len(inputs) + len(unread) <= problem.max_ports:
             stop = index + 1
-        elif len(inputs) >= problem.max_ports or len(unread) > _LOOKAHEAD * problem.max_ports:
+        elif len(inputs) >= problem.max_ports or len(unread) > _MOST_EXCESS * problem.max_ports:
             break
     return stop
 

@@ -1,156 +1,168 @@
-"""The two policies. Each starts from the first plan and moves nodes between its stages."""
+"""The two policies. Each starts from the first placement and moves nodes between its segments."""
 
 import heapq
 from collections.abc import Callable
 
 from offramp.ir import Node
 from offramp.ir.cost import macs
-from offramp.partitioner.plan import Plan, Problem
-from offramp.partitioner.regions import consumers, first_plan, producers
+from offramp.partitioner.placement import Placement, Problem
+from offramp.partitioner.regions import consumers, first_placement, producers
 
-_WORTHWHILE = 0.06  # of a dispatch: a smaller gain is lost in the timing model's error, and moves no layer
-_MAX_DRAGGED = 12  # nodes that one push may take along
+_WORTHWHILE = 0.06  # of one dispatch; a smaller gain is within the timing model's error, so no layer moves for it
+_MAX_DRAGGED = 12  # how many other nodes may follow one that moves, to keep the segments in order
 _MAX_ROUNDS = 4
 
 
-def widest(problem: Problem) -> Plan:
+def widest(problem: Problem) -> Placement:
     """Offloads all that it may. Where there are too many subgraphs, those that hold the fewest MACs go."""
-    plan = first_plan(problem)
+    placement = first_placement(problem)
 
-    def loss(stage: int) -> tuple[float, ...]:
-        members, before = plan.members(stage), plan.ms
-        _dissolve(plan, stage)
-        return sum(macs(node) for node in members if plan.stage[node] % 2 == 0), plan.ms - before
+    def loss(segment: int) -> tuple[float, ...]:
+        members, before = placement.members(segment), placement.ms
+        _dissolve(placement, segment)
+        return sum(macs(node) for node in members if placement.segment[node] % 2 == 0), placement.ms - before
 
-    _dissolve_cheapest(plan, loss, lambda _: len(plan.subgraphs) > problem.max_subgraphs)
-    return plan
+    _dissolve_cheapest(placement, loss, lambda _: len(placement.subgraphs) > problem.max_subgraphs)
+    return placement
 
 
-def fastest(problem: Problem) -> Plan:
+def fastest(problem: Problem) -> Placement:
     """A local search for the lowest estimate. It is never above that of `widest`, or of offloading nothing."""
-    plans = [Plan(problem, {}), first_plan(problem)]
-    if len(plans[1].subgraphs) > problem.max_subgraphs:
-        plans.append(widest(problem))
-    for plan in plans[1:]:
-        _improve(plan)
-    return min(plans, key=lambda plan: plan.ms)
+    placements = [Placement(problem, {}), first_placement(problem)]
+    if len(placements[1].subgraphs) > problem.max_subgraphs:
+        placements.append(widest(problem))
+    for placement in placements[1:]:
+        _improve(placement)
+    return min(placements, key=lambda placement: placement.ms)
 
 
-def _improve(plan: Plan) -> None:
-    def loss(stage: int) -> tuple[float, ...]:
-        before = plan.ms
-        _dissolve(plan, stage)
-        return (plan.ms - before,)
+def _improve(placement: Placement) -> None:
+    def loss(segment: int) -> tuple[float, ...]:
+        before = placement.ms
+        _dissolve(placement, segment)
+        return (placement.ms - before,)
 
     for _ in range(_MAX_ROUNDS):
-        start = plan.mark()
-        for stage in sorted(plan.subgraphs):
-            _trim(plan, stage, -1)
-            _trim(plan, stage, 1)
-        _dissolve_cheapest(plan, loss, lambda cost: cost < 0 or len(plan.subgraphs) > plan.problem.max_subgraphs)
-        for node in plan.problem.on_accelerator:
-            stage = plan.stage[node]
-            for target in (*plan.neighbours(stage), *((stage - 1, stage + 1) if stage % 2 else ())):
-                _push(plan, node, target)
-        if plan.mark() == start:
+        start = placement.mark()
+        for segment in sorted(placement.subgraphs):
+            _trim(placement, segment, -1)
+            _trim(placement, segment, 1)
+        _dissolve_cheapest(
+            placement, loss, lambda cost: cost < 0 or len(placement.subgraphs) > placement.problem.max_subgraphs
+        )
+        for node in placement.problem.on_accelerator:
+            segment = placement.segment[node]
+            for target in (*placement.neighbours(segment), *((segment - 1, segment + 1) if segment % 2 else ())):
+                _push(placement, node, target)
+        if placement.mark() == start:
             break
 
 
-def _to_beat(plan: Plan) -> float:
-    return plan.ms - _WORTHWHILE * plan.problem.dispatch - 1e-9
+def _to_beat(placement: Placement) -> float:
+    """The estimate that a move must get under to be kept."""
+    return placement.ms - _WORTHWHILE * placement.problem.dispatch - 1e-9
 
 
-def _trim(plan: Plan, stage: int, direction: int) -> None:
+def _trim(placement: Placement, segment: int, direction: int) -> None:
     """Hands the CPU the best run of layers from a subgraph's front (-1) or back (1), short of all of them."""
-    best, lowest = plan.mark(), _to_beat(plan)
-    for node in plan.members(stage)[::-direction][:-1]:
-        plan.move(node, stage + direction)
-        if plan.ms < lowest and plan.is_sound(stage):
-            best, lowest = plan.mark(), plan.ms
-    plan.undo(best)
+    best, lowest = placement.mark(), _to_beat(placement)
+    for node in placement.members(segment)[::-direction][:-1]:
+        placement.move(node, segment + direction)
+        if placement.ms < lowest and placement.is_valid(segment):
+            best, lowest = placement.mark(), placement.ms
+    placement.undo(best)
 
 
-def _dissolve_cheapest(plan: Plan, loss: Callable[[int], tuple[float, ...]], goes: Callable[[float], bool]) -> None:
-    """Removes subgraphs, least loss first, for as long as `goes` says. `loss` dissolves one and tells the damage."""
+def _dissolve_cheapest(
+    placement: Placement, loss: Callable[[int], tuple[float, ...]], should_go: Callable[[float], bool]
+) -> None:
+    """Dissolves subgraphs, least loss first.
 
-    def trial(stage: int) -> tuple[float, ...]:
-        mark = plan.mark()
-        found = loss(stage)
-        plan.undo(mark)
+    `loss` dissolves one and returns what that costs, with milliseconds last. `should_go` judges those milliseconds.
+    """
+
+    def trial(segment: int) -> tuple[float, ...]:
+        mark = placement.mark()
+        found = loss(segment)
+        placement.undo(mark)
         return found
 
-    queue = sorted((trial(stage), stage) for stage in list(plan.subgraphs))
+    queue = sorted((trial(segment), segment) for segment in list(placement.subgraphs))
     while queue:
-        expected, stage = heapq.heappop(queue)
-        found = trial(stage)
-        if found[-1] > expected[-1] + 1e-9 or found[:-1] > expected[:-1]:  # it has taken in a neighbour's layers
-            heapq.heappush(queue, (found, stage))
-        elif goes(found[-1]):
-            _dissolve(plan, stage)
+        expected, segment = heapq.heappop(queue)
+        found = trial(segment)
+        if found[-1] > expected[-1] + 1e-9 or found[:-1] > expected[:-1]:
+            # It has taken in a neighbour's layers since it was queued.
+            heapq.heappush(queue, (found, segment))
+        elif should_go(found[-1]):
+            _dissolve(placement, segment)
 
 
-def _dissolve(plan: Plan, stage: int) -> None:
+def _dissolve(placement: Placement, segment: int) -> None:
     """Empties a subgraph in the cheapest way: its layers join the next or the previous one if they can, or the CPU."""
-    merges = [_merged_into(plan, stage, host) for host in plan.neighbours(stage)]
-    start, best = plan.mark(), dict.fromkeys(plan.members(stage), stage + 1)
-    plan.move_all(best)
+    merges = [_merged_into(placement, segment, host) for host in placement.neighbours(segment)]
+    start, best = placement.mark(), dict.fromkeys(placement.members(segment), segment + 1)
+    placement.move_all(best)
     for moves in (moves for moves in merges if any(destination % 2 for destination in moves.values())):
-        lowest = plan.ms
-        plan.undo(start)
-        plan.move_all(moves)
-        if plan.ms < lowest and all(map(plan.is_sound, plan.touched(start))):
+        lowest = placement.ms
+        placement.undo(start)
+        placement.move_all(moves)
+        if placement.ms < lowest and all(map(placement.is_valid, placement.touched(start))):
             best = moves
         else:
-            plan.undo(start)
-            plan.move_all(best)
+            placement.undo(start)
+            placement.move_all(best)
 
 
-def _ahead(plan: Plan, node: Node, direction: int) -> list[Node]:
-    return consumers(plan.problem.function, node) if direction > 0 else producers(node)
+def _ahead(placement: Placement, node: Node, direction: int) -> list[Node]:
+    """The neighbours that a node meets as it moves later (1) or earlier (-1)."""
+    return consumers(placement.problem.function, node) if direction > 0 else producers(node)
 
 
-def _merged_into(plan: Plan, stage: int, host: int) -> dict[Node, int]:
+def _merged_into(placement: Placement, segment: int, host: int) -> dict[Node, int]:
     """Where a subgraph's nodes go: to `host`, unless they are tied to it through a CPU node that runs in between.
 
     CPU nodes that are merely in the way move to the far side of `host`.
     """
-    direction = 1 if host > stage else -1
-    found = plan.members(stage)
+    direction = 1 if host > segment else -1
+    found = placement.members(segment)
     seen, most = set(found), len(found) + _MAX_DRAGGED
     for node in found:
-        for other in _ahead(plan, node, direction):
-            if other not in seen and (host - plan.stage[other]) * direction > 0 and len(found) < most:
+        for other in _ahead(placement, node, direction):
+            if other not in seen and (host - placement.segment[other]) * direction > 0 and len(found) < most:
                 seen.add(other)
                 found.append(other)
     moves: dict[Node, int] = {}
     for node in sorted(found, key=lambda node: -direction * node.serial):
-        inside = plan.stage[node] == stage
+        inside = placement.segment[node] == segment
         wanted = host if inside else host + direction
         if all(
-            (moves.get(other, plan.stage[other]) - wanted) * direction >= 0 for other in _ahead(plan, node, direction)
+            (moves.get(other, placement.segment[other]) - wanted) * direction >= 0
+            for other in _ahead(placement, node, direction)
         ):
             moves[node] = wanted
         elif inside:
-            moves[node] = stage + direction
+            moves[node] = segment + direction
     return moves
 
 
-def _push(plan: Plan, node: Node, target: int) -> None:
-    """Moves a node to another stage, with whatever must follow it to keep the order, if that lowers the estimate."""
-    if target % 2 and target not in plan.subgraphs:
+def _push(placement: Placement, node: Node, target: int) -> None:
+    """Moves a node to another segment, with whatever must follow it to keep the order, if that lowers the estimate."""
+    if target % 2 and target not in placement.subgraphs:
         return
-    direction = 1 if target > plan.stage[node] else -1
+    direction = 1 if target > placement.segment[node] else -1
     moves, pending = {node: target}, [node]
     while pending:
         current = pending.pop()
-        for other in _ahead(plan, current, direction):
-            stage = moves[current]
-            if (moves.get(other, plan.stage[other]) - stage) * direction < 0:
-                moves[other] = stage + direction * (stage % 2 > plan.stage[other] % 2)  # a CPU node stays one
+        for other in _ahead(placement, current, direction):
+            segment = moves[current]
+            if (moves.get(other, placement.segment[other]) - segment) * direction < 0:
+                # A node that was on the CPU goes one segment further, so that it stays on the CPU.
+                moves[other] = segment + direction * (segment % 2 > placement.segment[other] % 2)
                 pending.append(other)
                 if len(moves) > _MAX_DRAGGED:
                     return
-    mark, to_beat = plan.mark(), _to_beat(plan)
-    plan.move_all(moves)
-    if plan.ms >= to_beat or not all(map(plan.is_sound, plan.touched(mark))):
-        plan.undo(mark)
+    mark, to_beat = placement.mark(), _to_beat(placement)
+    placement.move_all(moves)
+    if placement.ms >= to_beat or not all(map(placement.is_valid, placement.touched(mark))):
+        placement.undo(mark)

@@ -59,6 +59,7 @@ class Row:
 
     def estimate(self, constants: Array | None = None) -> float:
         unit = self.soc.accelerator
+        assert unit
         if constants is not None:
             pairs = zip(CONSTANTS, constants, strict=True)
             unit = replace(unit, **{key: value for (key, size, _), value in pairs if size in (None, unit.matrix_size)})

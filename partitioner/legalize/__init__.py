@@ -11,26 +11,37 @@ from offramp.ir import builder as b
 from offramp.ir.graph import next_serial, nodes_behind
 from offramp.ir.rewrite import clone, replay
 from offramp.partitioner.allowlist import Fallback, violation
-from offramp.partitioner.legalize import convolution, movement, pooling
+from offramp.partitioner.legalize import activation, axes, convolution, movement, pooling
 from offramp.targets.soc import Limits, Soc
 
 Rewrite = Callable[[Node, Limits], Value | None]
 
-# By the constraint that the node breaks.
+# By the constraint that the node breaks. A rewrite runs only for a SoC whose description has that constraint.
 REWRITES: dict[str, Rewrite] = {
     "operator": pooling.reduction_as_pool,
+    "clip-range": activation.clip_by_arithmetic,
+    "only-8-bit": convolution.expand_transposed,
     "equal-strides": convolution.restride,
     "strided-kernel": convolution.restride,
+    "refused-kernel": convolution.restride,
+    "wide-padding": convolution.pad_beforehand,
     "depthwise": convolution.refit_depthwise,
+    "depthwise-stride": convolution.subsample_afterwards,
     "transposed-kernel": convolution.expand_transposed,
     "pool-window": pooling.split_window,
-    "global-pool-size": pooling.average_in_stages,
+    "pool-stride": pooling.split_window,
+    "refused-pool": pooling.separate_window,
+    "padded-average": pooling.split_window,
+    "global-pool-size": pooling.average_of_averages,
     "matmul-rank": movement.merge_leading_axes,
-    "innermost-axis": movement.move_axes_last,
+    "innermost-axis": axes.move_axes_last,
+    "last-axis": axes.move_axes_last,
+    "axis": axes.view_along_allowed_axis,
     "batch-axis": movement.add_batch_axis,
     "slice-step": movement.unstride_slice,
     "zero-padding": movement.pad_by_concat,
     "resize-scale": movement.resize_by_copying,
+    "resize-factor": movement.resize_by_copying,
 }
 _MAX_STEPS = 8
 
@@ -48,22 +59,22 @@ class _NoLegalForm(Exception):
     pass
 
 
-def legal_form(node: Node, soc: Soc) -> LegalForm | Fallback:
-    cause = violation(node, soc)
+def legal_form(node: Node, soc: Soc, bits: int = 8) -> LegalForm | Fallback:
+    cause = violation(node, soc, bits)
     if not cause:
         return LegalForm((node,), node.output)
     mark = next_serial()
     try:
         with originating_from(*node.origins):
-            result = _legalized(node, soc, _MAX_STEPS)
+            result = _legalized(node, soc, bits, _MAX_STEPS)
     except _NoLegalForm:
         return cause
     nodes = nodes_behind([result], mark)
     return LegalForm(nodes, result, cause) if nodes else cause
 
 
-def _legalized(node: Node, soc: Soc, steps: int) -> Value:
-    if not (cause := violation(node, soc)):
+def _legalized(node: Node, soc: Soc, bits: int, steps: int) -> Value:
+    if not (cause := violation(node, soc, bits)):
         return node.output
     mark = next_serial()
     built = REWRITES[cause.rule](node, soc.limits) if steps and cause.rule in REWRITES else None
@@ -73,6 +84,6 @@ def _legalized(node: Node, soc: Soc, steps: int) -> Value:
 
     def legalize(part: Node, inputs: tuple[Value, ...]) -> Value:
         (copy,) = clone(part, inputs)
-        return _legalized(copy.node, soc, steps - 1) if copy.node else copy
+        return _legalized(copy.node, soc, bits, steps - 1) if copy.node else copy
 
     return replay(nodes_behind([result], mark), {}, legalize).get(result, result)

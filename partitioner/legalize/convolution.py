@@ -10,9 +10,10 @@ from offramp.ir import Array, Function, Module, Node, Value, Window, constant, p
 from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions
 from offramp.ir.rewrite import clone, inline
+from offramp.ir.window import NO_PADS
 from offramp.partitioner.legalize.movement import fitted, repeated, subsampled
-from offramp.targets.mma.timing import is_depthwise
 from offramp.targets.soc import Limits
+from offramp.targets.soc.operators import is_depthwise
 
 _GROUP_WIDTH = 16  # channels that share a group when a depthwise layer becomes a grouped one
 
@@ -24,8 +25,7 @@ def restride(node: Node, limits: Limits) -> Value:
     common = max(rows, columns) if 1 in size else math.gcd(rows, columns)
     if is_depthwise(node):
         return _at_stride(node, common)
-    extents = limits.conv_kernels.get(common)
-    fits = extents is None or all(extent in extents for extent in window.kernel)
+    fits = _takes(limits, window.kernel, common)
     if fits and 1 in size:
         return _at_stride(node, common)
     if node.attrs["groups"] == 1 and window.dilations == (1, 1):
@@ -33,25 +33,44 @@ def restride(node: Node, limits: Limits) -> Value:
     return _at_stride(node, common if fits else 1)
 
 
+def subsample_afterwards(node: Node, limits: Limits) -> Value:
+    """A strided layer is the same layer at stride 1, of which every nth output is kept."""
+    return _at_stride(node, 1)
+
+
+def pad_beforehand(node: Node, limits: Limits) -> Value:
+    """The padding becomes a layer of its own."""
+    (x, weights, bias), window = node.inputs, node.attrs["window"]
+    padded = b.pad(x, ((0, 0), *window.pads, (0, 0)))
+    return clone(node, [padded, weights, bias], window=replace(window, pads=NO_PADS))[0]
+
+
 def refit_depthwise(node: Node, limits: Limits) -> Value:
     """A depth multiplier repeats the input's channels, a small kernel grows by zeros, and a large one is grouped."""
     (x, weights, bias), window, filters = node.inputs, node.attrs["window"], node.output.shape[3]
     if filters > x.shape[3]:
         return clone(node, [repeated(x, 3, filters // x.shape[3]), weights, bias], groups=filters)[0]
-    stride = window.strides[0]
-    if stride > 1 and stride not in limits.depthwise_kernels:
+    stride, allowed = window.strides[0], limits.depthwise_kernels or {}
+    if stride > 1 and stride not in allowed:
         return _at_stride(node, 1)
-    larger = [
-        kernel for kernel in limits.depthwise_kernels.get(stride, ()) if np.less_equal(window.kernel, kernel).all()
-    ]
+    larger = [kernel for kernel in allowed.get(stride, ()) if np.less_equal(window.kernel, kernel).all()]
     return _with_kernel(node, min(larger, key=math.prod)) if larger else _in_groups(node)
 
 
-def expand_transposed(node: Node, limits: Limits) -> Value:
+def expand_transposed(node: Node, limits: Limits) -> Value | None:
     """A transposed convolution of any shape is an ordinary one, whose channels are then spread over the map."""
+    if node.op != "conv2d_transpose":
+        return None
     x = parameter(node.inputs[0].type)
     alone = Module(Function("alone", [x], clone(node, [x, *node.inputs[1:]])), ("x",), ("y",))
     return inline(expand_transposed_convolutions(alone).main, node.inputs[:1])[0]
+
+
+def _takes(limits: Limits, kernel: tuple[int, int], stride: int) -> bool:
+    extents = (limits.conv_kernels or {}).get(stride, kernel)
+    return all(extent in extents for extent in kernel) and kernel not in (limits.refused_conv_kernels or {}).get(
+        stride, ()
+    )
 
 
 def _rearranged(weights: Value, rearrange: Callable[[Array], Array]) -> Value:

@@ -73,15 +73,6 @@ def add_batch_axis(node: Node, limits: Limits) -> Value | None:
     return b.squeeze(result, 0)
 
 
-def move_axes_last(node: Node, limits: Limits) -> Value:
-    """A softmax or norm along other axes runs between two transposes."""
-    (x,) = node.inputs
-    axes = node.attrs.get("axes") or (node.attrs["axis"],)
-    order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
-    last = {"axis": x.rank - 1} if node.op == "softmax" else {"axes": tuple(range(x.rank - len(axes), x.rank))}
-    return b.transpose(clone(node, [b.transpose(x, order)], **last)[0], np.argsort(order).tolist())
-
-
 def merge_leading_axes(node: Node, limits: Limits) -> Value:
     """A dense layer or matmul with many leading axes runs with those merged into one."""
     leading = node.output.shape[:-2]

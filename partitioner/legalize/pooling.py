@@ -1,4 +1,4 @@
-"""Rewrites of pools whose windows are too large."""
+"""Rewrites of pools whose windows the accelerator does not take."""
 
 import itertools
 import math
@@ -35,9 +35,19 @@ def split_window(node: Node, limits: Limits) -> Value | None:
     return _average_of_tiles(node) if tiled and not window.padded else _average_by_convolution(node)
 
 
-def average_in_stages(node: Node, limits: Limits) -> Value:
+def separate_window(node: Node, limits: Limits) -> Value:
+    """A max pool becomes one down the columns and one along the rows. An average becomes a convolution."""
+    if node.op == "avg_pool2d":
+        return _average_by_convolution(node)
+    window = node.attrs["window"]
+    down, across = (_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]) for axis in (0, 1))
+    return _max_pool(_max_pool(node.inputs[0], down, _Pass()), _Pass(), across)
+
+
+def average_of_averages(node: Node, limits: Limits) -> Value:
     """A global average over too many cells averages equal runs of them, and then those averages."""
     (x,), cells, most = node.inputs, node.attrs["window"].taps, limits.global_pool_cells
+    assert most
     batch, channels = x.shape[0], x.shape[3]
     run = max(length for length in range(1, most + 1) if cells % length == 0)
     if run == 1:  # a large prime: zeros fill up the last run, and a factor makes up for them
@@ -101,28 +111,32 @@ def _average_by_convolution(node: Node) -> Value:
     return means if steady else _scaled(means, factors, node.output.quant)
 
 
+def _max_pool(x: Value, down: _Pass, across: _Pass) -> Value:
+    window = Window((down.kernel, across.kernel), (down.stride, across.stride), pads=(down.pads, across.pads))
+    return b.max_pool2d(x, window)
+
+
 def _max_in_a_chain(node: Node, limits: Limits) -> Value | None:
-    if limits.pool_kernel < 2:
+    if limits.pool_kernel == 1:
         return None
     (x,), window, size = node.inputs, node.attrs["window"], node.output.shape[1:3]
+    largest = _Pass(limits.pool_kernel or max(window.kernel), limits.pool_stride or max(window.strides))
     chains = [
-        list(_passes(_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]), x.shape[1 + axis], limits))
+        list(_passes(_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]), x.shape[1 + axis], largest))
         for axis in (0, 1)
     ]
     for down, across in itertools.zip_longest(*chains, fillvalue=_Pass()):
-        x = b.max_pool2d(
-            x, Window((down.kernel, across.kernel), (down.stride, across.stride), pads=(down.pads, across.pads))
-        )
+        x = _max_pool(x, down, across)
     for axis, chain in enumerate(chains):
         x = subsampled(x, 1 + axis, window.strides[axis] // math.prod(one.stride for one in chain), size[axis])
     return x
 
 
-def _passes(whole: _Pass, extent: int, limits: Limits) -> Iterator[_Pass]:
+def _passes(whole: _Pass, extent: int, largest: _Pass) -> Iterator[_Pass]:
     """Small windows that make up a large one, along one axis. Their strides multiply to a factor of its stride."""
     kernel, stride, pads = whole
-    halving = limits.pool_stride >= 2
-    while halving and kernel > limits.pool_kernel and pads == (0, 0):
+    halving = largest.stride >= 2
+    while halving and kernel > largest.kernel and pads == (0, 0):
         if kernel == extent:
             yield _Pass(2, 2, (0, extent % 2))
             kernel = extent = -(-extent // 2)
@@ -131,9 +145,9 @@ def _passes(whole: _Pass, extent: int, limits: Limits) -> Iterator[_Pass]:
             kernel, stride, extent = kernel // 2, stride // 2, extent // 2
         else:
             break
-    reach = limits.pool_kernel - 1
-    while kernel > limits.pool_kernel:
-        used = (min(pads[0], reach), min(pads[1], reach))
-        yield _Pass(limits.pool_kernel, 1, used)
-        kernel, pads = kernel - reach, (pads[0] - used[0], pads[1] - used[1])
-    yield _Pass(kernel, math.gcd(stride, 2 if halving else 1) if stride > limits.pool_stride else stride, pads)
+    growth = largest.kernel - 1  # by which each pass at stride 1 widens the window
+    while kernel > largest.kernel:
+        used = (min(pads[0], growth), min(pads[1], growth))
+        yield _Pass(largest.kernel, 1, used)
+        kernel, pads = kernel - growth, (pads[0] - used[0], pads[1] - used[1])
+    yield _Pass(kernel, math.gcd(stride, 2 if halving else 1) if stride > largest.stride else stride, pads)

@@ -1,1 +1,1 @@
-"""The timing model of a DSP/matrix accelerator."""
+"""The timing model of a SoC: its matrix accelerator, its Arm cores and the hand-overs between them."""

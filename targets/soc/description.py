@@ -1,20 +1,8 @@
-"""What a description holds. Each class is a table of the file, and each field a key; am68a.toml explains them."""
+"""What a description holds. Each class is a table of the file, and each field a key, optional if it has a default."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, field
 
-from offramp.ir.activation import FORMULAS
-
-# The operators that the simulator has integer kernels for. A description may leave some out.
-SIMULATED_OPERATORS = (
-    *("conv2d", "conv2d_transpose", "dense", "matmul", "max_pool2d", "avg_pool2d", "resize2d"),
-    *("add", "sub", "mul", "div", "minimum", "maximum", "prelu", "activation", "softmax", "normalize", "arg_reduce"),
-    *("concat", "slice", "pad", "reshape", "transpose", "broadcast"),
-)
-
-OperatorName = Annotated[str, SIMULATED_OPERATORS]
-ActivationName = Annotated[str, tuple(FORMULAS)]
+from offramp.targets.soc.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -23,22 +11,6 @@ class Numerics:
     per_channel_weights: bool
     asymmetric_activations: bool
     takes_prequantized: bool
-
-
-@dataclass(frozen=True)
-class Limits:
-    operators: tuple[OperatorName, ...]
-    activations: tuple[ActivationName, ...]
-    conv_kernels: Mapping[int, tuple[int, ...]]
-    depthwise_kernels: Mapping[int, tuple[tuple[int, int], ...]]
-    transposed_kernels: Mapping[int, tuple[int, ...]]
-    pool_kernel: int
-    pool_stride: int
-    global_pool_cells: int
-    matmul_rank: int
-    movement_rank: int
-    subgraph_ports: int
-    subgraphs: int
 
 
 @dataclass(frozen=True)
@@ -62,10 +34,6 @@ class Memory:
     l3_kb: int
     ddr_gb_per_s: float
 
-    @property
-    def on_chip_bytes(self) -> int:
-        return (self.l2_kb + self.l3_kb) * 1024
-
 
 @dataclass(frozen=True)
 class Arm:
@@ -79,7 +47,22 @@ class Arm:
 class Soc:
     name: str
     numerics: Numerics
-    limits: Limits
-    accelerator: Accelerator
-    memory: Memory
-    arm: Arm
+    limits: Limits = field(default_factory=Limits)
+    exports: tuple[str, ...] = ("tidl",)
+    accelerator: Accelerator | None = None
+    memory: Memory | None = None
+    arm: Arm | None = None
+
+    @property
+    def has_accelerator(self) -> bool:
+        """Without one, the offloaded layers are those that the CPU runs in integers."""
+        return self.accelerator is not None
+
+    @property
+    def can_estimate(self) -> bool:
+        """Whether the CPU is described. If not, the timing model's figures only rank choices, and are never shown."""
+        return self.arm is not None
+
+    @property
+    def on_chip_bytes(self) -> int:
+        return (self.memory.l2_kb + self.memory.l3_kb) * 1024 if self.memory else 0

@@ -1,23 +1,17 @@
-"""Reads a description, checking it against the types in `description`, and reports each mistake by its key."""
+"""Finds and reads a description, of any format version up to the current one."""
 
-import dataclasses
-import difflib
-import math
 import os
 import tomllib
-import typing
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Any
 
 from offramp.errors import OfframpError
+from offramp.targets.soc import schema
 from offramp.targets.soc.description import Soc
+from offramp.targets.soc.versions import FORMAT_VERSION, upgraded
 
-FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).parent
-_RANGE = (1e-6, 1e9)  # keeps every estimate finite
-_MAY_BE_ZERO = ("dispatch_ms", "setup_us", "l3_kb")
+_NEEDED_BY_AN_ACCELERATOR = ("memory", "arm")
 
 
 def built_in_socs() -> list[str]:
@@ -27,19 +21,11 @@ def built_in_socs() -> list[str]:
 def load_soc(name_or_path: str | os.PathLike[str]) -> Soc:
     """A built-in SoC by name, or the one that a TOML file describes."""
     path = _locate(name_or_path)
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except OSError as error:
-        raise OfframpError(f"cannot read the SoC description {path}: {error.strerror}") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise OfframpError(f"the SoC description {path} is not valid TOML: {error}") from None
-    version = table.pop("format_version", None)
-    if type(version) is int and version > FORMAT_VERSION:
-        raise OfframpError(
-            f"{path}: format_version is {version}, but this Offramp reads up to {FORMAT_VERSION}; upgrade Offramp"
-        )
-    mistakes = [] if version == FORMAT_VERSION else [f"format_version: must be {FORMAT_VERSION}"]
-    soc: Soc = _read(Soc, table, "", mistakes)
+    mistakes: list[str] = []
+    table = _current_table(path, mistakes)
+    soc: Soc = schema.read(Soc, table, "", mistakes)
+    if "accelerator" in table:
+        mistakes += [f"{name}: is missing" for name in _NEEDED_BY_AN_ACCELERATOR if name not in table]
     if mistakes:
         raise OfframpError("\n  ".join([f"the SoC description {path} has mistakes:", *mistakes]))
     return soc
@@ -54,58 +40,39 @@ def _locate(name_or_path: object) -> Path:
     raise OfframpError(f"unknown SoC {str(name_or_path)!r}; use {', '.join(names)} or the path of a TOML description")
 
 
-def _read(kind: Any, found: Any, key: str, mistakes: list[str]) -> Any:
-    """`found` as a `kind`. What does not fit is added to `mistakes`, and then the result means nothing."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if wanted := _mismatch(kind, found, key):
-        mistakes.append(f"{key}: must be {wanted}, not {found!r}")
-    elif dataclasses.is_dataclass(kind):
-        return _read_table(kind, found, f"{key}." if key else "", mistakes)
-    elif origin is tuple:
-        return tuple(_read(arguments[0], item, f"{key}[{index}]", mistakes) for index, item in enumerate(found))
-    elif origin is Mapping:
-        entries = {int(stride): _read(arguments[1], found[stride], f"{key}.{stride}", mistakes) for stride in found}
-        return MappingProxyType(entries)
-    return found
-
-
-def _mismatch(kind: Any, found: Any, key: str) -> str | None:
-    """What `found` should have been, if it is not that."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if dataclasses.is_dataclass(kind):
-        fits, wanted = isinstance(found, dict), "a table"
-    elif origin is Mapping:
-        fits = isinstance(found, dict) and all(stride.isdecimal() and int(stride) > 0 for stride in found)
-        wanted = "a table keyed by stride"
-    elif origin is tuple and arguments[-1] is ...:
-        fits, wanted = isinstance(found, list), "a list"
-    elif origin is tuple:
-        fits, wanted = isinstance(found, list) and len(found) == len(arguments), f"a list of {len(arguments)} items"
-    elif origin is Annotated:
-        fits, wanted = found in arguments[1], f"one of {', '.join(arguments[1])}"
-    elif kind in (int, float):
-        return _number_mismatch(kind, found, key)
+def _current_table(path: Path, mistakes: list[str]) -> dict[str, Any]:
+    """The file's keys in the current format, laid over those of the description that it is based on."""
+    table = _parse(path)
+    version = table.pop("format_version", None)
+    if type(version) is not int or version < 1:
+        mistakes.append(f"format_version: must be from 1 to {FORMAT_VERSION}")
+    elif version > FORMAT_VERSION:
+        raise OfframpError(
+            f"{path}: format_version is {version}, but this Offramp reads up to {FORMAT_VERSION}; upgrade Offramp"
+        )
     else:
-        fits, wanted = type(found) is kind and found != "", "true or false" if kind is bool else "a name in quotes"
-    return None if fits else wanted
+        table = upgraded(table, version)
+    if (base := table.pop("based_on", None)) is None:
+        return table
+    if base not in built_in_socs():
+        raise OfframpError(f"{path}: based_on must be one of {', '.join(built_in_socs())}, not {base!r}")
+    return _laid_over(_current_table(_locate(base), mistakes), table)
 
 
-def _number_mismatch(kind: type, found: Any, key: str) -> str | None:
-    low, high = (0 if key.endswith(_MAY_BE_ZERO) else _RANGE[0]), (1 if key.endswith("efficiency") else _RANGE[1])
-    if type(found) in (int, kind) and low <= found <= high:
-        return None
-    noun = "a whole number" if kind is int else "a number"
-    return f"{noun} {'above 0' if low else 'from 0'} up to {math.floor(high):,}"
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise OfframpError(f"cannot read the SoC description {path}: {error.strerror}") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise OfframpError(f"the SoC description {path} is not valid TOML: {error}") from None
 
 
-def _read_table(kind: Any, table: Mapping[str, Any], prefix: str, mistakes: list[str]) -> Any:
-    fields = typing.get_type_hints(kind, include_extras=True)
-    missing = [name for name in fields if name not in table]
-    mistakes.extend(f"{prefix}{name}: unknown key{_guess(name, missing)}" for name in table if name not in fields)
-    mistakes.extend(f"{prefix}{name}: is missing" for name in missing)
-    values = {name: _read(fields[name], table[name], prefix + name, mistakes) for name in fields if name in table}
-    return None if missing else kind(**values)
-
-
-def _guess(word: str, choices: Iterable[str]) -> str:
-    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, list(choices), 1))
+def _laid_over(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
+    """Each key replaces the base's whole value. A key that is `false`, where that is no flag, only removes it."""
+    merged = base | table
+    for name, keys in table.items():
+        if isinstance(keys, dict) and isinstance(inherited := base.get(name), dict):
+            lifted = [key for key in inherited if keys.get(key) is False and not isinstance(inherited[key], bool)]
+            merged[name] = {key: value for key, value in (inherited | keys).items() if key not in lifted}
+    return merged

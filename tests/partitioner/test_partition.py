@@ -38,6 +38,8 @@ BREAKS = {
     "data-type": (lambda x: b.cast(x, "float16") * 2, "float16"),
     "finite-constants": (lambda x: b.maximum(x, -np.inf), "-inf"),
     "activation": (lambda x: b.activate(x, "mish"), "mish"),
+    "clip-range": (lambda x: b.activate(x, "clip", 0.5, 2), "0.5 .. 2"),
+    "only-8-bit": (lambda x: b.matmul(x, b.transpose(x, (0, 1, 3, 2))), "16-bit matmul"),
     "constant-weights": (lambda x: b.dense(x, b.reshape(x, (-1, 4))), "1600x4"),
     "weight-scales": (
         lambda x: quantized_conv(b.convert(x, CODES), weights=ir.Quant.of("int8", [1, 2, 3], 0, 1)),
@@ -45,28 +47,48 @@ BREAKS = {
     ),
     "equal-strides": (lambda x: filtered(x, (3, 3), (2, 1)), "2x1"),
     "strided-kernel": (lambda x: filtered(x, (9, 9), (2, 2)), "9x9"),
+    "refused-kernel": (lambda x: filtered(x, (3, 3), (3, 3)), "3x3 window at stride 3"),
+    "wide-padding": (lambda x: b.conv2d(x, numbers(4, 3, 3, 4), None, ir.Window((3, 3), pads=((41, 41),) * 2)), "41"),
+    "depthwise-stride": (lambda x: filtered(x, (3, 3), (2, 2), groups=4), "2x2"),
     "depthwise": (lambda x: filtered(x, (1, 3), (2, 2), groups=4), "1x3 at stride 2"),
     "transposed-kernel": (lambda x: filtered(x, (5, 5), (2, 2), layer=b.conv2d_transpose), "5x5"),
     "no-dilation": (lambda x: b.max_pool2d(x, ir.Window((3, 3), dilations=(2, 2))), "2x2"),
     "pool-window": (lambda x: b.max_pool2d(x, ir.Window((4, 4))), "4x4"),
-    "pool-padding": (lambda x: b.max_pool2d(x, ir.Window((2, 2), pads=((2, 0), (0, 0)))), "(2, 0)"),
+    "pool-stride": (lambda x: b.max_pool2d(x, ir.Window((3, 3), (3, 3))), "3x3"),
+    "refused-pool": (lambda x: b.max_pool2d(x, ir.Window((2, 2))), "2x2 window at stride 1"),
+    "padded-average": (lambda x: b.avg_pool2d(x, ir.Window((3, 3), pads=((1, 1), (1, 1)))), "3x3"),
+    "pool-padding": (lambda x: b.max_pool2d(x, ir.Window((2, 1), pads=((2, 0), (0, 0)))), "(2, 0)"),
     "global-pool-size": (lambda x: b.avg_pool2d(x, ir.Window((40, 40))), "1600"),
     "matmul-rank": (lambda x: b.dense(b.expand_dims(x, 0), numbers(2, 4)), "5 axes"),
     "rank": (lambda x: b.reshape(x, (1, 2, 2, 2, 2, 2, -1)), "7 axes"),
     "innermost-axis": (lambda x: b.softmax(x, 2), "axis 2"),
-    "argmax-over-channels": (lambda x: b.arg_reduce("min", x, 3, keepdims=True), "argmin"),
+    "last-axis": (lambda x: b.arg_reduce("min", x, 1, keepdims=True), "axis 1"),
+    "axis": (lambda x: b.arg_reduce("max", conv(x), 2, keepdims=True), "along W"),
+    "axis-length": (lambda x: b.arg_reduce("max", x, 1, keepdims=True), "40 elements"),
     "batch-axis": (lambda x: b.concat([x, x], 0), "1 to 2"),
     "slice-step": (lambda x: b.slice_axis(x, 1, None, None, -1), "-1"),
     "zero-padding": (lambda x: b.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], 2.5), "2.5"),
     "resize-scale": (lambda x: b.resize2d(x, np.arange(120) // 3, np.arange(120) // 3), "120x120"),
     "resize-coordinates": (lambda x: b.resize2d(x, *[np.linspace(0, 39, 80)] * 2), "0.494"),
+    "resize-factor": (lambda x: b.resize2d(x, *[np.arange(160) // 4] * 2), "by 4"),
 }
+STRICT = soc_with(
+    activations=("clip",),
+    only_8_bit=("matmul",),
+    refused_conv_kernels={3: ((3, 3),)},
+    pads_within_map=True,
+    depthwise_stride=1,
+    padded_average_kernel=2,
+    innermost_axis=("argmin",),
+    axis_length={"argmax": 39},
+    resize_factors={"nearest": 2},
+)
 
 
 @pytest.mark.parametrize("rule", [constraint.name for constraint in CONSTRAINTS])
 def test_each_constraint_names_the_offending_value(rule):
     layer, value = BREAKS[rule]
-    why = violation(layer(tensor(1, 40, 40, 4)).node, soc_with(activations=("clip",)))
+    why = violation(layer(tensor(1, 40, 40, 4)).node, STRICT, bits=16)
     assert why.rule == rule
     assert value in why.reason
     assert why.remedy
@@ -85,14 +107,14 @@ def test_the_layers_at_the_limits_need_no_rewrite():
         b.avg_pool2d(small, ir.Window((32, 32))),
         b.resize2d(x, half_pixel, half_pixel),
         b.normalize(x, (1, 2), 1e-5),
-        b.arg_reduce("max", x, 3, keepdims=True),
+        b.arg_reduce("max", conv(x), 3, keepdims=True),
     ]
     assert [violation(layer.node, AM68A) for layer in layers] == [None] * len(layers)
 
 
 def test_the_limits_are_stated_with_the_description_s_figures():
     assert any("at most 77 cells" in limit for limit in describe(soc_with(global_pool_cells=77))["avg_pool2d"])
-    assert all("{" not in constraint.statement(AM68A) for constraint in CONSTRAINTS)
+    assert all("{" not in constraint.statement(AM68A.limits) for constraint in CONSTRAINTS)
 
 
 @pytest.mark.parametrize("seed", range(60))

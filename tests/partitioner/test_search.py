@@ -9,7 +9,7 @@ import pytest
 from offramp import ir
 from offramp.ir import builder as b
 from offramp.partitioner import search
-from offramp.partitioner.plan import Problem
+from offramp.partitioner.placement import Problem
 from offramp.targets.mma import timing
 from support.graphs import conv, module_of, tensor
 from support.partitions import AM68A, partitioned, subgraph_count
@@ -31,19 +31,21 @@ def random_problem(seed, size, max_ports=32):
     return Problem(function, on_cpu, on_accelerator, crossing, 0.54, int(rng.integers(1, 4)), max_ports)
 
 
-def total_ms(problem, stage):
+def total_ms(problem, segment):
     """From scratch, and infinite if the placement breaks a rule."""
     function = problem.function
-    subgraphs = {number for number in stage.values() if number % 2}
-    ordered = all(stage[value.node] <= stage[node] for node in function.nodes for value in node.inputs if value.node)
+    subgraphs = {number for number in segment.values() if number % 2}
+    ordered = all(
+        segment[value.node] <= segment[node] for node in function.nodes for value in node.inputs if value.node
+    )
     if len(subgraphs) > problem.max_subgraphs or not ordered:
         return np.inf
-    total = sum((problem.on_accelerator if stage[node] % 2 else problem.on_cpu).get(node, np.inf) for node in stage)
+    total = sum((problem.on_accelerator if segment[node] % 2 else problem.on_cpu).get(node, np.inf) for node in segment)
     for number in subgraphs:
         ports = set()
         for value, users in function.users.items():
-            readers = {stage[user] for user in users} | ({None} if function.is_result(value) else set())
-            if readers - {number} if stage.get(value.node) == number else number in readers:
+            readers = {segment[user] for user in users} | ({None} if function.is_result(value) else set())
+            if readers - {number} if segment.get(value.node) == number else number in readers:
                 ports.add(value)
         total += problem.dispatch + sum(map(problem.crossing.get, ports)) if len(ports) <= problem.max_ports else np.inf
     return total
@@ -54,12 +56,12 @@ def brute_force(problem):
     placements = [{}]
     for node in problem.function.nodes:
         grown = []
-        for stage in placements:
-            earliest = max((stage[value.node] for value in node.inputs if value.node), default=0)
+        for segment in placements:
+            earliest = max((segment[value.node] for value in node.inputs if value.node), default=0)
             odd = range(earliest | 1, 2 * problem.max_subgraphs, 2) if node in problem.on_accelerator else ()
-            grown += [{**stage, node: number} for number in (earliest + earliest % 2, *odd)]
+            grown += [{**segment, node: number} for number in (earliest + earliest % 2, *odd)]
         placements = grown
-    return min(total_ms(problem, stage) for stage in placements)
+    return min(total_ms(problem, segment) for segment in placements)
 
 
 def test_the_search_is_close_to_brute_force():
@@ -72,22 +74,22 @@ def test_the_search_is_close_to_brute_force():
 
 
 @pytest.mark.parametrize("max_ports", [2, 3, 5, 32])
-def test_plans_are_sound_and_latency_never_loses(max_ports):
+def test_placements_are_sound_and_latency_never_loses(max_ports):
     for seed, size in itertools.product(range(20), (5, 20, 60)):
         problem = random_problem(seed, size, max_ports)
         fastest, widest = search.fastest(problem), search.widest(problem)
-        for plan in (fastest, widest):
-            assert plan.ms == pytest.approx(total_ms(problem, plan.stage))
+        for placement in (fastest, widest):
+            assert placement.ms == pytest.approx(total_ms(problem, placement.segment))
         assert fastest.ms <= min(widest.ms, sum(problem.on_cpu.values())) + 1e-9
 
 
-def test_the_plan_is_priced_as_the_timing_model_prices_the_module():
+def test_the_placement_is_priced_as_the_timing_model_prices_the_module():
     x = y = tensor(1, 32, 32, 16)
     for kernel in (3, 9, 1):
         y = b.elementwise("sin", b.max_pool2d(conv(y, 16, kernel, kernel // 2), ir.Window((5, 5), pads=((2, 2),) * 2)))
-    for policy, plan in (("latency", search.fastest), ("coverage", search.widest)):
+    for policy, placement in (("latency", search.fastest), ("coverage", search.widest)):
         parts = partitioned(module_of(x, y), policy=policy, bits=16)
-        assert timing.estimate(parts.module, AM68A, 16).total_ms == pytest.approx(plan(parts.problem).ms)
+        assert timing.estimate(parts.module, AM68A, 16).total_ms == pytest.approx(placement(parts.problem).ms)
 
 
 @pytest.mark.parametrize("every", [3, 2000])

@@ -1,5 +1,6 @@
 """SoC descriptions, and how mistakes in one are reported."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from offramp.errors import OfframpError
 from offramp.targets import soc
 from offramp.targets.soc import built_in_socs, load_soc
+from offramp.targets.soc.versions import as_version_1
 
 AM68A = Path(soc.__file__).with_name("am68a.toml").read_text()
 
@@ -21,13 +23,10 @@ def edited(tmp_path, *edits):
 
 
 def test_the_built_in_socs():
-    assert built_in_socs() == ["am62a", "am68a", "tda4vm"] == [load_soc(name).name for name in built_in_socs()]
-    assert vars(load_soc("TDA4VM").numerics) == {
-        "power_of_two": True,
-        "per_channel_weights": False,
-        "asymmetric_activations": False,
-        "takes_prequantized": False,
-    }
+    names = ["am62a", "am67a", "am68a", "am69a", "cpu", "ethos-u55", "ethos-u65", "ethos-u85", "tda4vm"]
+    assert built_in_socs() == names == [load_soc(name).name for name in names]
+    assert [name for name in names if not load_soc(name).has_accelerator or not load_soc(name).can_estimate] == ["cpu"]
+    assert load_soc("TDA4VM").numerics.power_of_two and not load_soc("am68a").numerics.power_of_two
     assert load_soc("am62a").numerics == load_soc("am68a").numerics
     assert load_soc("am62a").accelerator.matrix_size == 32
 
@@ -37,6 +36,17 @@ def test_a_copy_describes_another_accelerator(tmp_path):
     mine = load_soc(path)
     assert (mine.name, mine.accelerator.dispatch_ms, "softmax" in mine.limits.operators) == ("mine", 0, False)
     assert load_soc(str(path)) == mine
+
+
+def test_a_description_may_be_based_on_a_built_in_one(tmp_path):
+    path = tmp_path / "mine.toml"
+    path.write_text(
+        'format_version = 2\nname = "mine"\nbased_on = "am62a"\n'
+        "[limits]\npool_kernel = 5\nsubgraphs = false\nequal_strides = false\n"
+    )
+    base = load_soc("am62a")
+    limits = replace(base.limits, pool_kernel=5, subgraphs=None, equal_strides=False)
+    assert load_soc(path) == replace(base, name="mine", limits=limits)
 
 
 @pytest.mark.parametrize(
@@ -49,13 +59,17 @@ def test_a_copy_describes_another_accelerator(tmp_path):
         ("matrix_efficiency = 0.", "matrix_efficiency = 1.", "matrix_efficiency: must be a number above 0 up to 1,"),
         ("power_of_two = false", 'power_of_two = "no"', "numerics.power_of_two: must be true or false, not 'no'"),
         ("l2_kb", "l2_kib", "memory.l2_kib: unknown key; did you mean l2_kb?"),
-        ("pool_stride = 2", "", "limits.pool_stride: is missing"),
+        ("cores = 2", "", "arm.cores: is missing"),
+        ("[memory]", "[memories]", "memory: is missing"),
+        ("softmax = [", "lstm = [", "limits.axes: must be a table with keys among conv2d,"),
+        ('["H", "W"]', '["X"]', "limits.axes.softmax[0]: must be one of C, H, W"),
+        ("exports", 'based_on = "j8"\nexports', "based_on must be one of am62a,"),
         ('"softmax"', '"lstm"', "limits.operators[15]: must be one of conv2d,"),
         ("[[1, 3], [3, 3]", "[[1], [3, 3]", "limits.depthwise_kernels.1[0]: must be a list of 2 items"),
         ("4 = [11]", "four = [11]", "limits.conv_kernels: must be a table keyed by stride"),
         ("[arm]", "[[arm]]", "arm: must be a table"),
-        ("format_version = 1", "", "format_version: must be 1"),
-        ("format_version = 1", "format_version = 2", "upgrade Offramp"),
+        ("format_version = 2", "", "format_version: must be from 1 to 2"),
+        ("format_version = 2", "format_version = 3", "upgrade Offramp"),
         ("[arm]", "[arm", "is not valid TOML"),
     ],
 )
@@ -73,7 +87,14 @@ def test_all_mistakes_are_reported_at_once(tmp_path):
 
 def test_what_is_no_description(tmp_path):
     for name in ("j8", "", None, tmp_path / "missing.toml"):
-        with pytest.raises(OfframpError, match="use am62a, am68a, tda4vm or the path"):
+        with pytest.raises(OfframpError, match=r"use am62a, .*, tda4vm or the path"):
             load_soc(name)
     with pytest.raises(OfframpError, match="cannot read"):
         load_soc(tmp_path)
+
+
+def test_a_version_1_description_keeps_the_rules_that_it_implied():
+    old, current = load_soc(Path(__file__).with_name("am68a_version_1.toml")), load_soc("am68a")
+    assert old.limits == as_version_1(current.limits) != current.limits
+    assert old.limits.equal_strides and "asymmetric_linear" in old.limits.resize_modes
+    assert (old.exports, old.memory, old.arm) == (current.exports, current.memory, current.arm)

@@ -1,0 +1,102 @@
+"""Constraints on a node's operator, types, constants and activation."""
+
+import numpy as np
+
+from offramp.ir import Node
+from offramp.ir.ops.elementwise import ARITHMETIC
+from offramp.ir.traits import WEIGHTED
+from offramp.partitioner.allowlist.constraint import by, constraint
+from offramp.targets.soc import Limits
+from offramp.targets.soc.operators import operator_name
+
+_ACTIVATED = ("activation", *WEIGHTED, *ARITHMETIC)
+
+
+@constraint(remedy="replace it with an operator that can be offloaded")
+def operator(node: Node, limits: Limits) -> str | None:
+    """There is a layer for the operator."""
+    if node.op == "call":
+        return "a user-defined operator runs on the CPU"
+    if node.op == "bitcast":
+        return "it reads the same bytes as another type, which takes no time on the CPU"
+    if node.bodies:
+        return f"control flow ({node.op}) and all that is inside it runs on the CPU"
+    if operator_name(node) in limits.operators or node.op == "convert":
+        return None
+    return f"the SoC has no integer {operator_name(node)} layer"
+
+
+@constraint(remedy="export this part of the model in float32")
+def data_type(node: Node, limits: Limits) -> str | None:
+    """Operands are float32, or quantized to 8 or 16 bits."""
+    for value in (*node.inputs, *(() if node.op == "arg_reduce" else node.outputs)):
+        if value.dtype != "float32":
+            return f"it works on {value.dtype}, and only float32 and quantized tensors are offloaded"
+        if value.quant and value.quant.bits > 16:
+            return f"it holds {value.quant.bits}-bit codes, as dynamic quantization does; the limit is 16 bits"
+    return None if all(value.size for value in node.inputs) else "one of its operands is empty"
+
+
+@constraint(remedy="remove the infinite or NaN values from the model")
+def finite_constants(node: Node, limits: Limits) -> str | None:
+    """Constants are finite."""
+    for data in (node.attrs.get("value", 0), *(value.data for value in node.inputs if not value.quant)):
+        if data is not None and not (finite := np.isfinite(data)).all():
+            return f"a constant holds {np.asarray(data)[~finite].flat[0]}, which no scale can represent"
+    return None
+
+
+@constraint(*_ACTIVATED, remedy="use ReLU instead")
+def activation(node: Node, limits: Limits) -> str | None:
+    """An activation is one of {activations}."""
+    found = node.attrs.get("activation")
+    return f"the accelerator has no {found.kind}" if found and found.kind not in limits.activations else None
+
+
+@constraint(*_ACTIVATED, key="clip_spans_zero", remedy="clip to a range that holds zero")
+def clip_range(node: Node, limits: Limits) -> str | None:
+    """A clip has min <= 0 < max."""
+    clip = node.attrs.get("activation")
+    if not clip or clip.kind != "clip" or clip.alpha <= 0 < clip.beta:
+        return None
+    return f"it clips to {clip.alpha:g} .. {clip.beta:g}, and a clip must have min <= 0 < max"
+
+
+@constraint(key="only_8_bit", wide_only=True, remedy="compile for 8 bits")
+def only_8_bit(node: Node, limits: Limits) -> str | None:
+    """These have no 16-bit form: {only_8_bit}."""
+    fused = node.attrs.get("activation")
+    names = (operator_name(node), fused.kind if fused else None)
+    return next((f"the accelerator has no 16-bit {name}" for name in names if name in (limits.only_8_bit or ())), None)
+
+
+@constraint(*WEIGHTED, "prelu", remedy="export the weights as constants")
+def constant_weights(node: Node, limits: Limits) -> str | None:
+    """Weights and biases are constant."""
+    live = [value for value in node.inputs[1:] if not value.is_constant]
+    return f"its weights or bias ({by(live[0].shape)}) are computed at run time" if live else None
+
+
+@constraint(*WEIGHTED, remedy="quantize the weights per output channel")
+def weight_scales(node: Node, limits: Limits) -> str | None:
+    """Pre-quantized weights have one scale, or one per output channel."""
+    weights = node.inputs[1].quant
+    if node.inputs[0].quant and weights and weights.axis:
+        return f"its weights have {len(weights.scales)} scales along axis {weights.axis}"
+    return None
+
+
+@constraint("dense", "matmul", key="matmul_rank", remedy="merge the leading axes")
+def matmul_rank(node: Node, limits: Limits) -> str | None:
+    """Operands have at most {matmul_rank} axes."""
+    return _too_many_axes(node.output.rank, limits.matmul_rank)
+
+
+@constraint(key="movement_rank", remedy="merge axes that move together")
+def rank(node: Node, limits: Limits) -> str | None:
+    """Tensors have at most {movement_rank} axes."""
+    return _too_many_axes(max(value.rank for value in (*node.inputs, node.output)), limits.movement_rank)
+
+
+def _too_many_axes(count: int, most: int | None) -> str | None:
+    return f"it has {count} axes; the limit is {most}" if most and count > most else None

@@ -1,0 +1,92 @@
+"""Constraints on layers that move data, and on resizing."""
+
+import numpy as np
+
+from offramp.ir import Array, Node
+from offramp.partitioner.allowlist.constraint import by, constraint, words
+from offramp.targets.soc import Limits
+from offramp.targets.soc.limits import ResizeMode
+
+
+@constraint("concat", "slice", "pad", key="whole_batch", remedy="work along the channels instead")
+def batch_axis(node: Node, limits: Limits) -> str | None:
+    """The first axis, the batch, is left whole."""
+    before, after = node.inputs[0].shape[0], node.output.shape[0]
+    return None if before == after else f"it takes the batch axis from {before} to {after}"
+
+
+@constraint("slice", key="unit_steps", remedy="slice with step 1")
+def slice_step(node: Node, limits: Limits) -> str | None:
+    """Every step is 1."""
+    steps = [step for step in node.attrs["steps"] if step != 1]
+    return f"it has a step of {steps[0]}, and must have 1" if steps else None
+
+
+@constraint("pad", key="zero_padding", remedy="pad only H and W, with zeros")
+def zero_padding(node: Node, limits: Limits) -> str | None:
+    """It pads a map's H and W, with zeros."""
+    pads, value = node.attrs["pads"], node.attrs["value"]
+    if value != 0:
+        return f"it pads with {value:g}, not with zeros"
+    return None if len(pads) == 4 and not any(pads[3]) else f"its pads are {pads}, not only on H and W"
+
+
+@constraint("resize2d", key="power_of_two_resize", remedy="upscale both axes by the same power of two")
+def resize_scale(node: Node, limits: Limits) -> str | None:
+    """Both axes grow by the same power of two."""
+    before, after = node.inputs[0].shape[1:3], node.output.shape[1:3]
+    factor = after[0] // before[0]
+    if factor.bit_count() == 1 and after == (before[0] * factor, before[1] * factor):
+        return None
+    return f"it scales {by(before)} to {by(after)}, which is not an equal power-of-two upscale"
+
+
+@constraint("resize2d", key="resize_modes", remedy="export it with half-pixel coordinates (align_corners=False)")
+def resize_coordinates(node: Node, limits: Limits) -> str | None:
+    """Its mode is one of {resize_modes}."""
+    if any(mode in (limits.resize_modes or ()) for mode in _modes_of(node)):
+        return None
+    start = ", ".join(f"{at:.3g}" for at in node.attrs["rows"][:4])
+    return f"it samples rows at {start}, ..., which is none of {words(limits.resize_modes)}"
+
+
+@constraint("resize2d", key="resize_factors", remedy="upscale in several smaller steps")
+def resize_factor(node: Node, limits: Limits) -> str | None:
+    """It upscales by at most {resize_factors}."""
+    factor = max(node.output.shape[axis] / node.inputs[0].shape[axis] for axis in (1, 2))
+    largest = {mode: most for mode, most in (limits.resize_factors or {}).items() if mode in _modes_of(node)}
+    if largest and factor > max(largest.values()):
+        return f"it upscales by {factor:g}; the limit is {words(largest)}"
+    return None
+
+
+def _modes_of(node: Node) -> set[ResizeMode]:
+    """The IR keeps a resize's coordinates, not its mode, and on a small map several modes give the same ones."""
+    rows, columns = (
+        {
+            mode
+            for mode, coordinates in _coordinates_by_mode(extent, len(found))
+            if np.allclose(found, coordinates, rtol=0, atol=1e-4)
+        }
+        for found, extent in zip((node.attrs["rows"], node.attrs["columns"]), node.inputs[0].shape[1:3], strict=True)
+    )
+    return rows & columns
+
+
+def _coordinates_by_mode(extent: int, count: int) -> list[tuple[ResizeMode, Array]]:
+    """Where each mode samples an axis of `extent` elements, to make `count` of them."""
+    step, indices = extent / count, np.arange(count)
+    asymmetric, half_pixel = (np.clip(at, 0, extent - 1) for at in (indices * step, (indices + 0.5) * step - 0.5))
+    shifted = [
+        whole
+        for at in (asymmetric, half_pixel)
+        for whole in (np.floor(at), np.ceil(at), np.floor(at + 0.5), np.ceil(at - 0.5))
+    ]
+    return [
+        ("nearest", np.floor(asymmetric)),
+        ("nearest", np.floor(half_pixel + 0.5)),
+        *(("shifted_nearest", whole) for whole in shifted),
+        ("half_pixel_linear", half_pixel),
+        ("asymmetric_linear", asymmetric),
+        ("align_corners_linear", np.linspace(0, extent - 1, count)),
+    ]

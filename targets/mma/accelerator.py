@@ -1,0 +1,69 @@
+"""How long a layer keeps each part of a matrix accelerator busy."""
+
+import math
+from typing import Literal
+
+from offramp.ir import Node
+from offramp.ir.cost import macs
+from offramp.targets.mma.arm import VIEWS
+from offramp.targets.soc import Soc
+from offramp.targets.soc.operators import is_depthwise
+
+Resource = Literal["matrix unit", "depthwise", "vector unit", "DDR"]
+
+_VECTOR_PASSES = {"softmax": 4, "normalize": 3, "div": 3}  # over the data; other layers make one
+
+
+def busy_ms(node: Node, soc: Soc, width: int) -> dict[Resource, float]:
+    """For operands of `width` bytes. Empty for a node that is no layer of its own."""
+    # A conversion is part of a crossing or of the layer before it, and a concatenation's parts are written in place.
+    if node.op in (*VIEWS, "convert", "concat"):
+        return {}
+    assert soc.accelerator
+    unit = soc.accelerator
+    lanes = unit.vector_bytes / width
+    cycles: dict[Resource, float] = {"vector unit": _vector_elements(node) / lanes / unit.vector_efficiency}
+    if is_depthwise(node):
+        cycles["depthwise"] = macs(node) / lanes / unit.depthwise_efficiency
+    elif macs(node):
+        slowdown = 1 if width == 1 else unit.matrix_size**2 / unit.macs_per_cycle_16bit
+        regrouping = (node.attrs.get("groups", 1) - 1) * unit.group_setup_us * 1e3 * unit.clock_ghz
+        cycles["matrix unit"] = _matrix_rows(node, unit.matrix_size) * slowdown / unit.matrix_efficiency + regrouping
+    terms = {resource: count / unit.clock_ghz / 1e6 for resource, count in cycles.items()}
+    return terms | {"DDR": ddr_ms(_ddr_bytes(node, soc, width), soc)}
+
+
+def _matrix_rows(node: Node, size: int) -> int:
+    """Cycles of the matrix unit, which multiplies two tiles of `size` by `size` in `size` cycles, full or not."""
+    filters, groups = node.output.shape[-1], node.attrs.get("groups", 1)
+    positions = node.output.size // filters
+    depth = -(-macs(node) // node.output.size)
+    if node.op == "matmul":
+        groups, positions = positions // node.output.shape[-2], node.output.shape[-2]
+    elif groups > 1:  # narrow groups share a tile, along its diagonal
+        together = min(max(size // (filters // groups), 1), groups)
+        groups, filters, depth = -(-groups // together), filters // groups * together, depth * together
+    tiles: int = groups * math.prod(-(-extent // size) for extent in (positions, depth, filters))
+    return tiles * size
+
+
+def _vector_elements(node: Node) -> int:
+    """How many elements pass through the vector unit: each operand is loaded, and each result stored."""
+    loaded = sum(value.size for value in node.inputs if not value.is_constant)
+    if node.op in ("max_pool2d", "avg_pool2d"):
+        loaded = max(loaded, node.output.size * sum(node.attrs["window"].kernel))  # rows, then columns
+    elif node.op == "slice":
+        loaded = node.output.size
+    return (loaded + node.output.size) * _VECTOR_PASSES.get(node.op, 1)
+
+
+def _ddr_bytes(node: Node, soc: Soc, width: int) -> float:
+    """Weights always come from DDR. So does the part of a layer's maps that on-chip memory cannot hold."""
+    weights = sum(value.size for value in node.inputs if value.is_constant) * width
+    maps = sum(value.size for value in (*node.inputs, *node.outputs) if not value.is_constant) * width
+    return weights + max(maps - soc.on_chip_bytes, 0)
+
+
+def ddr_ms(count: float, soc: Soc) -> float:
+    assert soc.accelerator and soc.memory
+    return count / min(soc.memory.ddr_gb_per_s, soc.accelerator.dma_gb_per_s) / 1e6
