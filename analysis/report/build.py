@@ -55,7 +55,7 @@ def build_report(
         estimated_cpu_only_ms=timing.estimate(source, parts.soc).total_ms,
         estimated_weight_bytes=weight_bytes(parts),
         estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
-        on_chip_bytes=parts.soc.memory.on_chip_bytes,
+        on_chip_bytes=parts.soc.on_chip_bytes,
         inputs=tuple(tensor(name, value, main.users[value]) for name, value in source.inputs.items()),
         outputs=tuple(
             tensor(name, value, [value.node] if value.node else [])

@@ -18,8 +18,8 @@ Key = tuple[str, str | None]  # a source node's name, and a subgraph's
 def group_nodes(parts: Partition) -> list[list[Node]]:
     """The nodes that come from one source node and share a device, in the order in which they run."""
     groups: dict[Hashable, list[Node]] = {}
-    for node in sorted(parts.source.main.nodes, key=lambda node: parts.stages[node]):
-        groups.setdefault((node.origins[0], parts.stages[node]) if node.origins else node, []).append(node)
+    for node in sorted(parts.source.main.nodes, key=lambda node: parts.segments[node]):
+        groups.setdefault((node.origins[0], parts.segments[node]) if node.origins else node, []).append(node)
     return list(groups.values())
 
 
