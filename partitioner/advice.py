@@ -1,6 +1,6 @@
 """What each fallback costs, and which change to the model would gain most. All of it is estimated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import networkx
@@ -13,11 +13,17 @@ from offramp.targets.mma import timing
 from offramp.targets.mma.accelerator import Resource
 
 CHOICES = ("no-offload", "cost", "no-compute")  # rules under which nothing is wrong with the layer itself
-WIDESPREAD = ("calibration", "pre-quantized", "max-subgraphs", "mask", "exact-values")  # one cause, whatever the type
+# Rules under which the layers share one cause, whatever their types.
+WIDESPREAD = ("calibration", "pre-quantized", "max-subgraphs", "mask", "exact-values", "dynamic-range")
 
-_NODES_TO_SEARCH = 4000  # in all: a large model gets fewer what-ifs
-_MOST_WHAT_IFS = 6
-_SMALLEST_GAIN_MS = 0.005
+Cause = tuple[str, str]  # a rule, and the type of the layers that break it
+
+# A what-if partitions the model again, so a large model gets fewer of them.
+_WHAT_IFS_TIMES_NODES, _FEWEST_WHAT_IFS, _MOST_WHAT_IFS = 4000, 3, 10
+_SMALLEST_GAIN = 0.01  # of the whole time
+_SMALLEST_SLOW_LAYER = 0.1  # of the whole time
+_SYNERGY = 1.1  # changes are advised together if that gains this many times the sum of their separate gains
+_MOST_NAMED = 3  # causes in one piece of advice
 _RELIEF: dict[Resource, str] = {
     "matrix unit": "give it fewer channels, in multiples of {size}, or a smaller map",
     "depthwise": "give it a smaller kernel, fewer channels or a smaller map",
@@ -39,38 +45,76 @@ def fallback_costs(parts: Partition) -> dict[Node, float]:
         return {}
     problem, offloaded, costs = parts.problem, parts.subgraph_of, {}
     for island in _islands(parts):
-        refused = [node for node in island if parts.fallbacks[node].rule not in CHOICES]
-        refused = [
-            node for node in refused if problem.on_cpu[node]
-        ] or refused  # a view is to blame only if it is alone
+        refused = _to_blame(parts, island)
         received = {value for node in island for value in node.inputs if value.node in offloaded}
         made = (value for node in island for value in node.outputs)
         sent = {value for value in made if any(user in offloaded for user in problem.function.users[value])}
-        switching = (
-            sum(problem.crossing[value] for value in received | sent) + problem.dispatch if received and sent else 0
+        splits_a_subgraph = received and sent
+        handovers = (
+            problem.dispatch + sum(map(problem.crossing.__getitem__, received | sent)) if splits_a_subgraph else 0
         )
         for node in refused:
-            costs[node] = max(problem.on_cpu[node] - _offloaded_ms(node, parts), 0) + switching / len(refused)
+            costs[node] = max(problem.on_cpu[node] - _offloaded_ms(node, parts), 0) + handovers / len(refused)
     return costs
 
 
 def best_changes(parts: Partition) -> list[Change]:
-    """Partitions anew as if each costly cause of fallbacks were gone. The slowest offloaded layer comes last."""
-    if not parts.problem.on_accelerator and all(why.rule in CHOICES for why in parts.fallbacks.values()):
-        return []
-    if not parts.soc.can_estimate:
+    """The changes that are worth a mention, the best first."""
+    nothing_refused = all(why.rule in CHOICES for why in parts.fallbacks.values())
+    if not parts.soc.can_estimate or (nothing_refused and not parts.problem.on_accelerator):
         return []
     now = timing.estimate(parts.module, parts.soc, parts.bits).total_ms
     best = search.fastest(parts.problem).ms if parts.policy == "coverage" else now
-    changes = [Change('use policy "latency", which offloads only what pays', (), now - best)]
-    for nodes in _causes(parts)[: max(min(_NODES_TO_SEARCH // len(parts.segments), _MOST_WHAT_IFS), 1)]:
-        allowed = {node: _offloaded_ms(node, parts) for node in nodes}
-        relaxed = replace(parts.problem, on_accelerator={**allowed, **parts.problem.on_accelerator})
-        if parts.fallbacks[nodes[0]].rule == "max-subgraphs":
-            relaxed = replace(relaxed, max_subgraphs=parts.soc.limits.subgraphs or UNLIMITED)
-        changes.append(Change(_remedy(parts, nodes), nodes, best - search.fastest(relaxed).ms))
-    gainful = [change for change in changes if (change.gain_ms or 0) >= _SMALLEST_GAIN_MS]
+    changes = [Change('use policy "latency", which offloads only what pays', (), now - best), *_remedies(parts, best)]
+    gainful = [change for change in changes if (change.gain_ms or 0) >= _SMALLEST_GAIN * now]
     return [*sorted(gainful, key=lambda change: -(change.gain_ms or 0)), *_slowest_layer(parts, now)]
+
+
+def _remedies(parts: Partition, best_ms: float) -> Iterator[Change]:
+    """Partitions again as if a cause of fallbacks were gone, or several that sit side by side and only pay together."""
+    costs = fallback_costs(parts)
+    nodes_of: dict[Cause, list[Node]] = {}
+    for node in parts.source.main.nodes:
+        if node in costs:
+            nodes_of.setdefault(_cause(parts, node), []).append(node)
+    cost_of = {cause: sum(costs[node] for node in nodes) for cause, nodes in nodes_of.items()}
+
+    gains: dict[tuple[Cause, ...], float] = {}
+    count = min(max(_WHAT_IFS_TIMES_NODES // len(parts.segments), _FEWEST_WHAT_IFS), _MOST_WHAT_IFS)
+    for causes in _what_ifs(parts, cost_of)[:count]:
+        gains[causes] = best_ms - _ms_without(parts, [node for cause in causes for node in nodes_of[cause]])
+
+    for causes, gain in gains.items():
+        apart = sum(gains.get((cause,), 0) for cause in causes)
+        fewer = max((other for subset, other in gains.items() if set(subset) < set(causes)), default=0)
+        if len(causes) == 1 or gain > _SYNERGY * max(apart, fewer):
+            groups = [nodes_of[cause] for cause in causes]
+            yield Change(_wording(parts, groups), [node for nodes in groups for node in nodes], gain)
+
+
+def _what_ifs(parts: Partition, cost_of: Mapping[Cause, float]) -> list[tuple[Cause, ...]]:
+    """Each cause alone, and the causes of each island together, the costliest first."""
+    ranked = sorted(cost_of, key=lambda cause: -cost_of[cause])
+    together = ({_cause(parts, node) for node in _to_blame(parts, island)} for island in _islands(parts))
+    found = [*((cause,) for cause in ranked), *(tuple(filter(causes.__contains__, ranked)) for causes in together)]
+    return sorted(filter(None, dict.fromkeys(found)), key=lambda causes: -sum(cost_of[cause] for cause in causes))
+
+
+def _ms_without(parts: Partition, refused: Sequence[Node]) -> float:
+    """The best estimate if these nodes, and the views that are refused beside them, could be offloaded."""
+    rules = {parts.fallbacks[node].rule for node in refused}
+    views = [node for node, why in parts.fallbacks.items() if why.rule in rules and not parts.problem.on_cpu[node]]
+    allowed = {node: _offloaded_ms(node, parts) for node in (*refused, *views)}
+    relaxed = replace(parts.problem, on_accelerator={**allowed, **parts.problem.on_accelerator})
+    if "max-subgraphs" in rules:
+        relaxed = replace(relaxed, max_subgraphs=parts.soc.limits.subgraphs or UNLIMITED)
+    return search.fastest(relaxed).ms
+
+
+def _to_blame(parts: Partition, island: Sequence[Node]) -> list[Node]:
+    """An island's refused nodes. A view takes no time, so it is to blame only if nothing else is."""
+    refused = [node for node in island if parts.fallbacks[node].rule not in CHOICES]
+    return [node for node in refused if parts.problem.on_cpu[node]] or refused
 
 
 def _offloaded_ms(node: Node, parts: Partition) -> float:
@@ -87,30 +131,36 @@ def _islands(parts: Partition) -> Iterator[list[Node]]:
     return (sorted(island, key=lambda node: node.serial) for island in networkx.connected_components(graph))
 
 
-def _causes(parts: Partition) -> list[list[Node]]:
-    """The refused nodes that one change to the model would fix together, the costliest first."""
-    costs = fallback_costs(parts)
-    groups: dict[tuple[str, str], list[Node]] = {}
-    for node in parts.source.main.nodes:
-        if node in costs and (why := parts.fallbacks[node]).remedy:
-            groups.setdefault((why.rule, "" if why.rule in WIDESPREAD else _type_of(node)), []).append(node)
-    return sorted(groups.values(), key=lambda nodes: -sum(costs[node] for node in nodes))
+def _cause(parts: Partition, node: Node) -> Cause:
+    rule = parts.fallbacks[node].rule
+    return rule, "" if rule in WIDESPREAD else _type_of(node)
 
 
 def _type_of(node: Node) -> str:
     return node.origins[0].op_type if node.origins else node.op
 
 
-def _remedy(parts: Partition, nodes: Sequence[Node]) -> str:
-    first, why = nodes[0], parts.fallbacks[nodes[0]]
-    others = len({node.name for node in nodes}) - 1
-    return f"{first.name} ({_type_of(first)}){f' and {others} more' * bool(others)}: {why.remedy}"
+def _wording(parts: Partition, groups: Sequence[Sequence[Node]]) -> str:
+    def remedy(nodes: Sequence[Node]) -> str:
+        first, others = nodes[0], len({node.name for node in nodes}) - 1
+        layers = f"{first.name} ({_type_of(first)})" + (f" and {others} more" if others else "")
+        return f"{layers}: {parts.fallbacks[first].remedy or 'take it out of the model'}"
+
+    if len(groups) == 1:
+        return remedy(groups[0])
+    unnamed = [f"and {len(groups) - _MOST_NAMED} more causes beside them"] if groups[_MOST_NAMED:] else []
+    return "these pay only together: " + "; ".join([*map(remedy, groups[:_MOST_NAMED]), *unnamed])
 
 
 def _slowest_layer(parts: Partition, total_ms: float) -> Iterator[Change]:
-    node = max(parts.subgraph_of, key=lambda node: parts.problem.on_accelerator[node], default=None)
-    if node and parts.soc.accelerator and (terms := timing.layer_terms(node, parts.soc, parts.bits)):
-        bound, share = max(terms, key=lambda bound: terms[bound]), parts.problem.on_accelerator[node] / total_ms
-        relief = _RELIEF[bound].format(size=parts.soc.accelerator.matrix_size)
-        slowest = f"{node.name} ({_type_of(node)}) is the slowest offloaded layer, an estimated {share:.0%} of the time"
-        yield Change(f"{slowest} (limit: {bound}); {relief}", [node])
+    times = parts.problem.on_accelerator
+    node = max(parts.subgraph_of, key=times.__getitem__, default=None)
+    if not node or not parts.soc.accelerator or times[node] < _SMALLEST_SLOW_LAYER * total_ms:
+        return
+    if terms := timing.layer_terms(node, parts.soc, parts.bits):
+        resource = max(terms, key=terms.__getitem__)
+        relief = _RELIEF[resource].format(size=parts.soc.accelerator.matrix_size)
+        slowest = f"{node.name} ({_type_of(node)}) is the slowest offloaded layer"
+        yield Change(
+            f"{slowest}, an estimated {times[node] / total_ms:.0%} of the time (limit: {resource}); {relief}", [node]
+        )

@@ -6,16 +6,21 @@ import numpy as np
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.attention import mask_nodes
-from offramp.ir.ops import OPS
-from offramp.ir.traits import WEIGHTED, computes
+from offramp.ir.traits import WEIGHTED, computes, is_pointwise_or_movement
 from offramp.partitioner.allowlist import Fallback
+from offramp.partitioner.regions import producers
 from offramp.targets.soc import Soc
 
 NEEDS_DATA = {"calibration": "float", "pre-quantized": "pre-quantized"}  # by rule, the kind of layer that it refuses
 
-_HOPELESS = 1e8  # a constant this large swamps ordinary values wherever it goes
-_MASKING = (-100, 1e3)  # a constant beyond these is taken for a mask if its result reaches a softmax
-_CARRIERS = ("add", "sub", "mul", "div", "minimum", "maximum", "where", "neg", "cast", "convert")
+MASK = Fallback(
+    "mask",
+    "it builds or applies a mask, which would leave no resolution for the real values",
+    "export the model without the mask, if its inputs are never padded",
+)
+
+_EXACT = Fallback("exact-values", "it computes on counts or flags, which must stay exact")
+_HUGE = 1e8  # a constant this large swamps ordinary values wherever it goes, even at 16 bits
 _COUNTS = ("bool", "int32", "uint32", "int64", "uint64")
 
 
@@ -52,17 +57,17 @@ def kept_in_float(function: Function, reasons: Mapping[str, str]) -> dict[Node, 
 
 
 def unquantizable(function: Function) -> dict[Node, Fallback]:
-    """The arithmetic of masks, counts and flags, which rounding would make wrong rather than noisy."""
-    masked = [node for node in function.nodes if node.op == "masked_softmax"]
-    why = "it builds or applies a mask, which would leave no resolution for the real values"
-    remedy = "export the model without the mask, if its inputs are never padded"
-    masks = dict.fromkeys([*mask_nodes(function), *masked], Fallback("mask", why, remedy))
-    reason = "it computes on counts or flags, which must stay exact"
-    return dict.fromkeys(_count_arithmetic(function), Fallback("exact-values", reason)) | _masks(function) | masks
+    """The arithmetic of masks, counts, flags and huge constants, which rounding would make wrong rather than noisy."""
+    return (
+        dict.fromkeys(_count_arithmetic(function), _EXACT)
+        | _around_huge_constants(function)
+        | dict.fromkeys(mask_nodes(function), MASK)
+    )
 
 
 def _carries(node: Node) -> bool:
-    return node.op in _CARRIERS or OPS[node.op].kind == "movement"
+    """Whether an operand that is exact, or huge, makes the result so too."""
+    return is_pointwise_or_movement(node) and node.op not in ("activation", "prelu")
 
 
 def _count_arithmetic(function: Function) -> Iterator[Node]:
@@ -75,64 +80,33 @@ def _count_arithmetic(function: Function) -> Iterator[Node]:
             yield node
 
 
-def _masks(function: Function) -> dict[Node, Fallback]:
-    """Follows each suspect constant forward. It is a mask if it is huge, or if it reaches a softmax."""
-    masked: dict[Value, float] = {}  # with the constant to blame, which is NaN for a mask that is fed in
+def _around_huge_constants(function: Function) -> dict[Node, Fallback]:
+    """The nodes that bring in a huge constant, and those that read a value which may still hold it."""
+    holds: dict[Value, float] = {}
     found: dict[Node, float] = {}
     for node in function.nodes:
-        inherited = [masked[value] for value in node.inputs if value in masked]
-        if not (blamed := inherited + _suspects(node)):
-            continue
-        worst = max(blamed, key=abs)
-        if abs(worst) >= _HOPELESS or node.op == "softmax":
-            found[node] = worst
-        if (_carries(node) or not inherited) and not node.output.quant:
-            masked[node.output] = worst
+        inherited = [holds[value] for value in node.inputs if value in holds]
+        if huge := inherited + _huge_constants(node):
+            found[node] = max(huge, key=abs)
+            if (_carries(node) or not inherited) and not node.output.quant:
+                holds[node.output] = found[node]
+    # A huge factor would also blow up the rounding error of the zeros and ones that it multiplies.
+    factors = {node for node in found if node.op == "mul"}
     for node in reversed(function.nodes):
-        if node in found:
-            _claim_producers(node, found, masked)
-    return {node: _mask_fallback(node, worst) for node, worst in found.items()}
+        for producer in producers(node) if node in factors else ():
+            if _carries(producer) and producer not in found:
+                found[producer] = found[node]
+                factors.add(producer)
+    reason = "it meets a constant of {:.3g}, which would leave no resolution for the real values"
+    return {node: Fallback("mask", reason.format(huge), MASK.remedy) for node, huge in found.items()}
 
 
-def _claim_producers(node: Node, found: dict[Node, float], masked: dict[Value, float]) -> None:
-    """The masked operands, and whatever computes the zeros and ones that a huge constant multiplies."""
-    makes_mask = _carries(node) and (node.output not in masked or node.op == "mul")
-    for value in node.inputs:
-        if value.node and (value in masked or (makes_mask and _carries(value.node))):
-            found.setdefault(value.node, found[node])
-
-
-def _suspects(node: Node) -> list[float]:
-    """The constants with which this node may be making a mask."""
-    if node.op == "add" and any(map(_is_fed_in, node.inputs)) and any(map(_is_attention, node.inputs)):
-        return [float("nan")]
+def _huge_constants(node: Node) -> list[float]:
     if node.op in ("add", "sub", "mul", "where", "concat", "pad"):
         operands = [value.array for value in node.inputs if value.is_constant and value.dtype == "float32"]
+    elif node.op == "dense" and node.inputs[2].data is not None:  # a mask over classes may be folded into the bias
+        operands = [np.minimum(node.inputs[2].data, 0)]
     else:
-        bias = node.inputs[2].data if node.op == "dense" else None  # a mask over classes may have been folded into it
-        operands = [] if bias is None else [bias[bias <= -_MASKING[1]]]
-    ends = [float(end(data)) for data in operands if data.size for end in (np.min, np.max)]
-    return [end for end in (*ends, node.attrs.get("value", 0)) if end <= _MASKING[0] or end >= _MASKING[1]]
-
-
-def _behind(value: Value, *ops: str) -> Value:
-    for _ in range(4):
-        if node := value.producer(*ops):
-            value = next(operand for operand in node.inputs if not operand.is_constant)
-    return value
-
-
-def _is_fed_in(value: Value) -> bool:
-    source = _behind(value, "reshape", "transpose", "broadcast", "slice", "cast")
-    return source.node is None and not source.is_constant
-
-
-def _is_attention(value: Value) -> bool:
-    return _behind(value, "mul", "div", "reshape").producer("matmul") is not None
-
-
-def _mask_fallback(node: Node, worst: float) -> Fallback:
-    mask = "a mask that is fed in" if np.isnan(worst) else f"a mask of {worst:.3g}"
-    verb = "is part of" if _carries(node) else "works on values under"
-    reason = f"it {verb} {mask}, which would leave no resolution for the real values"
-    return Fallback("mask", reason, "export the model without the mask, if its inputs are never padded")
+        return []
+    extremes = [float(extreme(data)) for data in operands if data.size for extreme in (np.min, np.max)]
+    return [number for number in (*extremes, node.attrs.get("value", 0)) if abs(number) >= _HUGE]

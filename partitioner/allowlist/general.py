@@ -7,7 +7,7 @@ from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.traits import WEIGHTED
 from offramp.partitioner.allowlist.constraint import by, constraint
 from offramp.targets.soc import Limits
-from offramp.targets.soc.operators import operator_name
+from offramp.targets.soc.operators import SIMULATED_OPERATORS, operator_name
 
 _ACTIVATED = ("activation", *WEIGHTED, *ARITHMETIC)
 
@@ -23,7 +23,9 @@ def operator(node: Node, limits: Limits) -> str | None:
         return f"control flow ({node.op}) and all that is inside it runs on the CPU"
     if operator_name(node) in limits.operators or node.op == "convert":
         return None
-    return f"the SoC has no integer {operator_name(node)} layer"
+    if limits.operators is SIMULATED_OPERATORS:  # the description lists none, so the limit is the simulator's
+        return f"there is no integer kernel for {operator_name(node)}"
+    return f"the accelerator has no {operator_name(node)} layer"
 
 
 @constraint(remedy="export this part of the model in float32")

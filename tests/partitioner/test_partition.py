@@ -7,6 +7,8 @@ from offramp import ir
 from offramp.errors import OfframpError
 from offramp.ir import builder as b
 from offramp.ir import control
+from offramp.ir.attention import mask_nodes
+from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.partitioner import partition
 from offramp.partitioner.allowlist import CONSTRAINTS, describe, violation
@@ -19,8 +21,8 @@ from support.random_graphs import random_feed, random_module
 CODES = ir.Quant.of("int8", 0.1)
 
 
-def sin(x):
-    return b.elementwise("sin", x)
+def erf(x):
+    return b.elementwise("erf", x)
 
 
 def quantized_conv(x, output=CODES, weights=CODES):
@@ -34,7 +36,7 @@ def filtered(x, kernel, strides=(1, 1), groups=1, filters=4, layer=b.conv2d):
 
 # A layer on a map [1, 40, 40, 4] that breaks each constraint, and the offending value that the reason must name.
 BREAKS = {
-    "operator": (sin, "sin"),
+    "operator": (erf, "erf"),
     "data-type": (lambda x: b.cast(x, "float16") * 2, "float16"),
     "finite-constants": (lambda x: b.maximum(x, -np.inf), "-inf"),
     "activation": (lambda x: b.activate(x, "mish"), "mish"),
@@ -131,21 +133,21 @@ def test_random_models_keep_their_meaning(seed):
 def test_branches_that_cross_through_the_cpu_do_not_cycle():
     x = tensor(1, 8, 8, 4)
     left, right = conv(x, pad=1), conv(x * 2, pad=1)
-    module = module_of(x, conv(left + sin(right)), conv(right + sin(left)), left)
+    module = module_of(x, conv(left + erf(right)), conv(right + erf(left)), left)
     parts = partitioned(module)
-    assert ops(parts.module.main) == "call sin sin call"
+    assert ops(parts.module.main) == "call erf erf call"
     assert_same_meaning(module, parts.module)
 
 
 def test_layout_changes_join_the_subgraph_beside_them_and_make_none_alone():
     x, late = tensor(1, 4, 8, 8), tensor(1, 4, 6, 6)
-    first = sin(conv(b.transpose(x, (0, 2, 3, 1))))
+    first = erf(conv(b.transpose(x, (0, 2, 3, 1))))
     y = b.reshape(b.transpose(conv(first + b.transpose(late, (0, 2, 3, 1))), (0, 3, 1, 2)), (1, -1))
-    parts = partitioned(module_of([x, late], y, sin(b.transpose(sin(x), (0, 1, 3, 2)))))
+    parts = partitioned(module_of([x, late], y, erf(b.transpose(erf(x), (0, 1, 3, 2)))))
     functions = [call.attrs["function"] for call in timing.subgraph_calls(parts.module)]
     assert list(map(ops, functions)) == ["transpose conv2d", "transpose add conv2d transpose reshape"]
-    assert rules(parts) == {"sin": "operator", "transpose": "no-compute"}
-    assert subgraph_count(partitioned(module_of(x, channels_first(sin, x)))) == 0
+    assert rules(parts) == {"erf": "operator", "transpose": "no-compute"}
+    assert subgraph_count(partitioned(module_of(x, channels_first(erf, x)))) == 0
 
 
 def test_max_subgraphs_keeps_the_most_macs():
@@ -153,9 +155,9 @@ def test_max_subgraphs_keeps_the_most_macs():
     for index, kernel in enumerate((3, 1, 7, 5)):
         with named(f"conv{index}"):
             y = conv(y, 4, kernel, kernel // 2)
-        y = sin(y)
+        y = erf(y)
     parts = partitioned(module_of(x, y), max_subgraphs=2)
-    assert rules(parts) == {"conv0": "max-subgraphs", "conv1": "max-subgraphs", "sin": "operator"}
+    assert rules(parts) == {"conv0": "max-subgraphs", "conv1": "max-subgraphs", "erf": "operator"}
     assert any("at most 16" in notice for notice in partition(module_of(x, y), AM68A, max_subgraphs=17).notices)
 
 
@@ -173,7 +175,7 @@ def test_latency_demotes_what_loses_and_keeps_what_pays():
     with named("heavy"):
         y = b.avg_pool2d(conv(x, 64), ir.Window((54, 54)))
     with named("light"):
-        y = conv(sin(y), 8, 1)
+        y = conv(erf(y), 8, 1)
     module = module_of(x, y)
     choices = [partitioned(module, policy="latency"), partitioned(module), partitioned(module, offload=False)]
     fastest, *others = (timing.estimate(parts.module, AM68A).total_ms for parts in choices)
@@ -228,10 +230,17 @@ def test_masks_and_their_softmax_stay_on_the_cpu(huge):
         lambda scores: scores + b.expand_dims(added, 1),
     ]
     for mask_of in spellings:
-        parts = partitioned(module_of([x, keep, added], attention(mask_of, x)))
-        assert set(rules(parts)) == {"masking", "softmax"}
-        assert rules(parts)["softmax"] == "mask"
-        assert [node.op for node in parts.subgraph_of if node.name == "masking"] in ([], ["reshape"])
+        parts = partitioned(simplify(module_of([x, keep, added], attention(mask_of, x))))
+        assert {why.rule for node, why in parts.fallbacks.items() if node.op == "masked_softmax"} == {"mask"}
+        assert [node.op for node in parts.subgraph_of if macs(node)] == ["matmul", "matmul"]
+        assert not set(parts.subgraph_of) & mask_nodes(parts.source.main)
+
+
+def test_a_huge_constant_keeps_what_it_reaches_in_float():
+    x, keep = tensor(1, 8, 8, 4), tensor(1, 8, 8, 1)
+    y = conv(b.max_pool2d(conv(x, pad=1) + (1 - keep) * -1e9, ir.Window((3, 3))))
+    parts = partitioned(module_of([x, keep], y))
+    assert rules(parts) == dict.fromkeys(("sub", "mul", "add", "max_pool2d"), "mask")
 
 
 def test_large_constants_that_are_no_mask_are_offloaded():

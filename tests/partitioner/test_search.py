@@ -86,7 +86,7 @@ def test_placements_are_sound_and_latency_never_loses(max_ports):
 def test_the_placement_is_priced_as_the_timing_model_prices_the_module():
     x = y = tensor(1, 32, 32, 16)
     for kernel in (3, 9, 1):
-        y = b.elementwise("sin", b.max_pool2d(conv(y, 16, kernel, kernel // 2), ir.Window((5, 5), pads=((2, 2),) * 2)))
+        y = b.elementwise("erf", b.max_pool2d(conv(y, 16, kernel, kernel // 2), ir.Window((5, 5), pads=((2, 2),) * 2)))
     for policy, placement in (("latency", search.fastest), ("coverage", search.widest)):
         parts = partitioned(module_of(x, y), policy=policy, bits=16)
         assert timing.estimate(parts.module, AM68A, 16).total_ms == pytest.approx(placement(parts.problem).ms)
@@ -98,7 +98,7 @@ def test_ten_thousand_nodes_take_seconds(every):
     values = [x]
     for index in range(1, 10_001):
         other = values[-min(rng.geometric(0.3), len(values))]
-        values.append(b.elementwise("sin", values[-1]) if index % every == 0 else values[-1] * other)
+        values.append(b.elementwise("erf", values[-1]) if index % every == 0 else values[-1] * other)
     started = time.process_time()
     parts = partitioned(module_of(x, values[-1]), policy="latency")
     assert time.process_time() - started < 20

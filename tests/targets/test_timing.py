@@ -64,7 +64,7 @@ def test_types_decide_the_width_once_a_layer_is_quantized():
 def test_each_subgraph_pays_a_dispatch_and_its_boundary():
     x = tensor(1, 32, 32, 4)
     estimate = timing.estimate(
-        partitioned(module_of(x, conv(b.elementwise("sin", conv(x, pad=1)), pad=1))).module, AM68A
+        partitioned(module_of(x, conv(b.elementwise("erf", conv(x, pad=1)), pad=1))).module, AM68A
     )
     assert estimate.handover_ms == pytest.approx(2 * 0.54 + 4 * x.type.nbytes / AM68A.accelerator.dma_gb_per_s / 1e6)
     assert estimate.total_ms == pytest.approx(sum(estimate.layers.values()))
