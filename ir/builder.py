@@ -162,6 +162,14 @@ def scatter(x: Value, indices: Operand, updates: Value, reduction: str = "replac
     return apply("scatter", x, *_values(indices), updates, reduction=reduction)
 
 
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    return apply("gather_elements", x, indices, axis=axis_of(x, axis))
+
+
+def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "replace") -> Value:
+    return apply("scatter_elements", x, indices, updates, axis=axis_of(x, axis), reduction=reduction)
+
+
 def reduce(kind: str, x: Value, axes: int | Sequence[int] | None = None, keepdims: bool = False) -> Value:
     """`kind` is sum, prod, min, max or mean. No `axes` means all of them."""
     over = _axes_of(x, axes)
@@ -230,3 +238,7 @@ def resize2d(x: Value, rows: ArrayLike, columns: ArrayLike) -> Value:
     attrs = {name: tuple(np.asarray(at, float).tolist()) for name, at in (("rows", rows), ("columns", columns))}
     nearest = all(at.is_integer() for coordinates in attrs.values() for at in coordinates)
     return apply("resize2d", x, **attrs) if nearest else apply_all("resize2d", [x], attrs)[0]
+
+
+def grid_sample(x: Value, grid: Value, align_corners: bool = False) -> Value:
+    return apply("grid_sample", x, grid, align_corners=align_corners)

@@ -6,6 +6,7 @@ from offramp.ir.ops import OPS
 WEIGHTED = tuple(name for name, op in OPS.items() if op.weighted)
 MATRIX_PRODUCTS = (*WEIGHTED, "matmul")
 SOFTMAXES = ("softmax", "masked_softmax")
+INDEXED = ("gather", "gather_elements", "scatter", "scatter_elements")  # movement to or from places in operand 1
 
 
 def computes(node: Node) -> bool:

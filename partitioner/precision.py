@@ -74,7 +74,7 @@ def _count_arithmetic(function: Function) -> Iterator[Node]:
     exact: set[Value] = set()
     for node in function.nodes:
         live = [value for value in node.inputs if not value.is_constant]
-        carries = _carries(node) and node.op != "gather"  # what an index picks from a table is an ordinary value
+        carries = _carries(node) and not node.op.startswith("gather")  # a table holds ordinary values
         if carries and not node.output.quant and all(value in exact or value.dtype in _COUNTS for value in live):
             exact.add(node.output)
             yield node

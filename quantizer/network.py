@@ -13,7 +13,7 @@ from offramp import ir
 from offramp.ir import Array, Function, Label, Module, Node, Value
 from offramp.ir.ops import OPS
 from offramp.ir.rewrite import Rule, clone, replay
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.traits import INDEXED, WEIGHTED
 
 
 class Samples(Protocol):
@@ -36,7 +36,7 @@ def channels(value: Value) -> int:
 
 def rearranges(node: Node) -> bool:
     """Whether a node only copies elements, to places that are known at compile time."""
-    return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in ("gather", "scatter"))
+    return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in INDEXED)
 
 
 def compute(node: Node, reals: Sequence[Array], activate: bool = True) -> Array:

@@ -154,6 +154,20 @@ def _scatter(w: Writer, node: Node) -> Held:
     )
 
 
+@rule("gather_elements", "scatter_elements")
+def _elements(w: Writer, node: Node) -> Held:
+    x, indices, *updates = node.inputs
+    operands = [w.read(x), _indices(w, indices), *map(w.read, updates)]
+    attrs = {name: "none" if attr == "replace" else attr for name, attr in node.attrs.items()}
+    return in_order(w.add(node.op.title().replace("_", ""), *operands, **attrs), x)
+
+
+@rule("grid_sample")
+def _grid_sample(w: Writer, node: Node) -> Held:
+    operands = w.read(node.inputs[0], CHANNELS_FIRST), w.read(node.inputs[1])
+    return Held(w.add("GridSample", *operands, align_corners=int(node.attrs["align_corners"])), CHANNELS_FIRST)
+
+
 @rule("reduce")
 def _reduce(w: Writer, node: Node) -> Held:
     held = w.held[node.inputs[0]]

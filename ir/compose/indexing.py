@@ -26,7 +26,7 @@ def _flat_index(coordinates: Sequence[Value], extents: Sequence[int]) -> Value:
     return flat
 
 
-def _element_index(x: Value, indices: Value, axis: int) -> Value:
+def element_index(x: Value, indices: Value, axis: int) -> Value:
     if indices.rank != x.rank:
         raise GraphError(f"indices {indices.shape} must have the rank of the data {x.shape}")
     coordinates = [along(iota(extent), other, x.rank) for other, extent in enumerate(indices.shape)]
@@ -36,7 +36,7 @@ def _element_index(x: Value, indices: Value, axis: int) -> Value:
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """`numpy.take_along_axis`."""
-    return b.gather(b.reshape(x, (x.size,)), _element_index(x, indices, axis))
+    return b.gather_elements(x, indices, axis)
 
 
 def _scatter_rows(x: Value, rows: Value, at: Value, updates: Value, reduction: str) -> Value:
@@ -55,7 +55,12 @@ def _scatter_rows(x: Value, rows: Value, at: Value, updates: Value, reduction: s
 
 def scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduction: str = "replace") -> Value:
     """`reduction` is the scatter primitive's, or the mean of an element and its updates (integers round down)."""
-    return _scatter_rows(x, b.reshape(x, (x.size,)), _element_index(x, indices, axis), updates, reduction)
+    scatter = scatter_flat if reduction == "mean" else b.scatter_elements
+    return scatter(x, indices, updates, axis, reduction)
+
+
+def scatter_flat(x: Value, indices: Value, updates: Value, axis: int, reduction: str) -> Value:
+    return _scatter_rows(x, b.reshape(x, (x.size,)), element_index(x, indices, axis), updates, reduction)
 
 
 def _rows_and_index(x: Value, indices: Value, batch_dims: int) -> tuple[Value, Value]:

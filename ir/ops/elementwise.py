@@ -47,11 +47,18 @@ def _cast(x: Array, *, dtype: str) -> Array:
     return x.astype(dtype)
 
 
-def _simple(name: str, formula: Callable[..., Any], arity: int, dtypes: tuple[str, ...], result: str = "") -> None:
+def _simple(
+    name: str,
+    formula: Callable[..., Any],
+    arity: int,
+    dtypes: tuple[str, ...],
+    result: str = "",
+    float_slots: tuple[int, ...] = (),
+) -> None:
     def evaluate(*operands: Array, activation: Activation | None = None) -> Any:
         return activation(formula(*operands)) if activation else formula(*operands)
 
-    @define(name, "elementwise", evaluate)
+    @define(name, "elementwise", evaluate, float_slots=float_slots)
     def _(*operands: TensorType, activation: Activation | None = None) -> TensorType:
         require(len(operands) == arity, f"takes {arity} operands, not {len(operands)}")
         dtype = common_dtype(*operands)
@@ -79,7 +86,7 @@ _simple("minimum", np.minimum, 2, DTYPES)
 _simple("maximum", np.maximum, 2, DTYPES)
 _simple("mod", np.mod, 2, NUMBERS)  # the sign of the divisor
 _simple("fmod", np.fmod, 2, NUMBERS)  # the sign of the dividend
-_simple("pow", _power, 2, NUMBERS)
+_simple("pow", _power, 2, NUMBERS, float_slots=(1,))
 _simple("atan2", np.atan2, 2, FLOATS)
 _simple("prelu", lambda x, slope: np.where(x < 0, x * slope, x), 2, FLOATS)
 _simple("and", np.bitwise_and, 2, BITS)

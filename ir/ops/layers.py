@@ -1,11 +1,13 @@
 """The operators that do a network's heavy work. Maps are channels-last: [N, H, W, C]."""
 
+import itertools
 import math
 
 import numpy as np
 
 from offramp.ir.activation import Activation
 from offramp.ir.ops.elementwise import broadcast_shape, check_fused
+from offramp.ir.ops.reduction import sum_dtype
 from offramp.ir.ops.registry import common_dtype, define, require, require_float
 from offramp.ir.types import Array, TensorType
 from offramp.ir.window import Pads, Pair, Window
@@ -129,13 +131,13 @@ def _matmul(a: TensorType, b: TensorType) -> TensorType:
 
 def fold_windows(x: Array, window: Window, combine: np.ufunc, fill: float) -> Array:
     """Combines the taps of each window."""
-    patches = window.patches(x, fill)
+    patches, wide = window.patches(x, fill), sum_dtype(x, window.taps)
     if patches.shape[1:3] == (1, 1):
-        return np.asarray(combine.reduce(patches, (3, 4)))
-    result = patches[:, :, :, 0, 0].copy()
+        return np.asarray(combine.reduce(patches, (3, 4), wide), x.dtype)
+    result = patches[:, :, :, 0, 0].astype(wide)
     for row, column in list(window.positions())[1:]:
         combine(result, patches[:, :, :, row, column], out=result)
-    return result
+    return result.astype(x.dtype, copy=False)
 
 
 def _evaluate_max_pool2d(x: Array, *, window: Window) -> Array:
@@ -191,3 +193,34 @@ def _resize2d(x: TensorType, *, rows: tuple[float, ...], columns: tuple[float, .
     for coordinates, extent in zip((rows, columns), x.shape[1:3], strict=True):
         require(coordinates and all(0 <= at <= extent - 1 for at in coordinates), "a coordinate lies outside the map")
     return TensorType((x.shape[0], len(rows), len(columns), x.shape[3]), x.dtype)
+
+
+def grid_to_pixels(extent: int, align_corners: bool) -> tuple[float, float]:
+    """A grid's coordinate g is at pixel `(g + 1) * scale + offset`."""
+    return ((extent - 1) / 2, 0.0) if align_corners else (extent / 2, -0.5)
+
+
+def sample_grid(x: Array, grid: Array, *, align_corners: bool) -> Array:
+    """Each step is one operation in the operands' dtype, so that a kernel can repeat it to the last bit."""
+    taps = []
+    for extent, unit in zip(x.shape[1:3], (grid[..., 1], grid[..., 0]), strict=True):
+        scale, offset = grid_to_pixels(extent, align_corners)
+        at = (unit + 1) * scale + offset
+        first = np.floor(at)
+        cells, weights = np.stack([first, first + 1]), np.stack([1 - (at - first), at - first])
+        on_map = (cells >= 0) & (cells <= extent - 1)
+        taps.append(zip(np.where(on_map, cells, 0).astype(np.intp), np.where(on_map, weights, 0), strict=True))
+    images = np.arange(len(x)).reshape(-1, 1, 1)
+    result = np.zeros((*grid.shape[:3], x.shape[3]), x.dtype)
+    for (rows, down), (columns, across) in itertools.product(*taps):
+        result += x[images, rows, columns] * (down * across)[..., None]
+    return result
+
+
+@define("grid_sample", "layer", sample_grid)
+def _grid_sample(x: TensorType, grid: TensorType, *, align_corners: bool) -> TensorType:
+    """Samples the map bilinearly at each (column, row) of a grid [N, H, W, 2], from -1 to 1. Off the map it is zero."""
+    require_float(x, grid)
+    fits = x.rank == grid.rank == 4 and (grid.shape[0], grid.shape[3]) == (x.shape[0], 2) and min(x.shape[1:3]) > 0
+    require(fits, f"a grid {grid.shape} does not fit a batch of maps {x.shape}")
+    return TensorType((*grid.shape[:3], x.shape[3]), x.dtype)

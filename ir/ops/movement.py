@@ -80,26 +80,71 @@ def _require_indices(indices: TensorType) -> None:
 
 @define("gather", "movement", lambda x, at, *, axis: np.take(x, _checked(at, x.shape[axis]), axis), keeps_quant=True)
 def _gather(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
-    """`numpy.take`. Every other kind of gather is this one, on a flattened tensor."""
+    """`numpy.take`."""
     require_axes(x, axis)
     _require_indices(indices)
     return TensorType((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
-def _evaluate_scatter(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
-    result, rows = x.copy(), _checked(indices, len(x))
+def _scattered(x: Array, places: tuple[Array, ...], updates: Array, reduction: str) -> Array:
+    result = x.copy()
     if reduction == "replace":
-        result[rows] = updates
+        result[places] = updates
     else:
-        SCATTER_REDUCTIONS[reduction].at(result, rows, updates)
+        SCATTER_REDUCTIONS[reduction].at(result, places, updates)
     return result
+
+
+def _require_reduction(reduction: str) -> None:
+    require(reduction == "replace" or reduction in SCATTER_REDUCTIONS, f"unknown reduction {reduction!r}")
+
+
+def _evaluate_scatter(x: Array, indices: Array, updates: Array, *, reduction: str) -> Array:
+    return _scattered(x, (_checked(indices, len(x)),), updates, reduction)
 
 
 @define("scatter", "movement", _evaluate_scatter)
 def _scatter(x: TensorType, indices: TensorType, updates: TensorType, *, reduction: str) -> TensorType:
     """A copy of `x` in which, in order, row `indices[i]` is replaced by or combined with `updates[i]`."""
     _require_indices(indices)
-    require(reduction == "replace" or reduction in SCATTER_REDUCTIONS, f"unknown reduction {reduction!r}")
+    _require_reduction(reduction)
     fits = x.rank > 0 and indices.rank == 1 and updates.shape == (*indices.shape, *x.shape[1:])
     require(fits, f"indices {indices.shape} and updates {updates.shape} do not address rows of {x.shape}")
+    return TensorType(x.shape, common_dtype(x, updates))
+
+
+def _elements(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    """The place of each index, with the index itself in place of its coordinate along `axis`."""
+    places = list(np.indices(indices.shape, sparse=True))
+    places[axis] = _checked(indices, x.shape[axis])
+    return tuple(places)
+
+
+def _require_elements(x: TensorType, indices: TensorType, axis: int) -> None:
+    require_axes(x, axis)
+    _require_indices(indices)
+    require(indices.rank == x.rank, f"indices {indices.shape} must have the rank of the data {x.shape}")
+    inside = all(indices.shape[other] <= x.shape[other] for other in range(x.rank) if other != axis)
+    require(inside, f"indices {indices.shape} are larger than the data {x.shape} outside axis {axis}")
+
+
+@define("gather_elements", "movement", lambda x, at, *, axis: x[_elements(x, at, axis)], keeps_quant=True)
+def _gather_elements(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+    """`numpy.take_along_axis`, with no broadcasting."""
+    _require_elements(x, indices, axis)
+    return TensorType(indices.shape, x.dtype)
+
+
+def _evaluate_scatter_elements(x: Array, indices: Array, updates: Array, *, axis: int, reduction: str) -> Array:
+    return _scattered(x, _elements(x, indices, axis), updates, reduction)
+
+
+@define("scatter_elements", "movement", _evaluate_scatter_elements)
+def _scatter_elements(
+    x: TensorType, indices: TensorType, updates: TensorType, *, axis: int, reduction: str
+) -> TensorType:
+    """A copy of `x` in which, in order, each update replaces or joins the element that `gather_elements` would read."""
+    _require_elements(x, indices, axis)
+    _require_reduction(reduction)
+    require(updates.shape == indices.shape, f"updates {updates.shape} do not match the indices {indices.shape}")
     return TensorType(x.shape, common_dtype(x, updates))

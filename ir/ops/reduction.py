@@ -1,5 +1,7 @@
 """Operators that combine the elements along axes. Reduced axes are kept, with extent 1."""
 
+import math
+
 import numpy as np
 
 from offramp.ir.ops.elementwise import broadcast_shape
@@ -7,6 +9,25 @@ from offramp.ir.ops.registry import define, require, require_axes, require_float
 from offramp.ir.types import Array, Shape, TensorType
 
 REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+LONGEST_FLOAT32_SUM = 4096  # beyond this, the rounding of a running total can show, so it is kept in float64
+
+
+def sum_dtype(x: Array, terms: int) -> str:
+    """What to add up `terms` elements of `x` in."""
+    return "float64" if x.dtype.kind == "f" and terms > LONGEST_FLOAT32_SUM else x.dtype.name
+
+
+def _terms(x: Array, axes: tuple[int, ...]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    return np.asarray(x.sum(axes, sum_dtype(x, _terms(x, axes)), keepdims=True), x.dtype)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    wide = np.promote_types(sum_dtype(x, _terms(x, axes)), np.float32)
+    return np.asarray(x.mean(axes, wide, keepdims=True), x.dtype)
 
 
 def _reduced(x: TensorType, axes: tuple[int, ...]) -> Shape:
@@ -16,8 +37,8 @@ def _reduced(x: TensorType, axes: tuple[int, ...]) -> Shape:
 
 
 def _evaluate_reduce(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
-    if kind == "mean":
-        return np.asarray(x.mean(axes, keepdims=True))
+    if kind in ("mean", "sum"):
+        return _mean(x, axes) if kind == "mean" else _sum(x, axes)
     return np.asarray(REDUCERS[kind].reduce(x, axes, x.dtype, keepdims=True))
 
 
@@ -60,7 +81,7 @@ def _argsort(x: TensorType, *, axis: int, descending: bool) -> TensorType:
 
 def _evaluate_softmax(x: Array, *, axis: int) -> Array:
     powers = np.exp(x - x.max(axis, keepdims=True))
-    return np.asarray(powers / powers.sum(axis, keepdims=True))
+    return np.asarray(powers / _sum(powers, (axis,)))
 
 
 @define("softmax", "reduction", _evaluate_softmax)
@@ -86,8 +107,8 @@ def _masked_softmax(x: TensorType, mask: TensorType, *, axis: int, zeroes_empty_
 
 
 def _evaluate_normalize(x: Array, *, axes: tuple[int, ...], epsilon: float) -> Array:
-    centred = x - x.mean(axes, keepdims=True)
-    return np.asarray(centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + epsilon))
+    centred = x - _mean(x, axes)
+    return np.asarray(centred / np.sqrt(_mean(np.square(centred), axes) + epsilon))
 
 
 @define("normalize", "reduction", _evaluate_normalize)

@@ -18,7 +18,7 @@ class Op:
     An operator never sees codes, and a node may store any float32 result quantized. With `keeps_quant`, results are
     made of the operands' own elements, so by default they are stored as the operands are. A `weighted` operator
     takes data, weights with one filter per output channel, and a bias. The operands in `float_slots` are never
-    given codes, since no one scale could hold them.
+    given codes, since rounding them would change the meaning: a mask, an exponent.
     """
 
     name: str

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import networkx as nx
+
 from offramp.ir import builder as b
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.ops import OPS
@@ -23,7 +25,7 @@ from offramp.ir.types import Shape
 
 _PER_AXIS = ("starts", "steps", "shape", "pads")
 _ANY_ORDER = ("broadcast", "concat", "pad", "slice")
-_ON_MAPS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d", "resize2d")
+_ON_MAPS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d", "resize2d", "grid_sample")
 
 # What a transpose costs per element. Next to a layer it blocks fusion. Elsewhere it is a little cheaper after a region
 # than before it, so that it drifts on until it meets another.
@@ -79,21 +81,14 @@ def _needs_last_axis(node: Node) -> bool:
 
 
 def _find_regions(function: Function) -> dict[Node, Node]:
-    """Each flexible node's region, named by one of its nodes."""
-    parents = {node: node for node in function.nodes if _is_flexible(node)}
-
-    def find(node: Node) -> Node:
-        while parents[node] is not node:
-            parents[node] = parents[parents[node]]
-            node = parents[node]
-        return node
-
-    for node in parents:
-        for value in node.inputs:
-            joins = value.node in parents and value.rank == node.output.rank
-            if joins and value.node and not _needs_last_axis(node) and not _needs_last_axis(value.node):
-                parents[find(node)] = find(value.node)
-    return {node: find(node) for node in parents}
+    """Each flexible node's region, named by its first node. One that needs its last axis is a region of its own."""
+    flexible = [node for node in function.nodes if _is_flexible(node)]
+    regions = nx.utils.UnionFind(flexible)
+    joinable = {node for node in flexible if not _needs_last_axis(node)}
+    for node in joinable:
+        regions.union(node, *(x.node for x in node.inputs if x.node in joinable and x.rank == node.output.rank))
+    names: dict[Node, Node] = {}
+    return {node: names.setdefault(regions[node], node) for node in flexible}
 
 
 def _reads(function: Function) -> Iterator[tuple[Value, Node | None]]:

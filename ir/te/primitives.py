@@ -1,16 +1,17 @@
 """The index function of each primitive operator: from its operands' tensors and its attributes, to one element."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from itertools import accumulate as running_totals
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from offramp.ir.activation import Activation
-from offramp.ir.ops.layers import neighbours, pool_divisors
+from offramp.ir.ops.layers import grid_to_pixels, neighbours, pool_divisors
+from offramp.ir.ops.reduction import LONGEST_FLOAT32_SUM
 from offramp.ir.te.algebra import accumulate, apply, axes_over, check, identity, reduce, where
 from offramp.ir.te.definition import instantiate
 from offramp.ir.te.expr import INDEX, Expr, const
@@ -22,7 +23,6 @@ from offramp.ir.window import Pads, Window
 Rule = Callable[..., Element]
 Indices = Sequence[Expr]
 RULES: dict[str, Rule] = {}
-LONGEST_FLOAT32_SUM = 4096  # beyond this, the rounding of a running total can show, so it is kept in float64
 
 
 def rule(function: Rule) -> Rule:
@@ -108,7 +108,7 @@ def _slice(x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Element:
 @rule
 def _concat(*parts: Tensor, axis: int) -> Element:
     parts = tuple(part for part in parts if part.size)
-    starts = [0, *running_totals(part.shape[axis] for part in parts)]
+    starts = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
 
     def among(first: int, last: int, at: Indices) -> Expr:
         if first == last:
@@ -143,12 +143,30 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Element:
     return lambda *at: x.at(*at[:axis], _position(indices.at(*at[axis:end]), x.shape[axis]), *at[end:])
 
 
+def _element_place(x: Tensor, indices: Tensor, axis: int, at: Indices) -> Indices:
+    return _replaced(at, [axis], [_position(indices.at(*at), x.shape[axis])])
+
+
+@rule
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Element:
+    return lambda *at: x.at(*_element_place(x, indices, axis, at))
+
+
 @rule
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -> Element:
+    return _scattered(x, lambda at: (_position(indices.at(at[0]), x.shape[0]), *at[1:]), updates, reduction)
+
+
+@rule
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Element:
+    return _scattered(x, functools.partial(_element_place, x, indices, axis), updates, reduction)
+
+
+def _scattered(x: Tensor, place_of: Callable[[Indices], Indices], updates: Tensor, reduction: str) -> Element:
     result, axes = stored(x.shape, x.at), axes_over(updates.shape)
     if updates.size:
         at = indices_of(axes)
-        place, value = (_position(indices.at(at[0]), x.shape[0]), *at[1:]), updates.at(*at)
+        place, value = place_of(at), updates.at(*at)
         if reduction != "replace":
             value = accumulate({"add": "sum", "mul": "prod"}.get(reduction, reduction), result.at(*place), value)
         result.assign(axes, place, value, in_order=True)
@@ -320,6 +338,25 @@ def _resample(source: Element, axis: int, coordinates: tuple[float, ...]) -> Ele
 @rule
 def _resize2d(x: Tensor, *, rows: tuple[float, ...], columns: tuple[float, ...]) -> Element:
     return _resample(_resample(x.at, 1, rows), 2, columns)
+
+
+@rule
+def _grid_sample(x: Tensor, grid: Tensor, *, align_corners: bool) -> Element:
+    def taps(unit: Expr, extent: int) -> Iterator[tuple[Expr, Expr]]:
+        scale, offset = grid_to_pixels(extent, align_corners)
+        at = (unit + 1) * scale + offset
+        first = apply("floor", at)
+        for cell, weight in ((first, 1 - (at - first)), (first + 1, at - first)):
+            on_map = (cell >= 0) & (cell <= extent - 1)
+            yield check(where(on_map, cell, 0).astype(INDEX), extent), where(on_map, weight, 0)
+
+    def element(n: Expr, i: Expr, j: Expr, c: Expr) -> Expr:
+        rows, columns = (taps(grid.at(n, i, j, const(2 - axis, INDEX)), x.shape[axis]) for axis in (1, 2))
+        corners = itertools.product(rows, columns)
+        terms = (x.at(n, row, column, c) * (down * across) for (row, down), (column, across) in corners)
+        return functools.reduce(operator.add, terms)
+
+    return element
 
 
 @rule

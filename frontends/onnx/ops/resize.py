@@ -124,7 +124,11 @@ def grid_sample(
     x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Value:
     real = channels_last(_real(x))
-    y = sampling.grid_sample(real, b.cast(grid, real.dtype), mode.removeprefix("bi"), padding_mode, bool(align_corners))
+    grid, mode = b.cast(grid, real.dtype), mode.removeprefix("bi")
+    if (mode, padding_mode, x.rank) == ("linear", "zeros", 4):
+        y = b.grid_sample(real, grid, bool(align_corners))
+    else:
+        y = sampling.grid_sample(real, grid, mode, padding_mode, bool(align_corners))
     return b.cast(channels_first(y), x.dtype)
 
 

@@ -178,6 +178,23 @@ def test_gather_and_scatter(rng):
     cases.check()
 
 
+def test_indexing_by_elements_and_by_a_grid(rng):
+    cases, quant = Cases(), Quant.of("int8", 0.1, 3)
+    x, at = sample(rng, (4, 5, 3)), rng.integers(-3, 3, (3, 3, 2))
+    for axis, how in enumerate(("replace", "add", "max")):
+
+        def moved(x, at, axis=axis, how=how):
+            picked = b.gather_elements(x, at, axis)
+            return [picked, b.convert(b.scatter_elements(x, at, picked * 3, axis, how), x.quant)]
+
+        cases.add(f"floats along {axis}", moved, x, at, exact=True)
+        cases.add(f"codes along {axis}", moved, (sample(rng, x.shape, "int8"), quant), at, exact=True)
+    grid = sample(rng, (2, 3, 6, 2))
+    grid[0, 0, :3, 0] = np.nan, np.inf, -1e30
+    cases.add("grid", lambda x, g: [b.grid_sample(x, g), b.grid_sample(x, g, True)], sample(rng, (2, 4, 5, 3)), grid)
+    cases.check()
+
+
 def test_an_index_out_of_range_fails_the_run_inside_its_buffers():
     builds = [b.gather, lambda x, at: b.scatter(x, at, b.gather(x, [0, 0])), lambda x, at: b.gather(x * 0 + 1, at + 0)]
     shapes = [(build, (rows, 3)) for build in builds for rows in (1, 4)] + [(b.gather, (0, 3))]
