@@ -8,7 +8,7 @@ from offramp import frontends
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source
 from offramp.ir import Module
-from offramp.ir.passes import expand_transposed_convolutions, simplify
+from offramp.ir.passes import simplify
 from offramp.messages import Notify, Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
@@ -67,5 +67,4 @@ def partition_to_build(module: Module, options: CompileOptions, has_samples: boo
 def quantize_model(
     parts: Partition, samples: Sequence[Feed] | None, options: CompileOptions, progress: Progress = silent
 ) -> Quantized:
-    module = expand_transposed_convolutions(parts.module)
-    return quantize(module, options.chip, samples or (), options.quantizing, progress)
+    return quantize(parts.module, options.chip, samples or (), options.quantizing, progress)

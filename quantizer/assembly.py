@@ -8,7 +8,7 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Array, Module, Node, Quant, Value
 from offramp.ir import builder as b
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.traits import WEIGHTED, stays_float
 from offramp.quantizer.formats import (
     ACCUMULATOR_LIMIT,
     Range,
@@ -20,6 +20,7 @@ from offramp.quantizer.formats import (
 )
 from offramp.quantizer.network import Network
 from offramp.targets.soc import Numerics
+from offramp.targets.soc.numerics import CONSTANT, lists
 
 _ADDITIVE = ("add", "sub", "minimum", "maximum")
 _LARGEST_CONSTANT = 1e34  # what the largest scale can still hold
@@ -36,8 +37,8 @@ def _round_weights(weights: Array, bias: Array, source: Quant, numerics: Numeric
     return Weights(ir.constant(nearest_weights(weights, quant), quant=quant), bias)
 
 
-def _suited(weights: Weights, source: Quant, numerics: Numerics) -> Weights:
-    """A range that was edited after fitting may call for other weights than were saved."""
+def _usable_weights(weights: Weights, source: Quant, numerics: Numerics) -> Weights:
+    """The saved weights, rounded again if an edit of the input's range has left them too wide or able to overflow."""
     quant, reals = weights.values.quant, weights.values.array
     assert quant
     loads = accumulator_load(reals, weights.bias, source) / np.array(quant.scales)
@@ -46,25 +47,36 @@ def _suited(weights: Weights, source: Quant, numerics: Numerics) -> Weights:
 
 
 def typed_constants(node: Node, formats: Mapping[Value, Quant], numerics: Numerics) -> list[Value]:
-    """The operands of a node other than a layer, with the float constants among them quantized."""
+    """A node's operands, with its float constants quantized. Weights and biases are left as they are."""
     live = [formats.get(value, value.quant) for value in node.inputs if not value.is_constant]
     if node.op in WEIGHTED or not live[0]:
         return list(node.inputs)  # a multiplier or an offset on a float tensor is part of its conversion
     other, result = live[0], formats.get(node.output, node.output.quant)
 
-    def typed(value: Value) -> Value:
-        if not value.is_constant or value.quant or value.dtype != "float32":
+    def typed(slot: int, value: Value) -> Value:
+        if stays_float(node, slot) or not value.is_constant or value.quant or value.dtype != "float32":
             return value
-        if node.op == "concat":
+        if node.op == "concat" or lists(numerics.format_keeping_layers, node):
             return b.convert(value, result)
         limit = _largest_useful_constant(node.op, other, result)
-        reals, bits = value.array.clip(-limit, limit), other.bits if node.op == "matmul" else 16
+        reals = value.array.clip(-limit, limit)
         if not result and node.op in _ADDITIVE and np.abs(reals).max() > _magnitude(other) * 2**8:
-            return value  # the result leaves as floats, and one scale cannot hold both a mask and what it masks
-        quant = activation_format(Range(float(reals.min()), float(reals.max()), bits), numerics)
+            return value  # the result is float, and the constant's step would be coarser than the other operand's
+        quant = _constant_format(node, reals, other.bits, numerics)
         return ir.constant(quant.encode(reals), quant=quant)
 
-    return list(map(typed, node.inputs))
+    return [typed(slot, value) for slot, value in enumerate(node.inputs)]
+
+
+def _constant_format(node: Node, reals: Array, bits: int, numerics: Numerics) -> Quant:
+    """`bits` is the width of the node's live operand."""
+    low, high = float(reals.min()), float(reals.max())
+    if lists(numerics.signed_operand_layers, node):
+        low = min(low, -high)
+    if numerics.widens_small_tensors and node.op != "matmul":
+        bits = 16
+    symmetric = not (numerics.allows_zero_point(CONSTANT) and numerics.allows_zero_point(node))
+    return activation_format(Range(low, high, bits, symmetric), numerics)
 
 
 def _magnitude(quant: Quant) -> float:
@@ -73,7 +85,7 @@ def _magnitude(quant: Quant) -> float:
 
 
 def _largest_useful_constant(op: str, other: Quant, result: Quant | None) -> float:
-    """Beyond this a constant only saturates the result, so a mask's -3e38 need not set its scale."""
+    """Beyond this a constant only saturates the result, so it need not set the constant's scale."""
     if result and op in _ADDITIVE:
         return min(_magnitude(result) + _magnitude(other), _LARGEST_CONSTANT)
     return min(_magnitude(result) / other.scale, _LARGEST_CONSTANT) if result and op == "mul" else _LARGEST_CONSTANT
@@ -89,14 +101,17 @@ def assemble(
         if node.op == "convert":
             return b.convert(x, quant)
         if node.op in WEIGHTED and x.quant and not node.inputs[1].quant:
+            rules = numerics.for_weights_of(node)
             if node in fitted:
-                layer = _suited(fitted[node], x.quant, numerics)
+                layer = _usable_weights(fitted[node], x.quant, rules)
             else:
-                layer = _round_weights(node.inputs[1].array, node.inputs[2].array, x.quant, numerics)
+                layer = _round_weights(node.inputs[1].array, node.inputs[2].array, x.quant, rules)
             operands = [x, layer.values, ir.constant(layer.bias, "float32")]
         else:
             typed = typed_constants(node, formats, numerics)
             operands = [old if old.is_constant else new for old, new in zip(typed, inputs, strict=True)]
+            if quant and not node.output.quant and lists(numerics.format_keeping_layers, node):
+                operands = [b.convert(operand, quant) for operand in operands]
         return ir.apply_all(node.op, operands, node.attrs, quant)[0]
 
     return network.rewrite(rule)[0]

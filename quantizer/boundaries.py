@@ -1,36 +1,56 @@
-"""Gives each subgraph explicit ways in and out.
+"""Gives each tensor that the SoC rounds a node of its own: at a subgraph's edges, and before an unfused activation.
 
-Afterwards every tensor that may need a scale is the result of a node, and none of them is also a subgraph's result.
-The new `convert` nodes go from float to float until types are chosen.
+After: every tensor that may need a scale is the result of a node, and none of them is also a subgraph's result. No
+conv2d_transpose is left. The new `convert` nodes go from float to float until types are chosen.
 """
 
 import numpy as np
 
 from offramp import ir
-from offramp.ir import Activation, Function, Module, Node, Quant, Value
+from offramp.ir import Activation, Function, Module, Node, Origin, Quant, Value
 from offramp.ir import builder as b
 from offramp.ir.ops import OPS
 from offramp.ir.ops.elementwise import ARITHMETIC
-from offramp.ir.rewrite import inline
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.passes import expand_transposed_convolutions
+from offramp.ir.rewrite import clone, inline, rewrite
+from offramp.ir.traits import WEIGHTED, stays_float
 from offramp.quantizer.formats import range_of
 from offramp.quantizer.network import Network
 from offramp.targets.soc import Numerics
+from offramp.targets.soc.numerics import TRANSPOSED
 
 
 def open_boundaries(module: Module, numerics: Numerics) -> Network:
-    def transform(function: Function) -> Function:
-        return _with_converts(function if numerics.takes_prequantized else _without_scales(function))
+    def split(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+        return None if numerics.fuses(node) else _unfused(node, inputs)
 
-    return Network(Network(module).map_subgraphs(transform))
+    def transform(function: Function) -> Function:
+        function = function if numerics.takes_prequantized else _without_scales(function)
+        return _with_converts(rewrite(function, split), numerics)
+
+    expanded = expand_transposed_convolutions(Network(module).rewrite(_mark_transposed)[0])
+    return Network(Network(expanded).map_subgraphs(transform))
+
+
+def _mark_transposed(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+    """Adds the origin by which `layer_kind` knows a transposed convolution once it has been expanded."""
+    if node.op != TRANSPOSED:
+        return None
+    with ir.originating_from(*node.origins, Origin(node.name, TRANSPOSED)):
+        return clone(node, inputs)[0]
+
+
+def _unfused(node: Node, inputs: tuple[Value, ...]) -> Value:
+    (raw,) = clone(node, inputs, activation=None)
+    return b.activate(raw, node.attrs["activation"])
 
 
 def _marker(value: Value) -> Value:
     return ir.apply_all("convert", [value], {})[0]
 
 
-def _with_converts(function: Function) -> Function:
-    # An input is converted after the transpose that leads it in, so that both happen in one pass.
+def _with_converts(function: Function, numerics: Numerics) -> Function:
+    # An input that is first transposed is converted after that, so that one pass over it does both.
     entries = []
     for value in function.params:
         while (user := function.sole_user(value)) and user.op == "transpose" and not user.output.quant:
@@ -44,13 +64,14 @@ def _with_converts(function: Function) -> Function:
             return None
         operands = list(inputs)
         for slot, old in enumerate(node.inputs):
-            if old in entered:
+            if old in entered and not stays_float(node, slot):
                 operands[slot] = entered[old] = entered[old] or _marker(inputs[slot])
         return ir.apply_all(node.op, operands, node.attrs, node.output.quant)[0]
 
     results = inline(function, function.params, rule)
     for slot, old in enumerate(function.results):
-        if old.node and old.dtype == "float32" and not old.quant and function.users[old]:
+        is_rounded = bool(function.users[old]) or numerics.results != "float"
+        if old.node and old.dtype == "float32" and not old.quant and is_rounded:
             with ir.originating_from(*old.node.origins):
                 results[slot] = _marker(results[slot])
     return Function(function.name, function.params, results)

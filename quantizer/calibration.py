@@ -17,10 +17,10 @@ from offramp.errors import OfframpError
 from offramp.ir import Array, Quant
 from offramp.quantizer.assembly import Weights
 from offramp.quantizer.formats import Range, rounding_of
-from offramp.targets.soc import Numerics
+from offramp.targets.soc import Numerics, schema
 
 FORMAT = "offramp-calibration"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,14 @@ class Calibration:
     offsets: Mapping[str, Array]
     clamps: Mapping[str, float]
     weights: Mapping[str, Weights]
+    version: int = VERSION
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One entry a line, with the part that people edit first."""
-        head = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint, "bits": self.bits}
+        head = {"format": FORMAT, "version": self.version, "fingerprint": self.fingerprint, "bits": self.bits}
         tables: dict[str, Mapping[str, Any]] = {
-            "numerics": dataclasses.asdict(self.numerics),
-            "ranges": {name: dataclasses.asdict(span) for name, span in self.ranges.items()},
+            "numerics": _without_defaults(self.numerics),
+            "ranges": {name: _without_defaults(span) for name, span in self.ranges.items()},
             "widened": {entry.layer: entry.reason for entry in self.widened},
             "clamps": self.clamps,
             "offsets": {name: array.tolist() for name, array in self.offsets.items()},
@@ -76,10 +77,10 @@ class Calibration:
             raise OfframpError(f"the calibration file {path} is not valid JSON: {error}") from None
         if not isinstance(table, dict) or table.get("format") != FORMAT:
             raise OfframpError(f"{path} is not a calibration file; use one that an earlier compile saved")
-        if table.get("version") != VERSION:
+        if table.get("version") not in range(1, VERSION + 1):
             raise OfframpError(
-                f"the calibration file {path} has version {table.get('version')}, and this Offramp reads version "
-                f"{VERSION}; upgrade Offramp or calibrate again"
+                f"the calibration file {path} has version {table.get('version')}, and this Offramp reads versions "
+                f"1 to {VERSION}; upgrade Offramp or calibrate again"
             )
         try:
             return _parse(table)
@@ -88,6 +89,11 @@ class Calibration:
             raise OfframpError(
                 f"the calibration file {path} is damaged: {problem}; fix it or calibrate again"
             ) from None
+
+
+def _without_defaults(record: Numerics | Range) -> dict[str, Any]:
+    fields = dataclasses.fields(record)
+    return {key.name: getattr(record, key.name) for key in fields if getattr(record, key.name) != key.default}
 
 
 def _weights_entry(weights: Weights) -> dict[str, Any]:
@@ -104,7 +110,10 @@ def _weights_entry(weights: Weights) -> dict[str, Any]:
 
 
 def _parse(table: dict[str, Any]) -> Calibration:
-    numerics = Numerics(**table["numerics"])
+    mistakes: list[str] = []
+    numerics: Numerics = schema.read(Numerics, table["numerics"], "numerics", mistakes)
+    if mistakes:
+        raise ValueError(mistakes[0])
     return Calibration(
         str(table["fingerprint"]),
         numerics,
@@ -115,6 +124,7 @@ def _parse(table: dict[str, Any]) -> Calibration:
         {name: _numbers(name, entry) for name, entry in table["offsets"].items()},
         {name: _numbers(name, [entry], positive=True).item() for name, entry in table["clamps"].items()},
         {name: _parse_weights(name, entry, numerics) for name, entry in table["weights"].items()},
+        version=int(table["version"]),
     )
 
 
@@ -122,9 +132,9 @@ def _parse_range(name: str, entry: dict[str, Any]) -> Range:
     low, high, bits = (entry.get(key) for key in ("low", "high", "bits"))
     if not (isinstance(low, int | float) and isinstance(high, int | float) and -math.inf < low < high < math.inf):
         raise ValueError(f"the range of {name!r} needs finite numbers with low < high, not {low!r} and {high!r}")
-    if bits not in (8, 16) or len(entry) > 3:
+    if bits not in (8, 16) or entry.keys() - {"low", "high", "bits", "symmetric"}:
         raise ValueError(f"the range of {name!r} takes low, high and bits (8 or 16), not {json.dumps(entry)}")
-    return Range(float(low), float(high), int(bits))
+    return Range(float(low), float(high), int(bits), bool(entry.get("symmetric")))
 
 
 def _numbers(name: str, entry: list[float], positive: bool = False) -> Array:

@@ -31,9 +31,12 @@ class Calibrator:
     ) -> None:
         self._network, self._soc, self._samples, self._progress = network, soc, samples, progress
         self._options, self._recipe, self._numerics = options, options.recipe, soc.numerics
-        self._sources = find_sources(network)
+        self._sources = find_sources(network, soc.numerics)
         self._statistics = observe(network, samples, [*self._sources, *find_probes(network)], progress)
-        self._groups = find_groups(network, options.bits, lambda value: self._statistics[value].extent)
+        widen_small = soc.numerics.widens_small_tensors or options.latency_budget is not None
+        self._groups = find_groups(
+            network, soc.numerics, options.bits, lambda value: self._statistics[value].extent, widen_small
+        )
         self._widened = widen_by_name(network, self._groups, options.widen)
         candidates = self._groups if self._recipe.recover_pixels else []
         self._pixels = recover_pixels(network, samples, candidates, self._statistics, self._numerics)
@@ -85,14 +88,14 @@ class Calibrator:
         tails = {}
         if self._recipe.trim_ranges and (narrow := [group for group in self._inexact if group.bits == 8]):
             known = self._statistics, gains, self._sensitivity
-            tails = measure_tails(self._network, self._samples, narrow, *known, self._numerics, self._progress)
+            tails = measure_tails(self._network, self._samples, narrow, *known, self._progress)
             ranges |= {group: tail.best() for group, tail in tails.items()}
         if self._numerics.power_of_two:
             if classes:
                 gains, ranges = fill_powers_of_two(gains, classes, ranges, self._noise, self._numerics)
             ranges |= {group: tail.best_power_of_two(ranges[group], self._numerics) for group, tail in tails.items()}
         ranges |= {group: replace(pixels.range, bits=group.bits) for group, pixels in self._pixels.items()}
-        return gains, {v: span for group, span in ranges.items() for v in group.members if self._sources[v] is v}
+        return gains, {v: g.conform(span) for g, span in ranges.items() for v in g.members if self._sources[v] is v}
 
     def _fit(self, gains: Gains, ranges: dict[Value, Range]) -> dict[Value, Weights]:
         rescaled = rescale(self._network, gains)

@@ -109,10 +109,10 @@ def _roles(node: Node, numerics: Numerics) -> tuple[list[Value], list[Value]]:
         return [], [*inputs, result]
     match node.op:
         case "convert":  # one that quantizes a subgraph's float input can multiply as it goes
-            return ([], []) if _is_entry(inputs[0]) else (inputs, [])
+            return ([], []) if numerics.scales_inputs and _is_entry(inputs[0]) else (inputs, [])
         case "add" | "sub" | "minimum" | "maximum" | "activation" | "max_pool2d" | "avg_pool2d" | "resize2d":
             return inputs, []
-        case "mul" if any(value.is_constant for value in inputs):
+        case "mul" if any(value.is_constant for value in inputs) and numerics.widens_small_tensors:  # 16-bit factors
             return [], [value for value in inputs if not value.is_constant and channels(value) != channels(result)]
         case "mul":
             inputs.sort(key=lambda value: -value.size)

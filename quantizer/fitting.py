@@ -53,7 +53,7 @@ def fit_layers(
             rows = _Rows(node, len(runs))
             floats[node.output] = [rows.run(floats[operands[0]][i], decoded(operands[0], i)) for i in range(len(runs))]
             fitted[node] = fit_layer(
-                node, rows.regression(importance[node]), source, importance[node], recipe, numerics
+                node, rows.regression(importance[node]), source, importance[node], recipe, numerics.for_weights_of(node)
             )
             constants = {1: fitted[node].values.array, 2: fitted[node].bias}
             del rows

@@ -38,14 +38,14 @@ class Pull:
 class TensorNoise:
     """The output error from rounding one group of tensors."""
 
-    def __init__(self, group: Group, statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics) -> None:
+    def __init__(self, group: Group, statistics: Statistics, sensitivity: Sensitivity) -> None:
         self.group = group
         extremes = [statistics[value].expected_extremes() for value in group.rounded]
         self._unit = max(side.max() for ends in extremes for side in ends)
         sides = [[ends[side] / self._unit for ends in extremes] for side in (0, 1)]
         if not any(map(np.any, sides[0])):
             sides = sides[1:]
-        elif not numerics.asymmetric_activations:
+        elif group.symmetric:
             sides = [[2 * np.maximum(below, above) for below, above in zip(*sides, strict=True)]]
         self._sides = [[ends**POWER for ends in side] for side in sides]
         self._weights = [sensitivity.tensors[value] * sensitivity.inexact[value] for value in group.rounded]
@@ -72,7 +72,7 @@ class WeightNoise:
     def __init__(
         self, node: Node, source: Group | None, statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics
     ) -> None:
-        self.node, self.source, self._per_channel = node, source, numerics.per_channel_weights
+        self.node, self.source, self._per_channel = node, source, numerics.for_weights_of(node).per_channel_weights
         weights, groups = np.abs(node.inputs[1].array), node.attrs.get("groups", 1)
         taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
         self._unit = float(weights.max()) or 1.0
@@ -126,7 +126,7 @@ class NoiseModel:
     ) -> "NoiseModel":
         group_of = {value: group for group in groups for value in group.members}
         return NoiseModel(
-            [TensorNoise(group, statistics, sensitivity, numerics) for group in groups],
+            [TensorNoise(group, statistics, sensitivity) for group in groups],
             [
                 WeightNoise(node, group_of.get(node.inputs[0]), statistics, sensitivity, numerics)
                 for node in layers

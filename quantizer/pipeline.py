@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from offramp.errors import OfframpError
 from offramp.ir import Module, Node, Value
+from offramp.ir.passes import expand_transposed_convolutions
 from offramp.quantizer.assembly import assemble
 from offramp.quantizer.boundaries import open_boundaries
 from offramp.quantizer.calibration import Calibration, Widened
@@ -13,8 +14,8 @@ from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.precision import widen_by_name
 from offramp.quantizer.rescale import rescale
-from offramp.quantizer.storage import find_sources
-from offramp.targets.soc import Soc
+from offramp.quantizer.storage import conform_ranges, find_sources
+from offramp.targets.soc import Numerics, Soc
 
 
 @dataclass(frozen=True)
@@ -36,19 +37,21 @@ def quantize(
 ) -> Quantized:
     """Gives integer types and constants to the accelerator's subgraphs. Their boundaries keep their types."""
     options = options or QuantizeOptions()
-    network = open_boundaries(module, soc.numerics)
-    if options.bits != 32 and _has_floats(network):
+    numerics = options.calibration.numerics if options.calibration else soc.numerics
+    network = open_boundaries(module, numerics)
+    if options.bits != 32 and _has_floats(network, numerics):
         if options.calibration:
             _require_match(options.calibration, network, soc, options.bits)
             return _realize(network, options.calibration)
         if samples:
             return _realize(network, Calibrator(network, soc, samples, options, progress or (lambda *_: None)).run())
     widen_by_name(network, [], options.widen)  # refuses each name, since there is nothing to widen
+    module = expand_transposed_convolutions(module)
     return Quantized(module, module)
 
 
-def _has_floats(network: Network) -> bool:
-    return bool(find_sources(network)) or not all(node.inputs[1].quant for node in network.layers)
+def _has_floats(network: Network, numerics: Numerics) -> bool:
+    return bool(find_sources(network, numerics)) or not all(node.inputs[1].quant for node in network.layers)
 
 
 def _realize(network: Network, calibration: Calibration) -> Quantized:
@@ -60,11 +63,12 @@ def _realize(network: Network, calibration: Calibration) -> Quantized:
     )
     rescaled = rescale(network, gains)
     spans = {values[name]: span for name, span in calibration.ranges.items()}
-    formats = rescaled.formats(find_sources(network), spans, calibration.numerics)
+    numerics = calibration.numerics
+    formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
     return Quantized(
-        assemble(rescaled.network, formats, fitted, calibration.numerics),
+        assemble(rescaled.network, formats, fitted, numerics),
         rescaled.network.rewrite(_skip_idle_convert)[0],
         calibration.widened,
         calibration,
@@ -80,10 +84,12 @@ def _require_match(calibration: Calibration, network: Network, soc: Soc, bits: i
         if not holds:
             raise OfframpError(f"the saved calibration {problem}; calibrate again from samples")
 
-    require(calibration.numerics == soc.numerics, f"is for a SoC with other arithmetic than the {soc.name}'s")
+    require(
+        calibration.numerics.has_scales_of(soc.numerics), f"is for a SoC with other arithmetic than the {soc.name}'s"
+    )
     require(calibration.bits == bits, f"was made with bits={calibration.bits}, not bits={bits}")
     require(calibration.fingerprint == network.fingerprint, "is for another model, input shape or partition")
-    sources = find_sources(network)
+    sources = find_sources(network, calibration.numerics)
     widths = {network.names[value]: channels(value) for value in sources}
     ranged = {network.names[value] for value, source in sources.items() if value is source}
     for name in sorted(ranged):

@@ -14,7 +14,7 @@ from offramp.quantizer.storage import Group
 from offramp.targets.soc import Numerics
 
 _SAMPLES = 8
-_COLOURS = 16  # a longer last axis is no list of colours, and has one grid for all its entries
+_COLOURS = 16  # up to this many channels, each has a grid of its own; more share one
 _FEWEST_LEVELS = 64
 _TOLERANCE = 0.02  # of one level
 
@@ -47,8 +47,12 @@ def recover_pixels(
     runs = network.arguments(samples, _SAMPLES)
     while levels and (arguments := next(runs, None)):
         network.watch(arguments, levels, see)
-    found = {value: _place(seen, statistics[value], numerics) for value, seen in levels.items()}
-    return {entries[value]: pixels for value, pixels in found.items() if pixels and _can_fold(network, value, pixels)}
+    found = {value: _place(seen, statistics[value], entries[value], numerics) for value, seen in levels.items()}
+    return {
+        entries[value]: pixels
+        for value, pixels in found.items()
+        if pixels and _can_fold(network, value, pixels, numerics)
+    }
 
 
 def _grids(value: Value) -> int:
@@ -56,7 +60,7 @@ def _grids(value: Value) -> int:
 
 
 def _grid(levels: Array) -> tuple[float, float] | None:
-    """The step between `levels` and the place of the first of all 256, if they are evenly spaced."""
+    """If `levels` lie on a grid of 256, its step and its lowest level."""
     if len(levels) < _FEWEST_LEVELS:
         return None
     span = float(levels[-1] - levels[0])
@@ -65,19 +69,21 @@ def _grid(levels: Array) -> tuple[float, float] | None:
     if steps > 255 or np.abs(places - np.rint(places)).max() > _TOLERANCE:
         return None
     step, unseen = span / steps, 255 - steps
-    # Levels that no sample had: pixels start at zero unless they were centred.
+    # Some levels may not have occurred. The lowest is taken to be zero, or 128 steps below it if any is negative.
     below = np.floor(levels[0] / step + _TOLERANCE) + (128 if levels[0] < 0 else 0)
     return step, float(levels[0] - np.clip(below, 0, unseen) * step)
 
 
-def _place(levels: list[Array], seen: ChannelStatistics, numerics: Numerics) -> Pixels | None:
-    ends = np.stack([seen.low, seen.high]).reshape(-1, len(levels)).T  # every sample gave these, and only some levels
+def _place(levels: list[Array], seen: ChannelStatistics, group: Group, numerics: Numerics) -> Pixels | None:
+    ends = np.stack([seen.low, seen.high]).reshape(-1, len(levels)).T  # of all samples; `levels` are of a few
     grids = [grid for pair in zip(levels, ends, strict=True) if (grid := _grid(np.union1d(*pair)))]
     if len(grids) < len(levels):
         return None
     steps, firsts = (np.broadcast_to(column, seen.low.shape) for column in np.array(grids).T)
     zeros = -firsts / steps
-    zero = int(np.clip(np.rint(zeros.mean()), 0, 255)) if numerics.asymmetric_activations else 128 * (zeros.mean() > 64)
+    zero = int(np.clip(np.rint(zeros.mean()), 0, 255))
+    if group.symmetric:  # the codes are unsigned or signed, whichever is nearer
+        zero = 128 if zeros.mean() > 64 or group.signed or not numerics.unsigned_codes else 0
     offsets = np.where(np.abs(zeros - zero) < _TOLERANCE, 0, zeros - zero)
     scale = 1.0 if offsets.any() else float(make_scale(steps[0], numerics.power_of_two))
     return Pixels(
@@ -88,16 +94,16 @@ def _place(levels: list[Array], seen: ChannelStatistics, numerics: Numerics) -> 
 
 
 def spoils_padding(offsets: Array, layer: Node) -> bool:
-    """A layer pads with zero, which the offsets have moved. Up to half a code, that is no worse than rounding."""
+    """Whether a layer's zero padding is over half a code from the real zero, which the offsets have moved."""
     return layer.op == "conv2d" and layer.attrs["window"].padded and bool(np.abs(offsets).max() > 0.5 + _TOLERANCE)
 
 
-def _can_fold(network: Network, value: Value, pixels: Pixels) -> bool:
-    """Only weights and biases can undo the change, and only one layer can have its padding done beforehand."""
+def _can_fold(network: Network, value: Value, pixels: Pixels, numerics: Numerics) -> bool:
+    """Whether the readers can undo the gains and offsets in their weights. Padding can be done for one reader only."""
     users = network.users[value]
     if (pixels.gains == 1).all() and not pixels.offsets.any():
         return True
-    return all(
+    return numerics.scales_inputs and all(
         user.op in WEIGHTED and not user.inputs[1].quant and not (users[1:] and spoils_padding(pixels.offsets, user))
         for user in users
     )

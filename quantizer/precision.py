@@ -34,7 +34,7 @@ def widen_by_name(network: Network, groups: Iterable[Group], names: Sequence[str
         if not touched:
             raise OfframpError(f"cannot widen {name!r}: {_why_not(network, name, nodes)}")
         for group in touched:
-            group.bits = 16
+            group.widen()
         widened[name] = "asked for by name"
         for node in (node for group in touched for node in group.layers if node not in nodes[name]):
             widened.setdefault(node.name, f"shares a tensor with {name!r}")
@@ -57,7 +57,7 @@ def widen_within_budget(
     extra = {node: timing.layer_ms(node, soc, 16) - timing.layer_ms(node, soc, 8) for node in network.offloaded}
 
     def readers(chosen: Iterable[Group]) -> set[Node]:
-        return {node for group in chosen for node in group.readers if node in extra}
+        return {node for one in chosen for group in one.linked for node in group.readers if node in extra}
 
     def added_ms(nodes: set[Node]) -> float:
         return sum(sorted(extra[node] for node in nodes))
@@ -78,15 +78,15 @@ def widen_within_budget(
         costs = {group: added_ms(readers([group]) - wide) for group in candidates}
         if not (candidates := [group for group in candidates if costs[group] <= spare]):
             return widened
-        best = max(candidates, key=lambda group: errors[group] / (costs[group] + 1e-6))
-        best.bits = 16
-        candidates.remove(best)
+        best = max(candidates, key=lambda group: sum(map(errors.__getitem__, group.linked)) / (costs[group] + 1e-6))
+        best.widen()
+        candidates = [group for group in candidates if group.bits == 8]
         spare -= costs[best]
         weights_too = " and weights" if best.layers else ""
         reason = (
             f"rounding its input {network.names[best.rounded[0]]!r}{weights_too} caused a "
             f"predicted {errors[best] / total:.1%} of the output error; adds an estimated {costs[best]:.3f} ms"
         )
-        named = [node for node in best.readers if not copies(node)] or best.readers
+        named = [node for group in best.linked for node in group.readers if not copies(node)] or best.readers
         widened += [Widened(name, reason) for name in dict.fromkeys(node.name for node in named if node not in wide)]
         wide |= readers([best])

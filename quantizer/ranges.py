@@ -26,17 +26,17 @@ def reached_range(group: Group, statistics: Statistics, gains: Gains, spreads: f
     """With no `spreads`, just what the samples showed."""
     reaches = [(statistics[value].expected_extremes(spreads) * gains.of(value)).max(1) for value in group.rounded]
     below, above = np.max(reaches, 0) * (_WIDE_HEADROOM if group.bits == 16 else 1)
-    return Range(-float(below), float(above), group.bits)
+    return Range(-float(below), float(above), group.bits, group.symmetric)
 
 
 class Tails:
     """Histograms of a group's largest values below and above zero, weighted by how much an error there matters."""
 
-    def __init__(self, seen: Range, possible: Range, rounding_weight: float, numerics: Numerics) -> None:
+    def __init__(self, seen: Range, possible: Range, rounding_weight: float) -> None:
         self._bits, self._rounding_weight = seen.bits, rounding_weight
         self._ends = np.array([-possible.low, possible.high])
         self._starts = _SHORTEST * np.array([-seen.low, seen.high])
-        self._symmetric = seen.low < 0 and not numerics.asymmetric_activations
+        self._symmetric = seen.low < 0 and seen.symmetric
         if self._symmetric:
             self._starts[:] = self._starts.max()
         self._weights = np.zeros((2, _BINS + 1))
@@ -84,7 +84,6 @@ def measure_tails(
     statistics: Statistics,
     gains: Gains,
     sensitivity: Sensitivity,
-    numerics: Numerics,
     progress: Progress,
 ) -> dict[Group, Tails]:
     weights = {value: sensitivity.tensors[value] / gains.of(value) ** 2 for g in groups for value in g.rounded}
@@ -93,7 +92,6 @@ def measure_tails(
             reached_range(group, statistics, gains, 0),
             reached_range(group, statistics, gains, _UNSEEN[-1]),
             sum(weights[value].sum() * sensitivity.inexact[value] for value in group.rounded),
-            numerics,
         )
         for group in groups
     }

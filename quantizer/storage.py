@@ -1,14 +1,20 @@
-"""Decides which offloaded tensors stay float, which share a format, and which are 16-bit at next to no cost."""
+"""How offloaded tensors are stored: which stay float, which share a format, and what the SoC's rules ask of each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import networkx as nx
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.traits import MATRIX_PRODUCTS
+from offramp.quantizer.formats import Range
 from offramp.quantizer.network import Network, channels, rearranges
+from offramp.targets.soc import Numerics
+from offramp.targets.soc.numerics import BOUNDED, INPUT, layer_kind, lists
 
+_PICKING = ("max_pool2d", "gather", "gather_elements")
 _TINY_CELLS = 4  # up to this many cells, a tensor is a gate or a vector of logits rather than a map
-_ALIKE = 2.0  # a concat's operand that others read too gives up at most one bit to be copied as it is
+_LARGEST_STRETCH = 2.0  # a tensor gives up at most one bit to share the format of a concat that is not its only reader
 
 
 @dataclass(eq=False)
@@ -19,10 +25,26 @@ class Group:
     rounded: list[Value] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
     bits: int = 8
+    symmetric: bool = False  # a layer that writes or reads it takes no zero point
+    signed: bool = False  # a layer that writes or reads it takes no unsigned codes
+    fixed: tuple[float, float] | None = None  # the range that the SoC prescribes
+    linked: list["Group"] = field(default_factory=list, repr=False)  # the groups that must be as wide, itself included
 
     @property
     def layers(self) -> list[Node]:
         return [node for node in self.readers if node.op in MATRIX_PRODUCTS]
+
+    def widen(self) -> None:
+        for group in self.linked:
+            group.bits = 16
+
+    def conform(self, span: Range) -> Range:
+        """The range nearest to `span` that the SoC's rules allow for this group."""
+        if self.fixed:
+            low, high = self.fixed  # the codes stop one step short of `high`, which makes the step a power of two
+            return Range(low, high - (high - low) / 2**self.bits, self.bits, self.symmetric)
+        low = -span.high if self.signed and span.low >= 0 else span.low
+        return replace(span, low=low, bits=self.bits, symmetric=span.symmetric or self.symmetric)
 
 
 def copies(node: Node) -> bool:
@@ -31,11 +53,11 @@ def copies(node: Node) -> bool:
         return all(float(at).is_integer() for axis in ("rows", "columns") for at in node.attrs[axis])
     if node.op == "pad":
         return bool(node.attrs["value"] == 0)
-    return node.op == "max_pool2d" or (rearranges(node) and node.op != "concat")
+    return node.op in _PICKING or (rearranges(node) and node.op != "concat")
 
 
-def _leaving(function: Function) -> set[Value]:
-    """What is only moved about on its way out. It stays float, so that unlike results never share a scale."""
+def _float_results(function: Function, numerics: Numerics) -> set[Value]:
+    """What stays float on its way out of a subgraph, so that unlike results need not share a scale."""
     leaving: set[Value] = set()
     for node in reversed(function.nodes):
         users = function.users[node.output]
@@ -43,38 +65,89 @@ def _leaving(function: Function) -> set[Value]:
             rearranges(user) and user.output in leaving for user in users
         ):
             leaving.add(node.output)
-    return {value for value in leaving if not value.quant}
+    floats: set[Value] = set()
+    for node in function.nodes:
+        joins_parts = node.op == "concat" or node.inputs[0] in floats
+        stays_float = numerics.results == "float" or (numerics.results == "parts" and joins_parts)
+        if node.output in leaving and not node.output.quant and (stays_float or not function.users[node.output]):
+            floats.add(node.output)
+    return floats
 
 
-def find_sources(network: Network) -> dict[Value, Value]:
+def find_sources(network: Network, numerics: Numerics) -> dict[Value, Value]:
     """Each tensor that is to be quantized, and the one whose format it has: itself, unless it is a copy."""
     sources: dict[Value, Value] = {}
     for function in network.subgraphs:
-        leaving = _leaving(function)
+        leaving = _float_results(function, numerics)
         arriving = {value for value in function.params if not value.quant}
         for node in function.nodes:
             value, operand = node.output, node.inputs[0]
             if node.op == "transpose" and operand in arriving:
                 arriving.add(value)
             elif value.dtype == "float32" and not value.quant and value not in leaving:
-                inherits = copies(node) and node.op != "convert" and (operand in sources or operand.quant)
+                keeps_format = copies(node) or (len(node.inputs) == 1 and lists(numerics.format_keeping_layers, node))
+                inherits = keeps_format and node.op != "convert" and (operand in sources or operand.quant)
                 sources[value] = sources.get(operand, operand) if inherits else value
     return sources
 
 
-def find_groups(network: Network, bits: int, extent: Callable[[Value], float]) -> list[Group]:
-    """`extent` gives the width of a tensor's observed range."""
-    sources = {value: source for value, source in find_sources(network).items() if not source.quant}
+def find_groups(
+    network: Network, numerics: Numerics, bits: int, extent: Callable[[Value], float], widen_small: bool
+) -> list[Group]:
+    """`extent` gives the width of a tensor's observed range. `widen_small` gives 16 bits where they cost little."""
+    sources = _calibrated_sources(network, numerics)
+    groups = _make_groups(network, numerics, sources, _share_formats(network, numerics, sources, extent))
+    for group in groups:
+        group.bits = bits
+    if widen_small:
+        upstream, scores = _upstream_of_layers(network), find_scores(network)
+        cheap = {group for group in groups if _is_cheap_to_widen(group, upstream, scores)}
+        for group in groups:
+            if cheap.issuperset(group.linked):
+                group.bits = 16
+    return groups
+
+
+def conform_ranges(network: Network, numerics: Numerics, ranges: Mapping[Value, Range]) -> dict[Value, Range]:
+    """Makes ranges that may have been edited by hand obey the SoC's rules."""
+    sources = _calibrated_sources(network, numerics)
+    groups = _make_groups(network, numerics, sources, {source: source for source in sources.values()})
+    group_of = {value: group for group in groups for value in group.members}
+    for value, span in ranges.items():
+        if span.bits > group_of[value].bits:
+            group_of[value].widen()
+    return {value: group_of[value].conform(span) for value, span in ranges.items()}
+
+
+def _calibrated_sources(network: Network, numerics: Numerics) -> dict[Value, Value]:
+    """Without the copies of pre-quantized tensors, whose format is given."""
+    return {value: source for value, source in find_sources(network, numerics).items() if not source.quant}
+
+
+def _fixed_range(value: Value, numerics: Numerics) -> tuple[float, float] | None:
+    kind = layer_kind(value.node) if value.node else ""
+    return BOUNDED[kind] if kind in numerics.fixed_scale_layers else None
+
+
+def _share_formats(
+    network: Network, numerics: Numerics, sources: Mapping[Value, Value], extent: Callable[[Value], float]
+) -> dict[Value, Value]:
+    """For each source, the one whose format it takes. A concat's operands take its own, so that it only copies."""
     leaders = {value: value for value in sources.values()}
     for node in reversed(network.offloaded):
         if node.op == "concat" and node.output in sources:
             for part in filter(sources.__contains__, node.inputs):
                 source = sources[part]
-                private = network.users[source] == [node]
-                if leaders[source] is source and (private or extent(node.output) <= _ALIKE * extent(source)):
-                    leaders[source] = leaders[node.output]
+                fits = network.users[source] == [node] or extent(node.output) <= _LARGEST_STRETCH * extent(source)
+                if fits and leaders[source] is source and not _fixed_range(source, numerics):
+                    leaders[source] = leaders[sources[node.output]]
+    return leaders
 
-    groups = {leader: Group() for leader in leaders.values()}
+
+def _make_groups(
+    network: Network, numerics: Numerics, sources: Mapping[Value, Value], leaders: Mapping[Value, Value]
+) -> list[Group]:
+    groups = {leader: Group(fixed=_fixed_range(leader, numerics)) for leader in leaders.values()}
     group_of = {value: groups[leaders[source]] for value, source in sources.items()}
     for value, group in group_of.items():
         group.members.append(value)
@@ -82,10 +155,33 @@ def find_groups(network: Network, bits: int, extent: Callable[[Value], float]) -
         joined = value.producer("concat")
         if sources[value] is value and not (joined and all(group_of.get(part) is group for part in joined.inputs)):
             group.rounded.append(value)
-    upstream, scores = _upstream_of_layers(network), find_scores(network)
-    for group in groups.values():
-        group.bits = 16 if _is_cheap_to_widen(group, upstream, scores) else bits
+    _apply_layer_rules(network, numerics, group_of)
     return list(groups.values())
+
+
+def _apply_layer_rules(network: Network, numerics: Numerics, group_of: Mapping[Value, Group]) -> None:
+    """Passes each layer's rules on to the groups that it reads and writes."""
+    same_width: nx.Graph[Group] = nx.Graph()
+    same_width.add_nodes_from(group_of.values())
+    for node in network.offloaded:
+        operands = [group_of[value] for value in node.inputs if value in group_of]
+        result = [group_of[node.output]] if node.output in group_of else []
+        if rearranges(node) and not result:
+            continue  # it is part of the conversion of a result to floats
+        kind = INPUT if node.op == "convert" and not operands else layer_kind(node)
+        for group in operands + result:
+            group.symmetric |= not numerics.allows_zero_point(kind)
+        for group in operands:
+            group.signed |= lists(numerics.signed_operand_layers, kind)
+        for group in result:
+            group.signed |= lists(numerics.signed_result_layers, kind)
+        if not lists(numerics.width_changing_layers, kind):
+            nx.add_path(same_width, operands + result)
+    order = {group: place for place, group in enumerate(same_width)}
+    for component in nx.connected_components(same_width):
+        linked = sorted(component, key=order.__getitem__)
+        for group in linked:
+            group.linked = linked
 
 
 def _upstream_of_layers(network: Network) -> set[Value]:
@@ -98,6 +194,8 @@ def _upstream_of_layers(network: Network) -> set[Value]:
 
 
 def _is_cheap_to_widen(group: Group, upstream: set[Value], scores: set[Value]) -> bool:
+    """No matrix product reads it, and it is tiny, comes after the last one, or holds scores for a softmax."""
+
     def is_small(value: Value) -> bool:
         return value.size <= _TINY_CELLS * channels(value) or value.producer("avg_pool2d") is not None
 
@@ -108,7 +206,7 @@ def _is_cheap_to_widen(group: Group, upstream: set[Value], scores: set[Value]) -
 
 
 def find_scores(network: Network) -> set[Value]:
-    """What only softmaxes read, through nothing but movement and additions: attention scores, masks and logits."""
+    """What only softmaxes read, through nothing but movement and additions: attention scores and logits."""
     scores: set[Value] = set()
     results = set(network.results)
 

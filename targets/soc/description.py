@@ -3,14 +3,7 @@
 from dataclasses import dataclass, field
 
 from offramp.targets.soc.limits import Limits
-
-
-@dataclass(frozen=True)
-class Numerics:
-    power_of_two: bool
-    per_channel_weights: bool
-    asymmetric_activations: bool
-    takes_prequantized: bool
+from offramp.targets.soc.numerics import Numerics
 
 
 @dataclass(frozen=True)

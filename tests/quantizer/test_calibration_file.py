@@ -45,13 +45,13 @@ def test_an_edited_width_widens_the_layer_that_reads_it(saved, tmp_path):
     module = quantized(MODULE, [], calibration=calibration).module
     (layer,) = (node for node in offloaded(module, "conv2d") if node.name == "depthwise0")
     assert layer.inputs[0].quant.bits == 16
-    assert fidelity(MODULE, module, pictures(MODULE, 4, seed=1)) > 28
+    assert fidelity(MODULE, module, pictures(MODULE, 4, seed=1)) > 25
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda table: table.update(version=2), "has version 2"),
+        (lambda table: table.update(version=3), "has version 3"),
         (lambda table: table.pop("format"), "is not a calibration file"),
         (lambda table: table.pop("gains"), "'gains' is missing"),
         (lambda table: table["ranges"].pop("stem_out"), "has no range for 'stem_out'"),

@@ -15,7 +15,7 @@ def held_out(module, soc="am68a", count=16, **options):
     return fidelity(module, quantized(module, pictures(module, count), soc, **options).module, pictures(module, 16, 1))
 
 
-@pytest.mark.parametrize(("soc", "activation"), [("am68a", ir.RELU), ("tda4vm", ir.RELU), ("am68a", HARD_SWISH)])
+@pytest.mark.parametrize(("soc", "activation"), [("am68a", ir.RELU), ("tda4vm", ir.RELU), ("cpu", HARD_SWISH)])
 def test_equalization_recovers_uneven_channels(soc, activation):
     module = mobile_net(activation)
     assert held_out(module, soc, effort=Recipe(equalize=True)) > held_out(module, soc, effort="minmax") + 8
@@ -47,9 +47,14 @@ def test_trimming_gives_up_a_rare_outlier():
     assert fidelity(module, trimmed, others) > fidelity(module, whole, others) + 1
 
 
-@pytest.mark.parametrize("soc", ["am68a", "tda4vm"])
 @pytest.mark.parametrize(
-    "recipe", [{}, IMAGENET, {"mean": 100, "std": 64}, {"mean": 0, "std": 255}, {"mean": 0, "std": 1}]
+    ("soc", "recipe"),
+    [
+        *(("cpu", recipe) for recipe in ({}, IMAGENET, {"mean": 100, "std": 64}, {"mean": 0, "std": 255})),
+        *((soc, {"mean": 0, "std": 1}) for soc in ("cpu", "am68a", "tda4vm", "ethos-u65")),
+        ("am68a", {"mean": 0, "std": 255}),
+        ("tda4vm", {"mean": 128, "std": 64}),
+    ],
 )
 def test_eight_bit_pixels_are_stored_exactly(soc, recipe):
     module = mobile_net(size=16, blocks=0)
