@@ -5,13 +5,14 @@ from pathlib import Path
 
 from offramp.analysis.compare.layers import LayerComparison, Pair
 from offramp.analysis.compare.outputs import OutputComparison
+from offramp.analysis.compare.replay import to_real
 from offramp.analysis.report import Fidelity, OutputFidelity
 from offramp.deploy.emulation import runs_natively
 from offramp.deploy.model import load
 from offramp.errors import GraphError, OfframpError
-from offramp.ir import Module, evaluate_module
+from offramp.ir import Array, Module, Value, evaluate_module
 from offramp.ir.cost import macs
-from offramp.tasks.data.ports import input_ports, output_ports
+from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Feed, Samples, made_up_feed
 
 _MOST_SAMPLES, _MACS_TO_SPEND = 8, 2.5e9
@@ -30,7 +31,7 @@ def _feeds(source: Module, samples: Samples | None) -> tuple[Sequence[Feed], str
 
 
 def verify_bundle(
-    folder: Path, source: Module, built: Module, samples: Samples | None, quantized: bool, by_layer: bool
+    folder: Path, source: Module, built: Module, samples: Samples | None, by_layer: bool, is_embedding: bool | None
 ) -> tuple[Fidelity, list[Pair]]:
     """How close the outputs are and, with `by_layer`, each layer on the first sample.
 
@@ -45,13 +46,16 @@ def verify_bundle(
         feeds, data = [], "the model indexes by its inputs, and made-up data falls out of range"
     if not feeds:
         return Fidelity(f"not run: {data}; give --calibration to have it checked"), []
-    outputs, pairs = OutputComparison(output_ports(source)), []
+    outputs, pairs = OutputComparison(source, is_embedding), []
     if runs_natively(folder):
         method = f"ran the bundle against the source model on {data}"
         with load(folder) as model:
             for feed, wanted in zip(feeds, expected, strict=True):
                 outputs.add(wanted, model.run(feed))
                 model.reset()
+                if outputs.needs_layers:
+                    outputs.add_layers(feed, {tap.label.name: tap.restored() for tap in model.tap(feed) if tap.label})
+                    model.reset()
             if by_layer:
                 pairs = LayerComparison(source).add(feeds[0], model.tap(feeds[0]))
     else:
@@ -60,12 +64,26 @@ def verify_bundle(
         )
         for feed, wanted in zip(feeds, expected, strict=True):
             outputs.add(wanted, evaluate_module(built, feed))
+            if outputs.needs_layers:
+                outputs.add_layers(feed, _evaluated_layers(built, feed))
     agreement = outputs.agreement if samples else None
     closeness = tuple(
-        OutputFidelity(port.name, difference.sqnr_db, agreement)
-        for port, difference in zip(outputs.ports, outputs.differences, strict=True)
+        OutputFidelity(port.name, difference.sqnr_db, agreement, difference.cosine, basis)
+        for slot, port in enumerate(outputs.ports)
+        for difference, basis in [outputs.worst(slot)]
     )
-    return Fidelity(method, closeness, _warnings(closeness, quantized, samples is not None)), pairs
+    return Fidelity(method, closeness, _warnings(closeness, built.is_quantized, samples is not None)), pairs
+
+
+def _evaluated_layers(built: Module, feed: Feed) -> dict[str, Array]:
+    tensors = {}
+
+    def keep(value: Value, stored: Array) -> None:
+        if value.label:
+            tensors[value.label.name] = to_real(value, stored)
+
+    evaluate_module(built, feed, keep)
+    return tensors
 
 
 def _warnings(outputs: Sequence[OutputFidelity], quantized: bool, real_data: bool) -> tuple[str, ...]:

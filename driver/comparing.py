@@ -8,6 +8,7 @@ from typing import Any
 from offramp.analysis.compare.comparison import Comparison, compare_dumps, compare_with_source
 from offramp.analysis.compare.dump import save_pairs
 from offramp.analysis.compare.plot import plot_format, plot_pair
+from offramp.atomic import write_file
 from offramp.deploy.bundle import GRAPH_FILE
 from offramp.errors import OfframpError
 from offramp.messages import Notify, Progress, describe_failure, silent
@@ -73,7 +74,7 @@ def run_comparison(
         )
     found = replace(found, culprits=found.culprits[:top]) if layer is None else found.only(layer)
     if plot:
-        Path(plot).write_bytes(plot_pair(found.worst, found.dumps or ("float", "bundle"), file_format))
+        write_file(plot, plot_pair(found.worst, found.dumps or ("float", "bundle"), file_format), "the plot")
         notify(f"drew {found.worst.layer.name} in {plot}")
     if dump:
         notify(f"wrote {len(save_pairs(found.pairs, Path(dump)))} files in {dump}")

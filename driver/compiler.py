@@ -43,7 +43,7 @@ def compile(
     latency_budget: float | None = None,
     offload: bool = True,
     policy: str = "latency",
-    max_subgraphs: int = 16,
+    max_subgraphs: int | None = None,
     deny: Sequence[str] = (),
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
@@ -146,9 +146,8 @@ class Compilation:
         debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
-        lossy = quantized.module.is_quantized
-        by_layer = (lossy and samples is not None) or self.options.verbosity >= LAYERS
-        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, lossy, by_layer)
+        by_layer = (quantized.module.is_quantized and samples is not None) or self.options.verbosity >= LAYERS
+        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, by_layer, None)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 

@@ -34,7 +34,7 @@ class CompileOptions:
     latency_budget: float | None = None
     offload: bool = True
     policy: str = "latency"
-    max_subgraphs: int = 16
+    max_subgraphs: int | None = None
     deny: Sequence[str] = ()
     input_shapes: Mapping[str, Sequence[int]] | None = None
     outputs: Sequence[str] | None = None
@@ -44,13 +44,17 @@ class CompileOptions:
     debug_level: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("deny", "widen", *["outputs"] * (self.outputs is not None)):
-            object.__setattr__(self, name, _names(name, getattr(self, name)))
+        for name in ("deny", "widen", "outputs"):
+            if name != "outputs" or self.outputs is not None:  # None is the model's own outputs, and () is none
+                object.__setattr__(self, name, _names(name, getattr(self, name)))
         for name, (holds, wanted) in {
             "bits": (_is_whole(self.bits) and self.bits in BITS, "8, 16 or 32"),
             "policy": (self.policy in POLICIES, "'latency' or 'coverage'"),
             "offload": (self.offload in (True, False), "True or False"),
-            "max_subgraphs": (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0, "a whole number, 0 or more"),
+            "max_subgraphs": (
+                self.max_subgraphs is None or (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0),
+                "a whole number, 0 or more",
+            ),
             "target": (isinstance(self.target, str), "the name of a target"),
             "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
             "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
@@ -98,13 +102,9 @@ def _is_whole(value: object) -> bool:
 
 def _names(option: str, given: Any) -> tuple[str, ...]:
     """One name may stand for a list of one."""
-    names = (
-        ()
-        if given is None
-        else tuple(given)
-        if isinstance(given, Iterable) and not isinstance(given, str)
-        else (given,)
-    )
+    if given is None:
+        return ()
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) for name in names):
         raise OfframpError(f"{option} must be a list of names, not {given!r}")
     return names

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from offramp.analysis.compare.layers import ComparedLayer, Pair
+from offramp.atomic import replacing_folder
 from offramp.deploy.layers import LayerTensor
 from offramp.errors import OfframpError
 from offramp.ir import Array
@@ -14,15 +15,16 @@ from offramp.ir import Array
 
 def save_pairs(pairs: Iterable[Pair], folder: Path) -> list[Path]:
     """Two files a layer, both of real values in the source model's layout."""
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = []
+    arrays: dict[str, Array] = {}
     for position, pair in enumerate(pairs):
         stem = f"{pair.layer.node}_{pair.layer.index:03}_{re.sub(r'[^A-Za-z0-9]+', '-', pair.layer.tensor)[:60]}"
-        stem += f"_{position}" * (folder / f"{stem}.float.npy" in paths)
-        for kind, array in (("float", pair.expected), ("quantized", pair.actual)):
-            paths.append(folder / f"{stem}.{kind}.npy")
-            np.save(paths[-1], array)
-    return paths
+        if f"{stem}.float.npy" in arrays:
+            stem += f"_{position}"
+        arrays |= {f"{stem}.float.npy": pair.expected, f"{stem}.quantized.npy": pair.actual}
+    with replacing_folder(folder, "the tensors") as new:
+        for name, array in arrays.items():
+            np.save(new / name, array)
+    return [folder / name for name in arrays]
 
 
 def pair_dumps(first: Sequence[LayerTensor], second: Sequence[LayerTensor]) -> list[Pair]:

@@ -3,17 +3,22 @@
 The source model is evaluated twice. Run on its own, it gives what each tensor should be. Run with every tensor replaced
 by the bundle's as soon as it is computed, it gives what each layer would make of the inputs that it really got. The
 bundle's distance from the second is the error that the layer adds; the distance between the two is what it inherits.
+
+Where the model selects rows, as a TopK does, both runs take the rows that the bundle took, so that like meets like.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
+from offramp.analysis.compare.replay import in_source_layout, named_values, run_source, tapped_real, to_real, to_stored
 from offramp.deploy.layers import LayerTensor
 from offramp.errors import GraphError
-from offramp.ir import Array, Label, Module, Value, evaluate_node
+from offramp.ir import Array, Module, Value, evaluate_node
+from offramp.ir.probes import find_probes, reordered, split_into_parts
+from offramp.ir.types import FLOATS
 
 Tensors = dict[Value, Array]
 _TRACED_WORST, _TRACED_FIRST = 16, 4
@@ -64,9 +69,10 @@ class Pair:
 class LayerComparison:
     def __init__(self, source: Module) -> None:
         self._source = source
-        # Of the values that only rearrange or convert one another under one name, the last is the source's tensor.
-        values = [*source.main.params, *(value for node in source.main.nodes for value in node.outputs)]
-        self._values = {value.label.name: value for value in values if value.label}
+        self._values = named_values(source)
+        main = source.main
+        self._selections = {value for value in reordered(main) if value.dtype not in FLOATS}
+        self._ends = list(dict.fromkeys([*find_probes(main), *split_into_parts(main, source.outputs)]))
         self._layers: dict[str, ComparedLayer] = {}
 
     @property
@@ -76,43 +82,49 @@ class LayerComparison:
     def add(self, feed: Mapping[str, Array], taps: Iterable[LayerTensor], trace: bool = False) -> list[Pair]:
         """Takes in one sample. `trace` also follows the likeliest culprits' own errors through to the outputs."""
         tapped = dict(self._match(taps))
-        actual = {value: _real_like(value, tap) for value, (_, tap) in tapped.items()}
-        arguments = [*(feed[name] for name in self._source.input_names), *self._source.state]
-        given = dict(zip(self._source.main.params, arguments, strict=True))
+        actual = {value: tapped_real(value, tap) for value, (_, tap) in tapped.items()}
+        local: Tensors = {}  # what each layer makes of the inputs that the bundle gave it
+        chosen: Tensors = {}
         clean: Tensors = {}
-        added: Tensors = {}
+
+        def substitute(value: Value, computed: Array) -> Array:
+            if value in tapped:
+                local[value], computed = to_real(value, computed), to_stored(value, actual[value])
+            if value in self._selections:
+                chosen[value] = computed
+            return computed
 
         def keep(value: Value, computed: Array) -> Array:
+            computed = chosen.get(value, computed)
             if trace or value in tapped:
                 clean[value] = computed
             return computed
 
-        def substitute(value: Value, computed: Array) -> Array:
-            if value not in tapped:
-                return computed
-            (layer, tap), local = tapped[value], _real(value, computed)
-            layer.added.add(local, actual[value])
-            layer.inherited.add(_real(value, clean[value]), local)
-            layer.clipped += _clipped(tap, local, actual[value]) if value.dtype == "float32" else 0
-            layer.elements += local.size
-            if trace and local.dtype.kind == "f":
-                added[value] = np.subtract(actual[value], local, out=np.zeros_like(local), where=np.isfinite(local))
-            return _stored(value, actual[value])
-
-        self._evaluate(given, keep)
-        self._evaluate(given, substitute)
-        pairs = [Pair(layer, _real(value, clean[value]), actual[value]) for value, (layer, _) in tapped.items()]
+        run_source(self._source, feed, substitute)
+        run_source(self._source, feed, keep)
+        added: Tensors = {}
+        tapped = {value: found for value, found in tapped.items() if value not in chosen}  # indices have no distance
+        for value, (layer, tap) in tapped.items():
+            own = local.pop(value)
+            layer.added.add(own, actual[value])
+            layer.inherited.add(to_real(value, clean[value]), own)
+            layer.clipped += _clipped(tap, own, actual[value]) if value.dtype == "float32" else 0
+            layer.elements += own.size
+            if trace and own.dtype.kind == "f":
+                added[value] = np.subtract(actual[value], own, out=np.zeros_like(own), where=np.isfinite(own))
+        pairs = [Pair(layer, to_real(value, clean[value]), actual[value]) for value, (layer, _) in tapped.items()]
         for pair in pairs:
             pair.layer.total.add(pair.expected, pair.actual)
         for value in _suspects({value: tapped[value][0] for value in added}):
-            self._trace(tapped[value][0], value, _real(value, clean[value]) + added[value], clean)
+            self._trace(tapped[value][0], value, to_real(value, clean[value]) + added[value], clean)
         return pairs
 
     def _match(self, taps: Iterable[LayerTensor]) -> Iterator[tuple[Value, tuple[ComparedLayer, LayerTensor]]]:
         """A tensor that is converted on its way is charged, as the coarsest of its forms, to the layer that made it."""
         forms: dict[str, list[LayerTensor]] = {}
         for tap in taps:
-            if tap.label and (value := self._values.get(tap.label.name)) and value.size == tap.data.size:
+            value = self._values.get(tap.label.name) if tap.label else None
+            if tap.label and value and value.size == tap.data.size:
                 forms.setdefault(tap.label.name, []).append(tap)
         for name, found in forms.items():
             value, tap = self._values[name], min(found, key=lambda tap: tap.data.itemsize)
@@ -120,30 +132,19 @@ class LayerComparison:
             layer = ComparedLayer(*origin, name, tap.node, tap.layer, tap.device, tap.data.dtype.name)
             yield value, (self._layers.setdefault(name, layer), tap)
 
-    def _evaluate(self, given: Tensors, replace: Callable[[Value, Array], Array]) -> None:
-        """Runs the source model, with `replace` deciding what later layers see of each tensor."""
-        main = self._source.main
-        known = {value: replace(value, array) for value, array in given.items()}
-        for node in main.nodes:
-            results = evaluate_node(node, [known[v] if v.data is None else v.data for v in node.inputs])
-            known |= {value: replace(value, array) for value, array in zip(node.outputs, results, strict=True)}
-            for value in node.inputs:
-                if main.users[value][-1] is node:
-                    known.pop(value, None)
-
     def _trace(self, layer: ComparedLayer, value: Value, disturbed: Array, clean: Tensors) -> None:
-        changed = {value: _stored(value, disturbed)}
+        changed = {value: to_stored(value, disturbed)}
         try:
             for node in self._source.main.nodes:
-                if any(operand in changed for operand in node.inputs):
+                if self._selections.isdisjoint(node.outputs) and any(operand in changed for operand in node.inputs):
                     operands = [changed.get(v, clean[v]) if v.data is None else v.data for v in node.inputs]
                     changed.update(zip(node.outputs, evaluate_node(node, operands), strict=True))
         except GraphError:  # the error drove an index out of range; the layer is still ranked by what it adds
             return
-        outputs = [output for output in self._source.outputs if output in changed]
+        outputs = [output for output in self._ends if output in changed]
         layer.outputs = layer.outputs or [Difference() for _ in outputs]
         for difference, output in zip(layer.outputs, outputs, strict=True):
-            difference.add(_real(output, clean[output]), _real(output, changed[output]))
+            difference.add(to_real(output, clean[output]), to_real(output, changed[output]))
 
 
 def _suspects(layers: Mapping[Value, ComparedLayer]) -> list[Value]:
@@ -161,40 +162,12 @@ def rank_culprits(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
     return sorted(erring, key=lambda layer: (layer.output_db is None, layer.output_db, layer.added.sqnr_db))
 
 
-def _label(value: Value) -> Label:
-    assert value.label is not None
-    return value.label
-
-
-def _real(value: Value, stored: Array) -> Array:
-    reals = value.quant.decode(stored) if value.quant else stored
-    return value.label.restore(reals) if value.label else reals
-
-
-def _stored(value: Value, reals: Array) -> Array:
-    """The inverse of `_real`."""
-    axes = _label(value).axes
-    laid_out = reals.reshape([value.shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
-    return value.quant.encode(laid_out) if value.quant else laid_out.astype(value.dtype)
-
-
-def _real_like(value: Value, tap: LayerTensor) -> Array:
-    """A source tensor of integers is the codes themselves, whatever scale the bundle gives them."""
-    restored = tap.restored() if np.dtype(value.dtype).kind == "f" else _rearranged(tap, tap.data)
-    return restored.reshape(_label(value).shape)
-
-
-def _rearranged(tap: LayerTensor, array: Array) -> Array:
-    assert tap.label is not None
-    return array.transpose(tap.label.axes).reshape(tap.label.shape)
-
-
 def _clipped(tap: LayerTensor, wanted: Array, actual: Array) -> int:
     """How many codes stand at an end of their range while the value that they stand for lies over a step beyond."""
     if tap.scale is None or tap.label is None:
         return 0
     steps = np.broadcast_to(tap.scale / np.array(tap.label.gains or 1, np.float32), tap.data.shape)
-    codes, step = (_rearranged(tap, array).reshape(wanted.shape) for array in (tap.data, steps))
+    codes, step = (in_source_layout(tap, array).reshape(wanted.shape) for array in (tap.data, steps))
     bounds = np.iinfo(codes.dtype)
     above, below = (codes == bounds.max) & (wanted > actual + step), (codes == bounds.min) & (wanted < actual - step)
     return int(np.count_nonzero(above | below))

@@ -1,35 +1,105 @@
-"""A bundle's outputs against the source model's."""
+"""A bundle's outputs against the source model's, each judged in the way that suits it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
-from offramp.ir import Array
+from offramp.analysis.compare.replay import named_values, run_source, to_real, to_stored
+from offramp.ir import Array, Function, Module, Value
+from offramp.ir.probes import find_probes, output_parts, reordered
+from offramp.ir.traits import WEIGHTED
 from offramp.tasks.data.labels import class_count
-from offramp.tasks.data.ports import Port, real_values
+from offramp.tasks.data.ports import output_ports, real_values
+
+_MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale
 
 
-@dataclass
 class OutputComparison:
-    ports: Sequence[Port]
-    differences: list[Difference] = field(init=False)
-    samples: int = 0
-    _agreed: int = 0
-    _ranked: int = 0
+    """`differences` are of whole outputs, position for position. `worst` gives the figure to judge an output by."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, source: Module, is_embedding: bool | None = None) -> None:
+        """Unless the user has said, a vector that was normalized is an embedding, and any other holds class scores."""
+        self.ports, self._source = output_ports(source), source
         self.differences = [Difference() for _ in self.ports]
+        main, unordered = source.main, reordered(source.main)
+        slots = range(len(self.ports))
+        self._probes = {
+            slot: find_probes(Function(main.name, main.params, [main.results[slot]]))
+            for slot in slots
+            if main.results[slot] in unordered
+        }
+        self._before_sorts = {probe: Difference() for probes in self._probes.values() for probe in probes}
+        numbered = {slot: output_parts(main, slot) for slot in slots if slot not in self._probes}
+        self._parts = {
+            slot: [(numbers == part, Difference()) for part in range(numbers.max() + 1)]
+            for slot, numbers in numbered.items()
+            if 0 < numbers.max(initial=0) < _MOST_PARTS
+        }
+        if is_embedding is None:
+            is_embedding = _is_normalized(main.results[0])
+        self._classes = None if is_embedding or 0 in self._probes else class_count(self.ports)
+        self._agreed: list[bool] = []
 
     def add(self, expected: Sequence[Array], actual: Sequence[Array]) -> None:
-        self.samples += 1
-        for port, difference, wanted, got in zip(self.ports, self.differences, expected, actual, strict=True):
-            difference.add(real_values(wanted, port), real_values(got, port))
-        if classes := class_count(self.ports):
-            wanted, got = (outputs[0].reshape(-1, classes).argmax(1) for outputs in (expected, actual))
-            self._agreed += int((wanted == got).sum())
-            self._ranked += len(wanted)
+        """One sample's outputs, padded to their bounds. Any that follow the source's own are left out."""
+        for slot, port in enumerate(self.ports):
+            wanted, got = real_values(expected[slot], port), real_values(actual[slot], port)
+            self.differences[slot].add(wanted, got)
+            for elements, difference in self._parts.get(slot, ()):
+                difference.add(wanted[elements], got[elements])
+        if self._classes:
+            wanted, got = (outputs[0].reshape(-1, self._classes).argmax(1) for outputs in (expected, actual))
+            self._agreed += (wanted == got).tolist()
+
+    @property
+    def needs_layers(self) -> bool:
+        return bool(self._before_sorts)
+
+    def add_layers(self, feed: Mapping[str, Array], built: Mapping[str, Array]) -> None:
+        """`built` holds the bundle's tensors by their source names. Those that it fused are computed from the rest."""
+        values, clean = named_values(self._source), {}
+        replaced = {
+            value: to_stored(value, array)
+            for name, array in built.items()
+            if (value := values.get(name)) and value.size == array.size and value.dtype == "float32"
+        }
+
+        def keep(value: Value, computed: Array) -> Array:
+            if value in self._before_sorts:
+                clean[value] = to_real(value, computed)
+            return computed
+
+        def substitute(value: Value, computed: Array) -> Array:
+            computed = replaced.get(value, computed)
+            if value in clean:
+                self._before_sorts[value].add(clean[value], to_real(value, computed))
+            return computed
+
+        run_source(self._source, feed, keep)
+        run_source(self._source, feed, substitute)
+
+    def worst(self, slot: int) -> tuple[Difference, str]:
+        """The worst of the tensors that stand for an output, and a few words on which they are, if not the output."""
+        if probes := self._probes.get(slot):
+            candidates, basis = [self._before_sorts[probe] for probe in probes], "before its rows are selected"
+        elif parts := self._parts.get(slot):
+            candidates, basis = [difference for _, difference in parts], f"the worst of its {len(parts)} parts"
+        else:
+            candidates, basis = [self.differences[slot]], ""
+        return min(candidates, key=lambda difference: difference.sqnr_db), basis
 
     @property
     def agreement(self) -> float | None:
-        """The share of samples with the same top class, for a model that gives one vector of scores."""
-        return self._agreed / self._ranked if self._ranked else None
+        """The share of samples with the same top class, for a model that gives one vector of class scores."""
+        return float(np.mean(self._agreed)) if self._agreed else None
+
+
+def _is_normalized(value: Value) -> bool:
+    """Whether a layer norm, or a division by the vector's length, comes after the last layer with weights."""
+    while (node := value.node) and node.op not in (*WEIGHTED, "matmul", "softmax") and node.inputs:
+        live = [operand for operand in node.inputs if not operand.is_constant]
+        if node.op == "normalize" or (node.op == "div" and len(live) == 2 and not live[0].producer("exp")):
+            return True
+        value = max(live, key=lambda operand: operand.size)
+    return False

@@ -40,19 +40,23 @@ def build_report(
     def tensor(name: str, value: Value, nodes: Iterable[Node]) -> Tensor:
         return Tensor(name, value.shape, value.type.storage, tuple(sorted({index_of[node] for node in nodes})))
 
+    def shown(ms: float) -> float | None:
+        return ms if parts.soc.can_estimate else None
+
     return Report(
         model=model,
         soc=parts.soc.name,
+        has_accelerator=parts.soc.has_accelerator,
         target=target,
         bits=int(parts.bits),
         policy=parts.policy,
         total_macs=sum(map(macs, main.nodes)),
         offloaded_macs=sum(map(macs, parts.subgraph_of)),
-        estimated_ms=estimate.total_ms,
-        estimated_accelerator_ms=estimate.accelerator_ms,
-        estimated_handover_ms=estimate.handover_ms,
-        estimated_arm_ms=estimate.arm_ms,
-        estimated_cpu_only_ms=timing.estimate(source, parts.soc).total_ms,
+        estimated_ms=shown(estimate.total_ms),
+        estimated_accelerator_ms=shown(estimate.accelerator_ms),
+        estimated_handover_ms=shown(estimate.handover_ms),
+        estimated_arm_ms=shown(estimate.arm_ms),
+        estimated_cpu_only_ms=shown(timing.estimate(source, parts.soc).total_ms),
         estimated_weight_bytes=weight_bytes(parts),
         estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
         on_chip_bytes=parts.soc.on_chip_bytes,
@@ -61,7 +65,10 @@ def build_report(
             tensor(name, value, [value.node] if value.node else [])
             for name, value in zip(source.output_names, source.outputs, strict=True)
         ),
-        subgraphs=tuple(_subgraph(call, estimate, layers) for call in timing.subgraph_calls(priced)),
+        subgraphs=tuple(
+            _subgraph(call, estimate if parts.soc.can_estimate else None, layers)
+            for call in timing.subgraph_calls(priced)
+        ),
         advice=tuple(
             Advice(
                 change.text, tuple(dict.fromkeys(layers[index_of[node]].name for node in change.nodes)), change.gain_ms
@@ -78,15 +85,22 @@ def build_report(
     )
 
 
-def _subgraph(call: Node, estimate: timing.Estimate, layers: Sequence[Layer]) -> Subgraph:
-    function, handover = call.attrs["function"], estimate.layers[call]
+def _subgraph(call: Node, estimate: timing.Estimate | None, layers: Sequence[Layer]) -> Subgraph:
+    function = call.attrs["function"]
     own = [layer for layer in layers if layer.subgraph == function.name]
-    total = handover + sum(estimate.layers[node] for node in function.nodes)
-    ports = len(call.inputs), len(call.outputs)
+    total = sum(estimate.layers[node] for node in (call, *function.nodes)) if estimate else None
+    ports, handover = (len(call.inputs), len(call.outputs)), estimate.layers[call] if estimate else None
     return Subgraph(function.name, len(own), *ports, sum(layer.macs for layer in own), total, handover)
 
 
 def _caveats(parts: Partition) -> Iterable[str]:
+    if parts.soc.exports == ("tflite",):
+        yield (
+            f"a bundle is the simulation of the {parts.soc.name}; "
+            "what goes to the board is the int8.tflite that `offramp export` writes"
+        )
+    if not parts.soc.can_estimate:
+        return
     if parts.bits == 32 and parts.subgraph_of:
         yield "the accelerator has no float mode, so the estimates are those of 8 bits"
     if parts.subgraph_of and any(node.op == "while" for node in parts.source.main.walk()):

@@ -29,7 +29,7 @@ def describe_layers(
     """`widened` is the quantized module, if it has layers that are wider than the partitioner assumed."""
     index_of = {node: index for index, nodes in enumerate(groups) for node in nodes}
     costs, errors_by_name = fallback_costs(parts), {error.layer: error for error in errors}
-    live = live_bytes(parts)
+    live, timed = live_bytes(parts), parts.soc.can_estimate
     slowdowns = _slowdowns(parts, widened) if widened else {}
 
     def describe(index: int, nodes: Sequence[Node]) -> Layer:
@@ -53,13 +53,13 @@ def describe_layers(
             bits=16 if wide else _bits(main, parts.bits if subgraph else None),
             macs=sum(map(macs, nodes)),
             computes=computes(main),
-            estimated_ms=slowdown * sum(times[node] for node in nodes),
+            estimated_ms=slowdown * sum(times[node] for node in nodes) if timed else None,
             estimated_live_bytes=max(live[node] for node in nodes),
             reads=tuple(sorted(read - {index})),
             rule=fallback.rule if fallback else None,
             reason=fallback.reason if fallback else None,
             remedy=fallback.remedy or None if fallback else None,
-            estimated_fallback_ms=None if subgraph else sum(costs.get(node, 0.0) for node in nodes),
+            estimated_fallback_ms=sum(costs.get(node, 0.0) for node in nodes) if timed and not subgraph else None,
             rewritten=next((parts.rewritten[node].reason for node in nodes if node in parts.rewritten), None),
             sqnr_db=float(known[-1].sqnr_db) if known else None,
             added_db=min((float(error.added_db) for error in known if error.added_db is not None), default=None),

@@ -1,4 +1,7 @@
-"""The report's data. Every `estimated_` figure comes from the timing model, and none was measured on a board."""
+"""The report's data. Every `estimated_` figure comes from the timing model, and none was measured on a board.
+
+Times are None where the SoC's description gives no figures for its CPU.
+"""
 
 import dataclasses
 import json
@@ -26,7 +29,7 @@ class Layer:
     bits: int
     macs: int
     computes: bool  # does more than move or convert data
-    estimated_ms: float
+    estimated_ms: float | None
     estimated_live_bytes: int  # of all the tensors that are alive while it runs
     reads: tuple[int, ...]  # indices into `Report.layers`
     rule: str | None = None  # these four say why it is on the CPU, and what that costs
@@ -45,8 +48,8 @@ class Subgraph:
     inputs: int
     outputs: int
     macs: int
-    estimated_ms: float  # with its hand-over
-    estimated_handover_ms: float
+    estimated_ms: float | None  # with its hand-over
+    estimated_handover_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class OutputFidelity:
     name: str
     sqnr_db: float
     top1_agreement: float | None = None  # a share of the samples, for an output that holds class scores
+    cosine: float | None = None
+    basis: str = ""  # what the figures are of, where the whole output would mislead
 
 
 @dataclass(frozen=True)
@@ -106,16 +111,17 @@ class ReportData:
     format_version: int = FORMAT_VERSION
     model: str
     soc: str
+    has_accelerator: bool = True  # if not, what counts as offloaded runs in integers on the CPU
     target: str | None  # None from a check, which builds nothing
     bits: int
     policy: str
     total_macs: int
     offloaded_macs: int
-    estimated_ms: float
-    estimated_accelerator_ms: float
-    estimated_handover_ms: float
-    estimated_arm_ms: float
-    estimated_cpu_only_ms: float
+    estimated_ms: float | None
+    estimated_accelerator_ms: float | None
+    estimated_handover_ms: float | None
+    estimated_arm_ms: float | None
+    estimated_cpu_only_ms: float | None
     estimated_weight_bytes: int
     estimated_activation_bytes: int
     on_chip_bytes: int
@@ -147,7 +153,8 @@ class ReportData:
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
     def __repr__(self) -> str:
-        return f"<Report of {self.model} on the {self.soc}: estimated {self.estimated_ms:.2f} ms>"
+        time = "" if self.estimated_ms is None else f": estimated {self.estimated_ms:.2f} ms"
+        return f"<Report of {self.model} on the {self.soc}{time}>"
 
 
 def _plain(item: Any) -> Any:

@@ -33,9 +33,10 @@ def draw(report: Report) -> str:
     title = [
         shortened(report.model, _COLUMNS),
         f"{shortened(report.soc, _COLUMNS)}: {share}{counted(len(report.subgraphs), 'subgraph')}",
-        f"estimated {milliseconds(report.estimated_ms)}; no time is measured",
     ]
-    captions = {one.name: f"{one.name}: est. {milliseconds(one.estimated_ms)}" for one in report.subgraphs}
+    if report.estimated_ms is not None:
+        title.append(f"estimated {milliseconds(report.estimated_ms)}; no time is measured")
+    captions = {one.name: ": ".join([one.name, *_time([one.estimated_ms])]) for one in report.subgraphs}
     return Drawing(title, boxes, arrows, captions, _SUBGRAPH).svg()
 
 
@@ -74,15 +75,20 @@ def _layer_box(layers: Sequence[Layer], run: Run) -> Box:
     members = [layers[index] for index in run]
     first, worst = members[0], max(members, key=lambda layer: layer.estimated_fallback_ms or 0)
     wide = bool(first.subgraph) and any(layer.bits == 16 for layer in members)
-    time = f"est. {milliseconds(sum(layer.estimated_ms for layer in members))}{', 16-bit' * wide}"
+    notes = [*_time([layer.estimated_ms for layer in members]), *(["16-bit"] if wide else [])]
     if len(members) > 1:
-        lines = [shortened(first.name, _COLUMNS), f"and {counted(len(members) - 1, 'more layer')}, {time}"]
+        lines = [shortened(first.name, _COLUMNS), ", ".join([f"and {counted(len(members) - 1, 'more layer')}", *notes])]
     else:
-        lines = [shortened(first.name, _COLUMNS), f"{shortened(first.op_type, _COLUMNS)} {_extents(first.shape)}", time]
+        lines = [shortened(first.name, _COLUMNS), f"{shortened(first.op_type, _COLUMNS)} {_extents(first.shape)}"]
+        lines += [", ".join(notes)] if notes else []
     if worst.reason and worst.rule != "no-offload":
         lines += textwrap.wrap(f"CPU: {worst.reason}", _COLUMNS, max_lines=3, placeholder="...")
     colours = _WIDE if wide else _ACCELERATOR if first.subgraph else _CPU
     return Box(f"layer{run[0]}", lines, f"{first.name}: {worst.reason or first.subgraph}", colours, first.subgraph)
+
+
+def _time(parts: Sequence[float | None]) -> list[str]:
+    return [] if None in parts else [f"est. {milliseconds(sum(filter(None, parts)))}"]
 
 
 def _extents(shape: Sequence[int]) -> str:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from offramp.analysis.report.model import Layer, ReportData
 from offramp.partitioner.advice import CHOICES, WIDESPREAD
 
-LAYER_HEADINGS = ("Layer", "Type", "Runs on", "Why not offloaded", "MACs", "Estimated ms", "Fallback costs")
 _MOST_ROWS, _MOST_NAMES = 8, 2
 
 
@@ -47,7 +46,7 @@ def summary_lines(report: ReportData) -> Iterator[Line]:
     """Everything but the notices, which a command prints as they arise."""
     yield from _overview(report)
     for heading, lines in (
-        ("On the CPU", list(_fallbacks(report))),
+        ("On the CPU" if report.has_accelerator else "In float", list(_fallbacks(report))),
         ("Widened to 16 bits", _capped([Line(f"{one.name}: {one.reason}") for one in report.widened])),
         ("What would gain most", list(_advice(report))),
         ("Against the source model", list(_fidelity(report))),
@@ -56,31 +55,35 @@ def summary_lines(report: ReportData) -> Iterator[Line]:
             yield from (Line(), Line(heading, "bold"), *(Line(f"  {text}", style) for text, style in lines))
 
 
-def layer_rows(report: ReportData) -> Iterator[tuple[str, ...]]:
-    """Cells under `LAYER_HEADINGS`."""
+def layer_table(report: ReportData) -> tuple[Sequence[str], list[Sequence[str]]]:
+    """The headings, and a row for each layer."""
+    times = () if report.estimated_ms is None else ("Estimated ms", "Fallback costs")
+    headings = ("Layer", "Type", "Runs on", "Why not offloaded", "MACs", *times)
+    return headings, [row[: len(headings)] for row in _layer_rows(report)]
+
+
+def _layer_rows(report: ReportData) -> Iterator[tuple[str, ...]]:
     for layer in report.layers:
         why = f"[{layer.rule}] {layer.reason}" if layer.rule else ""
         cost = f"{layer.estimated_fallback_ms:.3f}" if layer.estimated_fallback_ms else ""
         work = quantity(layer.macs, "").strip() if layer.macs else ""
-        yield layer.name, layer.op_type, layer.subgraph or "CPU", why, work, f"{layer.estimated_ms:.3f}", cost
+        time = "" if layer.estimated_ms is None else f"{layer.estimated_ms:.3f}"
+        yield layer.name, layer.op_type, layer.subgraph or "CPU", why, work, time, cost
 
 
 def _overview(report: ReportData) -> Iterator[Line]:
-    yield Line(f"{report.model} on the {report.soc} (simulated), {report.bits} bits, policy {report.policy}", "bold")
-    offloaded = sum(subgraph.layers for subgraph in report.subgraphs)
+    where = f"on the {report.soc} (simulated)" if report.has_accelerator else "on a CPU with no accelerator"
+    yield Line(f"{report.model} {where}, {report.bits} bits, policy {report.policy}", "bold")
+    heading = "Offloaded  " if report.has_accelerator else "In integers"
     if report.subgraphs:
+        offloaded = sum(subgraph.layers for subgraph in report.subgraphs)
         share = f"{offloaded_share(report)} of {quantity(report.total_macs, 'MACs')}, " * bool(report.total_macs)
         layers = f"{offloaded:,} of {counted(len(report.layers), 'layer')}"
-        yield Line(f"  Offloaded          {share}{layers}, in {counted(len(report.subgraphs), 'subgraph')}")
-        yield Line(
-            f"  Estimated latency  {milliseconds(report.estimated_ms)}: "
-            f"accelerator {report.estimated_accelerator_ms:.2f}, "
-            f"hand-over {report.estimated_handover_ms:.2f}, Arm {report.estimated_arm_ms:.2f} "
-            f"(Arm alone: {milliseconds(report.estimated_cpu_only_ms)})"
-        )
+        yield Line(f"  {heading}        {share}{layers}, in {counted(len(report.subgraphs), 'subgraph')}")
     else:
-        yield Line(f"  Offloaded          nothing: {counted(len(report.layers), 'layer')} on the CPU", "yellow")
-        yield Line(f"  Estimated latency  {milliseconds(report.estimated_ms)}, all on Arm")
+        yield Line(f"  {heading}        nothing: {counted(len(report.layers), 'layer')} on the CPU", "yellow")
+    if report.estimated_ms is not None:
+        yield Line(f"  Estimated latency  {milliseconds(report.estimated_ms)}{_shares_of_latency(report)}")
     yield Line(
         f"  Estimated memory   {quantity(report.estimated_weight_bytes, 'B')} of weights, "
         f"{quantity(report.estimated_activation_bytes, 'B')} of tensors at the peak"
@@ -89,6 +92,15 @@ def _overview(report: ReportData) -> Iterator[Line]:
         working = sum(report.memory.get(part, 0) for part in ("arena_bytes", "scratch_bytes"))
         arena = f", with {quantity(working, 'B')} of tensors" * bool(working)
         yield Line(f"  Bundle             {quantity(sum(report.files.values()), 'B')} for {report.target}{arena}")
+
+
+def _shares_of_latency(report: ReportData) -> str:
+    if not (report.subgraphs and report.has_accelerator):
+        return ", all on Arm"
+    return (
+        f": accelerator {report.estimated_accelerator_ms:.2f}, hand-over {report.estimated_handover_ms:.2f}, "
+        f"Arm {report.estimated_arm_ms:.2f} (Arm alone: {milliseconds(report.estimated_cpu_only_ms or 0)})"
+    )
 
 
 def _fallbacks(report: ReportData) -> Iterator[Line]:
@@ -123,8 +135,11 @@ def _fidelity(report: ReportData) -> Iterator[Line]:
     rows = []
     for output in report.fidelity.outputs:
         closeness = "identical" if output.sqnr_db >= 200 else f"{output.sqnr_db:.1f} dB signal to error"
-        agreement = "" if output.top1_agreement is None else f", top-1 agrees on {output.top1_agreement:.0%}"
-        rows.append(Line(f"{output.name}: {closeness}{agreement}"))
+        if output.top1_agreement is not None:
+            closeness += f", top-1 agrees on {output.top1_agreement:.0%}"
+        elif output.cosine is not None and output.sqnr_db < 200:
+            closeness += f", cosine {output.cosine:.4f}"
+        rows.append(Line(f"{output.name}: {closeness}" + (f" ({output.basis})" if output.basis else "")))
     yield from _capped(rows)
     yield from (Line(f"warning: {warning}", "bold red") for warning in report.fidelity.warnings)
 

@@ -20,7 +20,7 @@ def command(model: str, brief: bool, as_json: bool, require_offload: bool, **fla
 
     Needs no calibration data, and builds nothing.
     """
-    from offramp.analysis.report.summary import LAYER_HEADINGS, layer_rows, summary_lines
+    from offramp.analysis.report.summary import layer_table, summary_lines
     from offramp.checker import check, demand_offload
 
     report = check(model, **compile_keywords(flags))
@@ -30,7 +30,7 @@ def command(model: str, brief: bool, as_json: bool, require_offload: bool, **fla
         click.echo(report.to_json(), nl=False)
     else:
         if report.layers and not brief:
-            print_table(LAYER_HEADINGS, layer_rows(report), names=4)
+            print_table(*layer_table(report), names=4)
             say()
         for line in summary_lines(report):
             say(*line)

@@ -19,7 +19,8 @@ from offramp.targets.cpu.target import TARGET_NAMES
 @partition_options
 @calibration_options
 @click.option("--debug-level", type=int, metavar="0..4", help="Log the stages, and keep more in tempDir/debug.")
-def command(model: str, folder: str, **flags: Any) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for scripts.")
+def command(model: str, folder: str, as_json: bool, **flags: Any) -> None:
     """Compile a model into a bundle.
 
     MODEL is an ONNX, TFLite or IR text file. A float model needs --calibration, or else --no-offload.
@@ -31,6 +32,9 @@ def command(model: str, folder: str, **flags: Any) -> None:
     options = CompileOptions(**compile_keywords(flags))
     with progress_bars() as progress:
         report = Compilation(model, options, notify, progress).write(folder)
+    if as_json:
+        click.echo(report.to_json(), nl=False)
+        return
     for line in summary_lines(report):
         say(*line)
     say()

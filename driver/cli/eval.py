@@ -64,14 +64,14 @@ def _measure(folder: str, data: str, flags: dict[str, Any]) -> dict[str, Any]:
         notify("the model does not give one vector of class scores, so the data's labels are not used")
     compared = truths is None or flags["agreement"] or flags["model"]
     source = find_source(bundle, flags["model"]) if compared else None
-    ours, theirs, outputs = Accuracy(), Accuracy(), OutputComparison(bundle.outputs)
+    ours, theirs, outputs = Accuracy(), Accuracy(), source and OutputComparison(source)
     chosen = spread_indices(len(samples), flags["limit"] or len(samples))
     with load_anywhere(folder, threads=flags["threads"], notify=notify) as model, progress_bars() as progress:
         for done, at in enumerate(chosen):
             progress("evaluating", done, len(chosen))
             results = model.run(feed := samples[at])
             model.reset()
-            if source:
+            if source and outputs:
                 outputs.add(expected := evaluate_module(source, feed), results)
             if truths:
                 ours.add(results[0].ravel()[:classes], truths[at])
@@ -82,7 +82,7 @@ def _measure(folder: str, data: str, flags: dict[str, Any]) -> dict[str, Any]:
         figures |= {f"{prefix}top{k}": accuracy.top(k) for k in (1, 5) if accuracy.ranks}
     if offset := ours.likely_offset:
         notify(f"most predictions are one class off; try --label-offset {flags['label_offset'] + offset}")
-    if source:
+    if outputs:
         figures["agreement"] = outputs.agreement
         figures["outputs"] = [
             {"name": port.name, "sqnr_db": difference.sqnr_db, "cosine": difference.cosine}

@@ -76,7 +76,7 @@ source_options = _together(
     plugin_option,
 )
 partition_options = _together(
-    click.option("--soc", metavar="SOC", help="am68a (default), tda4vm, am62a, or a TOML description."),
+    click.option("--soc", metavar="SOC", help="am68a (default), another TI or Ethos-U chip, cpu, or a TOML file."),
     click.option(
         "--bits", type=int, metavar="8|16|32", help="Width of offloaded float layers: 8 (default), 16, or 32 for float."
     ),
@@ -84,7 +84,9 @@ partition_options = _together(
     click.option(
         "--policy", metavar="POLICY", help="latency (default) offloads what pays; coverage, all that is allowed."
     ),
-    click.option("--max-subgraphs", type=int, metavar="N", help="At most this many subgraphs (default 16)."),
+    click.option(
+        "--max-subgraphs", type=int, metavar="N", help="At most this many subgraphs (default: the SoC's limit)."
+    ),
     _name_list("--deny", "Keep these operator types or layers on the CPU."),
 )
 preprocess_options = _together(

@@ -1,11 +1,9 @@
 """A function built from tensor expressions, as Python calls it."""
 
-import contextlib
 import ctypes
 import hashlib
 import os
 import tempfile
-import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from numbers import Integral
@@ -15,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.atomic import write_file
 from offramp.errors import OfframpError
 from offramp.targets.cpu.standalone import Argument, unseal
 from offramp.targets.gpu.arrays import on_device, open_device
@@ -45,14 +44,7 @@ class Function:
 
     def export_library(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which `te.load` reads. For a CPU it is a shared library, which C calls by `offramp_te.h`."""
-        staged = Path(path).parent / f".{uuid.uuid4().hex}.tmp"
-        try:
-            staged.write_bytes(self._library)
-            staged.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                staged.unlink()
-            raise OfframpError(f"cannot write {path}: {error.strerror}") from None
+        write_file(path, self._library, "the function")
 
     @cached_property
     def _entry(self) -> Any:

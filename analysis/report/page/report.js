@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);
 const layers = report.layers.map((layer, index) => ({ ...layer, index }));
+const timed = report.estimated_ms != null;
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -34,6 +35,7 @@ function show(id, content) {
 // A column is [heading, key, format]. Those with a format hold figures. A click on a heading sorts by it.
 function table(rows, columns) {
   if (!rows.length) return null;
+  columns = columns.filter(([, key]) => rows.some((row) => row[key] != null && row[key] !== ""));
   const cell = (row, [, key, format]) =>
     html("td", format ? { class: "figure" } : {}, row[key] == null ? "" : (format ?? String)(row[key]));
   const lines = rows.map((row) =>
@@ -106,8 +108,8 @@ function tiles() {
   const whole = report.total_macs ? quantity(report.total_macs, "MACs") : counted(layers.length, "layer");
   const ratios = (report.fidelity?.outputs ?? []).map((output) => output.sqnr_db);
   return [
-    tile("Offloaded", percent(share < 1 ? Math.min(share, 0.999) : 1), `of ${whole}; ${counted(report.subgraphs.length, "subgraph")}`),
-    tile("Estimated latency", ms(report.estimated_ms), `${ms(report.estimated_cpu_only_ms)} on Arm alone`),
+    tile(report.has_accelerator ? "Offloaded" : "In integers", percent(share < 1 ? Math.min(share, 0.999) : 1), `of ${whole}; ${counted(report.subgraphs.length, "subgraph")}`),
+    timed ? tile("Estimated latency", ms(report.estimated_ms), `${ms(report.estimated_cpu_only_ms)} on Arm alone`) : [],
     tile("Estimated memory", quantity(report.estimated_weight_bytes + report.estimated_activation_bytes, "B"),
       `${quantity(report.estimated_weight_bytes, "B")} of it weights`),
     ratios.length ? tile("Measured signal to error", db(Math.min(...ratios)), "of the worst output") : [],
@@ -125,7 +127,8 @@ function pick(index) {
   document.querySelectorAll(".picked").forEach((node) => node.classList.remove("picked"));
   for (const node of [box, ...document.querySelectorAll(`[data-layer="${index}"]`)]) node.classList.add("picked");
   const lines = [
-    `${layer.op_type} [${layer.shape.join(", ")}] on ${layer.subgraph ?? "the CPU"}, ${layer.bits}-bit, estimated ${ms(layer.estimated_ms)}`,
+    `${layer.op_type} [${layer.shape.join(", ")}] on ${layer.subgraph ?? "the CPU"}, ${layer.bits}-bit` +
+      (timed ? `, estimated ${ms(layer.estimated_ms)}` : ""),
     layer.fused.length && `Fused with ${layer.fused.join(", ")}`,
     layer.reason && `On the CPU because ${layer.reason}${layer.remedy ? `; ${layer.remedy}` : ""}`,
     layer.rewritten && `Rewritten to fit, because ${layer.rewritten}`,
@@ -159,7 +162,8 @@ function setUpTables() {
     [...named, ["Rule", "rule"], ["Reason", "reason"], ["Estimated cost", "estimated_fallback_ms", ms]]));
   show("advice", table(report.advice, [["Change", "change"], ["Estimated gain", "estimated_gain_ms", ms]]));
   show("outputs", table(report.fidelity?.outputs ?? [],
-    [["Output", "name"], ["Signal to error", "sqnr_db", db], ["Top-1 agreement", "top1_agreement", percent]]));
+    [["Output", "name"], ["Signal to error", "sqnr_db", db], ["Cosine", "cosine", (cosine) => cosine.toFixed(4)],
+      ["Top-1 agreement", "top1_agreement", percent], ["Judged by", "basis"]]));
   show("widened", table(report.widened, [["Layer", "name"], ["Why", "reason"]]));
   show("subgraphs", table(report.subgraphs, [
     ["Name", "name"], ["Layers", "layers", String], ["Inputs", "inputs", String], ["Outputs", "outputs", String],
@@ -176,12 +180,14 @@ function setUpTables() {
 }
 
 byId("setting").textContent =
-  `Simulated ${report.soc}, ${report.bits} bits, policy ${report.policy}. Times are estimates for the SoC; none was measured on a board.`;
+  `${report.has_accelerator ? `Simulated ${report.soc}` : "A CPU with no accelerator"}, ${report.bits} bits, policy ${report.policy}. ` +
+  (timed ? "Times are estimates for the SoC; none was measured on a board." : "`offramp bench` or the kit's runner gives its time.");
 byId("tiles").append(...tiles());
 byId("notices").append(...[...(report.fidelity?.warnings ?? []), ...report.notices].map((text) => html("li", {}, text)));
 byId("method").textContent = report.fidelity?.method ?? "";
 byId("memory-note").textContent =
-  `estimated size of the tensors that are alive at each layer; the chip holds ${quantity(report.on_chip_bytes, "B")}`;
+  `estimated size of the tensors that are alive at each layer` +
+  (report.on_chip_bytes ? `; the chip holds ${quantity(report.on_chip_bytes, "B")}` : "");
 byId("arena-note").textContent = Object.entries(report.memory)
   .filter(([key, bytes]) => key.endsWith("_bytes") && bytes)
   .map(([key, bytes]) => `${key.replace("_bytes", "")} ${quantity(bytes, "B")}`)

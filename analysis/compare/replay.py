@@ -1,0 +1,56 @@
+"""Runs the source model with some of its tensors replaced, which is how an error is traced to its cause."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from offramp.deploy.layers import LayerTensor
+from offramp.ir import Array, Label, Module, Value, evaluate_node
+
+
+def named_values(source: Module) -> dict[str, Value]:
+    """Of the values that only rearrange or convert one another under one name, the last is the source's tensor."""
+    values = [*source.main.params, *(value for node in source.main.nodes for value in node.outputs)]
+    return {value.label.name: value for value in values if value.label}
+
+
+def run_source(source: Module, feed: Mapping[str, Array], replace: Callable[[Value, Array], Array]) -> None:
+    """`replace` sees each tensor as it is computed, and returns what later layers get in its place."""
+    main, given = source.main, {**source.defaults, **feed}
+    arguments = [*(given[name] for name in source.input_names), *source.state]
+    known = {value: replace(value, array) for value, array in zip(main.params, arguments, strict=True)}
+    for node in main.nodes:
+        results = evaluate_node(node, [known[v] if v.data is None else v.data for v in node.inputs])
+        known |= {value: replace(value, array) for value, array in zip(node.outputs, results, strict=True)}
+        for value in node.inputs:
+            if main.users[value][-1] is node:
+                known.pop(value, None)
+
+
+def to_real(value: Value, stored: Array) -> Array:
+    """Real values, in the source model's layout."""
+    reals = value.quant.decode(stored) if value.quant else stored
+    return value.label.restore(reals) if value.label else reals
+
+
+def to_stored(value: Value, reals: Array) -> Array:
+    """The inverse of `to_real`."""
+    axes = _label(value).axes
+    laid_out = reals.reshape([value.shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
+    return value.quant.encode(laid_out) if value.quant else laid_out.astype(value.dtype)
+
+
+def tapped_real(value: Value, tap: LayerTensor) -> Array:
+    """The bundle's form of a source tensor. One of integers is the codes themselves, whatever their scale."""
+    restored = tap.restored() if np.dtype(value.dtype).kind == "f" else in_source_layout(tap, tap.data)
+    return restored.reshape(_label(value).shape)
+
+
+def in_source_layout(tap: LayerTensor, array: Array) -> Array:
+    assert tap.label is not None
+    return array.transpose(tap.label.axes).reshape(tap.label.shape)
+
+
+def _label(value: Value) -> Label:
+    assert value.label is not None
+    return value.label
