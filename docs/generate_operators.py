@@ -59,6 +59,10 @@ def onnx_section() -> list[str]:
         paragraph(names(expanded)),
         f"### ONNX Runtime's `{registry.MICROSOFT}` domain",
         *listing(contrib),
+        paragraph(
+            """Its layouts for one kind of CPU (`com.microsoft.nchwc`, `NhwcMaxPool`) are refused. Save an optimized
+            model at the level `ORT_ENABLE_EXTENDED`, which does not use them."""
+        ),
         "### Refused",
         table(("Operator", "Why"), registry.REFUSED | dict.fromkeys(set(others) - expanded, "not implemented")),
         "### Where ONNX Runtime and the standard's evaluator disagree",
@@ -121,6 +125,10 @@ def render() -> str:
         ),
         *onnx_section(),
         "## TFLite",
+        paragraph(
+            """Of several signatures, `--signature` chooses one; the default is `serving_default`, or else the first
+            subgraph. External buffers are read from the files that their groups name, in the model's folder."""
+        ),
         *listing({name: converter.note for name, converter in tflite.CONVERTERS.items()}),
         *size_section(),
         *accelerator_section(),

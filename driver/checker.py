@@ -14,14 +14,14 @@ from offramp.partitioner import Partition
 from offramp.partitioner.precision import NEEDS_DATA
 from offramp.pipeline import load_source, partition_model
 
-_OPTIONS = ("soc", "bits", "offload", "policy", "max_subgraphs", "deny", "input_shapes", "outputs")
+_OPTIONS = ("soc", "bits", "offload", "policy", "max_subgraphs", "deny", "input_shapes", "outputs", "signature")
 
 
 def check(model: Source, *, require_offload: bool = False, **options: Any) -> Report:
     """The report that a compile would give, less what it measures. Needs no C compiler.
 
     Takes the options of `offramp.compile` that bear on the partition: soc, bits, offload, policy, max_subgraphs, deny,
-    input_shapes and outputs. With `require_offload`, a layer that computes on the CPU is an error.
+    input_shapes, outputs and signature. With `require_offload`, a layer that computes on the CPU is an error.
     """
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise OfframpError(f"check takes no option {unknown[0]!r}; it takes {', '.join(_OPTIONS)} and require_offload")

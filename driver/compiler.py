@@ -47,6 +47,7 @@ def compile(
     deny: Sequence[str] = (),
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
+    signature: str | None = None,
     effort: str = "full",
     widen: Sequence[str] = (),
     saved_calibration: str | os.PathLike[str] | None = None,
@@ -173,4 +174,4 @@ class Compilation:
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
             quantized.calibration.save(staged / CALIBRATION)
-        record_source(staged, self.source, self.options.outputs, samples[0] if samples else None)
+        record_source(staged, self.source, pipeline.import_options(self.options), samples[0] if samples else None)

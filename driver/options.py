@@ -38,6 +38,7 @@ class CompileOptions:
     deny: Sequence[str] = ()
     input_shapes: Mapping[str, Sequence[int]] | None = None
     outputs: Sequence[str] | None = None
+    signature: str | None = None
     effort: str | Recipe = "full"
     widen: Sequence[str] = ()
     saved_calibration: str | os.PathLike[str] | None = None
@@ -59,6 +60,7 @@ class CompileOptions:
             "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
             "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
             "input_shapes": (isinstance(self.input_shapes, Mapping | None), "a mapping from input name to shape"),
+            "signature": (isinstance(self.signature, str | None), "the name of a signature"),
             "saved_calibration": (isinstance(self.saved_calibration, str | os.PathLike | None), "a file's path"),
             "debug_level": (self.debug_level is None or self.debug_level in DEBUG_LEVELS, "from 0 to 4"),
         }.items():

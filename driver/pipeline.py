@@ -17,8 +17,12 @@ from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Feed, Samples, for_calibration, open_samples
 
 
+def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
+    return ImportOptions(options.input_shapes, options.outputs, notify, signature=options.signature)
+
+
 def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return frontends.import_source(source, ImportOptions(options.input_shapes, options.outputs, notify))
+    return frontends.import_source(source, import_options(options, notify))
 
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:

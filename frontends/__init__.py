@@ -34,6 +34,7 @@ def import_source(source: Source, options: ImportOptions) -> Module:
             return import_model(source, options)
         source = parse_module(Path(source).read_text("utf-8-sig", "replace"))
     verify(source)
+    _require_no_signature(options)
     options.bind_shapes({name: value.shape for name, value in source.inputs.items()})
     if options.outputs is not None:
         raise OfframpError("outputs cuts an ONNX or TFLite model; a built or parsed module returns what it says")
@@ -48,13 +49,19 @@ def import_model(path: str | os.PathLike[str], options: ImportOptions | None = N
     if data[4:8] == b"TFL3":
         from offramp.frontends.tflite import import_tflite
 
-        return import_tflite(data, options)
+        return import_tflite(data, options, path)
     from offramp.frontends.onnx import import_onnx, parse_model
 
     model = parse_model(data)
     if model is None:
         raise OfframpError(f"{path} {_diagnose(data)}")
+    _require_no_signature(options)
     return import_onnx(model, options, path)
+
+
+def _require_no_signature(options: ImportOptions) -> None:
+    if options.signature is not None:
+        raise OfframpError(f"signature is {options.signature!r}, but only a TFLite model has signatures")
 
 
 def _read(path: Path) -> bytes:

@@ -20,6 +20,7 @@ class ImportOptions:
     input_shapes: Mapping[str, Sequence[int]] | None = None
     outputs: Sequence[str] | None = None
     notify: Notify = silent
+    signature: str | None = None  # which of a TFLite model's entry points
 
     def bind_shapes(self, declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
         """A static shape for each input. A symbol bound on one input holds for the rest, and an open batch is 1."""
@@ -80,9 +81,9 @@ def _checked(name: str, given: Sequence[int], declared: DeclaredShape) -> Shape:
     try:
         shape = tuple(given)
     except TypeError:
-        shape = (0,)
-    if not all(isinstance(extent, numbers.Integral) and int(extent) > 0 for extent in shape):
-        raise OfframpError(f"input_shapes gives {name!r} the shape {given!r}; it must be a list of positive integers")
+        shape = (-1,)
+    if not all(isinstance(extent, numbers.Integral) and int(extent) >= 0 for extent in shape):
+        raise OfframpError(f"input_shapes gives {name!r} the shape {given!r}; it must be a list of whole numbers")
     if declared is not None and (
         len(declared) != len(shape)
         or any(isinstance(fixed, int) and fixed != extent for fixed, extent in zip(declared, shape, strict=True))

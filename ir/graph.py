@@ -225,6 +225,7 @@ class Module:
     defaults: Mapping[str, Array] = field(default_factory=dict, hash=False)
     lengths: Mapping[str, ValidLength] = field(default_factory=dict, hash=False)
     overflow: str | None = None  # not zero after a run in which an operator found more than its bound
+    aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # from other names of inputs to their own
 
     @property
     def visible_outputs(self) -> int:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,13 @@ CALIBRATION = "tempDir/calibration.json"
 _RECORD, _BUILT = "tempDir/source.json", "tempDir/source.ir"
 
 
-def record_source(folder: Path, source: Source, outputs: Sequence[str] | None, sample: Feed | None) -> None:
+def record_source(folder: Path, source: Source, options: ImportOptions, sample: Feed | None) -> None:
     """A file is referred to, and a module that exists nowhere else is written out."""
-    record: dict[str, object] = {"format_version": FORMAT_VERSION, "outputs": outputs}
+    record: dict[str, object] = {
+        "format_version": FORMAT_VERSION,
+        "outputs": options.outputs,
+        "signature": options.signature,
+    }
     if isinstance(source, Module):
         (folder / _BUILT).write_text(format_module(source, constants=True), "utf-8")
     else:
@@ -44,7 +47,7 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
             raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
         model = str(path)
     shapes = {port.name: port.shape for port in bundle.inputs}
-    options = ImportOptions(shapes, record.get("outputs"))
+    options = ImportOptions(shapes, record.get("outputs"), signature=record.get("signature"))
     try:
         module = import_source(model, options)
     except OfframpError as error:

@@ -69,6 +69,7 @@ model_options = _together(
         help="Fix an input's open extents, as in image=1,3,224,224; repeatable.",
     ),
     _name_list("--outputs", "Cut the model at these tensors."),
+    click.option("--signature", metavar="NAME", help="Which of a TFLite model's signatures to compile."),
     plugin_option,
 )
 source_options = _together(

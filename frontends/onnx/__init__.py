@@ -9,10 +9,10 @@ import onnx
 from offramp.errors import OfframpError
 from offramp.frontends.limits import check_tensor
 from offramp.frontends.onnx import ops  # noqa: F401 (fills the table)
-from offramp.frontends.onnx.model import check_model, opsets_of, parse_model
+from offramp.frontends.onnx.model import check_model, needed_tensors, opsets_of, parse_model
 from offramp.frontends.onnx.registry import Item
 from offramp.frontends.onnx.scope import Importer, Scope
-from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, computed
+from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, check_total_size, computed
 from offramp.frontends.options import DeclaredShape, ImportOptions
 from offramp.ir import Function, Module, Origin, TensorType, Value, parameter
 from offramp.ir import builder as b
@@ -34,6 +34,7 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
     ports = [port for port in graph.input if port.name not in scope.initializers]
     tensors = [*(port.name for port in ports), *scope.initializers, *(name for n in graph.node for name in n.output)]
     names = options.choose_outputs([port.name for port in graph.output], dict.fromkeys(filter(None, tensors)))
+    check_total_size(needed_tensors(graph, names))
 
     if len({port.name for port in ports}) < len(ports):
         raise OfframpError("the model is not valid: two of its inputs have the same name")

@@ -77,6 +77,20 @@ def _reads(node: onnx.NodeProto) -> list[str]:
     return names
 
 
+def needed_tensors(
+    graph: onnx.GraphProto, outputs: Sequence[str]
+) -> Iterator[onnx.TensorProto | onnx.SparseTensorProto]:
+    """The stored tensors that `outputs` depend on, those of subgraphs and of Constant nodes included."""
+    nodes = needed_nodes(graph.node, outputs)
+    read = {*outputs, *(name for node in nodes for name in _reads(node))}
+    yield from (tensor for tensor in graph.initializer if tensor.name in read)
+    yield from (sparse for sparse in graph.sparse_initializer if sparse.values.name in read)
+    for node in nodes:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for inner in subgraphs(node):
+            yield from needed_tensors(inner, [port.name for port in inner.output])
+
+
 def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     """The nodes that `outputs` depend on, each after its producers and otherwise in the file's order."""
     producers: dict[str, int] = {}

@@ -14,10 +14,11 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from offramp.ir import Value
-from offramp.ir.refusals import known
+from offramp.ir.refusals import UNKNOWN_OPERATOR, known
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 MICROSOFT = "com.microsoft"
+_CPU_LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 class TensorSequence(tuple[Value, ...]):
@@ -71,6 +72,16 @@ def converts(*names: str, domain: str = "", note: str = "") -> Callable[[Functio
         return convert
 
     return register
+
+
+def why_unknown(domain: str, op_type: str) -> str:
+    """The refusal of an operator that has no converter."""
+    if domain in _CPU_LAYOUT_DOMAINS or (domain == MICROSOFT and op_type.startswith("Nhwc")):
+        return (
+            "ONNX Runtime saved it in a layout for one kind of CPU; use the model from before that, or save it with "
+            "graph_optimization_level = ORT_ENABLE_EXTENDED"
+        )
+    return f"in the domain {domain!r}, {UNKNOWN_OPERATOR}" if domain else UNKNOWN_OPERATOR
 
 
 def integers(given: Integers, what: str) -> list[int]:

@@ -16,11 +16,11 @@ from offramp.frontends import custom
 from offramp.frontends.limits import check_nesting, check_node_count
 from offramp.frontends.onnx import schemas
 from offramp.frontends.onnx.model import domain_of, needed_nodes, opsets_of, origin_of, subgraphs
-from offramp.frontends.onnx.registry import CONVERTERS, REFUSED, Converter, Item, NodeInfo, TensorSequence
+from offramp.frontends.onnx.registry import CONVERTERS, REFUSED, Converter, Item, NodeInfo, TensorSequence, why_unknown
 from offramp.frontends.onnx.tensors import TensorReader, computed
 from offramp.ir import Origin, Value, originating_from, set_label
 from offramp.ir.compose.loops import plain
-from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, UNKNOWN_OPERATOR, Refusals, Unsupported
+from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Refusals, Unsupported
 
 Operands = Sequence[Item | None]
 Build = Callable[[Operands], Operands]
@@ -166,7 +166,7 @@ class Scope:
             return partial(self._apply, converter, node, opset)
         if schema and schemas.has_body(schema):
             return lambda operands: self._inline(node, schemas.function_body(schema, node, operands), True, operands)
-        raise Unsupported(f"in the domain {domain!r}, {UNKNOWN_OPERATOR}" if domain else UNKNOWN_OPERATOR)
+        raise Unsupported(why_unknown(domain, node.op_type))
 
     def _with_call_attributes(self, node: onnx.NodeProto) -> onnx.NodeProto:
         """Inside a function, an attribute may refer to one of the caller's, and is absent if that one is."""

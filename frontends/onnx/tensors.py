@@ -1,6 +1,8 @@
 """ONNX's element types and stored tensors, external data included."""
 
+import contextlib
 import math
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from offramp.errors import OfframpError
+from offramp.frontends.external import read_external
 from offramp.frontends.limits import check_tensor, check_weight_bytes
 from offramp.ir import Array, Value, constant
 from offramp.ir import builder as b
@@ -46,6 +49,18 @@ def computing_dtype(code: int) -> str:
 
 def computed(x: Value) -> Value:
     return b.cast(x, "float32") if x.dtype == "float16" else x
+
+
+def check_total_size(tensors: Iterable[TensorProto | onnx.SparseTensorProto]) -> None:
+    """Refuses weights that are too large together, before any of them is read."""
+    total = 0
+    for tensor in tensors:
+        stored = tensor if isinstance(tensor, TensorProto) else tensor.values
+        with contextlib.suppress(Unsupported):  # the node that reads it is refused for that
+            itemsize = np.dtype(computing_dtype(stored.data_type)).itemsize
+            check_tensor(stored.name, list(tensor.dims), itemsize)
+            total += math.prod(tensor.dims) * itemsize
+    check_weight_bytes(total)
 
 
 class TensorReader:
@@ -91,27 +106,11 @@ class TensorReader:
 
     def _external(self, tensor: TensorProto) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
+        bits = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}.get(
+            type_name(tensor.data_type), 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        )
+        size = -(-math.prod(tensor.dims) * bits // 8)
+        if int(entries.get("length", size)) != size:
+            raise ValueError(f"{entries['length']} bytes do not fit the shape {list(tensor.dims)}")
         location, offset = entries.get("location", ""), int(entries.get("offset", 0))
-        where = f"the tensor {tensor.name!r} keeps its data in {location!r}"
-        if self._model_path is None:
-            raise OfframpError(f"{where}; load the model with its external data, or pass its path")
-        file: Path = (self._model_path.parent / location).resolve()
-        # Where the model is itself a link, as in download caches, its data may lie beside what it links to.
-        if not any(map(file.is_relative_to, (self._model_path.parent.resolve(), self._model_path.resolve().parent))):
-            raise OfframpError(f"{where}, outside the model's folder; put the data beside the model and save it again")
-        try:
-            if not file.is_file():
-                raise OfframpError(f"{where}, which is missing; copy that file into the model's folder")
-            bits = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}.get(
-                type_name(tensor.data_type), 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-            )
-            size = -(-math.prod(tensor.dims) * bits // 8)
-            if int(entries.get("length", size)) != size:
-                raise ValueError(f"{entries['length']} bytes do not fit the shape {list(tensor.dims)}")
-            if not 0 <= offset <= file.stat().st_size - size:
-                raise OfframpError(f"{where}, which is too short: it is truncated, or a Git LFS pointer")
-            with file.open("rb") as stream:
-                stream.seek(offset)
-                return stream.read(size)
-        except OSError as error:
-            raise OfframpError(f"{where}, which cannot be read: {error.strerror}") from None
+        return read_external(self._model_path, tensor.name, location, offset, size)

@@ -1,32 +1,38 @@
 """A whole model: its inputs, the operators that its outputs need, and the state that it keeps between runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from offramp import ir
 from offramp.frontends.options import ImportOptions
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.graph import Importer
-from offramp.frontends.tflite.reader import Operator, Subgraph, Tensor, read_subgraphs
+from offramp.frontends.tflite.reader import Operator, Subgraph, Tensor, read_model
+from offramp.frontends.tflite.signatures import choose_signature
 from offramp.frontends.tflite.table import Operand, Virtual
 from offramp.ir import Function, Module, Origin, Value
 from offramp.ir.rewrite import inline
 
 
-def import_tflite(data: bytes, options: ImportOptions | None = None) -> Module:
-    """Imports the first subgraph, which is what LiteRT's `invoke` runs."""
+def import_tflite(data: bytes, options: ImportOptions | None = None, path: Path | None = None) -> Module:
+    """Ports have their tensors' names, and also answer to the signature's. `path` is the model's file."""
     options = options or ImportOptions()
-    importer = Importer(read_subgraphs(data))
-    graph = importer.subgraphs[0]
+    subgraphs, signatures = read_model(data, path)
+    signature = choose_signature(signatures, options)
+    importer, graph = Importer(subgraphs), subgraphs[signature.subgraph]
     inputs, outputs = _by_name(graph.inputs), _by_name(graph.outputs)
-    named = {tensor.name: tensor for operator in graph.operators for tensor in operator.outputs} | inputs | outputs
+    aliases = _aliases(inputs, signature.inputs)
+    given_shapes = {aliases.get(name, name): shape for name, shape in (options.input_shapes or {}).items()}
+    options = replace(options, input_shapes=given_shapes)
+    computed = {tensor.name: tensor for operator in graph.operators for tensor in operator.outputs}
+    named = {**signature.outputs, **computed, **inputs, **outputs}
     output_names = options.choose_outputs(list(outputs), named)
     wanted = [named[name] for name in output_names]
     operators = _needed(importer, graph, wanted)
     if options.outputs is not None:
         read = {*wanted, *(tensor for operator in operators for tensor in operator.inputs)}
-        inputs = {
-            name: tensor for name, tensor in inputs.items() if tensor in read or name in (options.input_shapes or ())
-        }
+        inputs = {name: tensor for name, tensor in inputs.items() if tensor in read or name in given_shapes}
 
     declared = {name: [None if at < 0 else at for at in tensor.signature] for name, tensor in inputs.items()}
     params: dict[Tensor, Value] = {}
@@ -45,7 +51,14 @@ def import_tflite(data: bytes, options: ImportOptions | None = None) -> Module:
     importer.refusals.raise_if_any()
     values = [result for result in results if isinstance(result, Value)]
     main, state = _with_state(importer, [params[tensor] for tensor in inputs.values()], values)
-    return Module(main, tuple(inputs), tuple(output_names), state)
+    aliases = {alias: name for alias, name in aliases.items() if name in inputs}
+    return Module(main, tuple(inputs), tuple(output_names), state, aliases=aliases)
+
+
+def _aliases(ports: Mapping[str, Tensor], signature: Mapping[str, Tensor]) -> dict[str, str]:
+    """From the signature's names to the ports'. One that is a port's own name keeps that meaning."""
+    names = {tensor: name for name, tensor in ports.items()}
+    return {alias: names[tensor] for alias, tensor in signature.items() if tensor in names and alias not in ports}
 
 
 def _by_name(ports: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ import tflite
 
 from offramp.errors import OfframpError
 from offramp.frontends import limits
+from offramp.frontends.external import read_external
+from offramp.frontends.tflite.external import external_buffers, external_id
 from offramp.ir import Array, Shape
 
 SCHEMA_VERSION = 3
@@ -78,14 +81,26 @@ class Subgraph:
     operators: tuple[Operator, ...]
 
 
+@dataclass(frozen=True)
+class Signature:
+    """A named entry point, with its own names for the subgraph's inputs and outputs."""
+
+    key: str
+    subgraph: int
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+
+
 def damaged(cause: str) -> OfframpError:
     return OfframpError(f"the TFLite model is damaged or truncated: {cause}. Export or download it again")
 
 
-def read_subgraphs(data: bytes) -> list[Subgraph]:
-    """The first one is the model's entry point."""
+def read_model(data: bytes, path: Path | None = None) -> tuple[list[Subgraph], list[Signature]]:
+    """`path` is the model's file, beside which its external buffers lie."""
     try:
-        return _Reader(data).subgraphs()
+        reader = _Reader(data, path)
+        subgraphs = reader.subgraphs()
+        return subgraphs, [reader.signature(table, subgraphs) for table in reader.tables(reader.model, "SignatureDefs")]
     except (struct.error, IndexError, TypeError, ValueError, OverflowError):  # how flatbuffers meets a bad offset
         raise damaged("an offset points outside the file") from None
 
@@ -179,13 +194,16 @@ def _sparsity(table: Any) -> Sparsity:
 
 
 class _Reader:
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes, path: Path | None) -> None:
+        self.data, self.path = data, path
         self.model = tflite.Model.GetRootAs(data)
         self.tables_left = len(data) // 4  # a table takes at least an offset, so more means that vectors overlap
         self.operator_count = 0
         self.buffers = self.tables(self.model, "Buffers")
         self.codes = self.tables(self.model, "OperatorCodes")
+        self.external = external_buffers(self.model)
+        self.external_data: dict[int, Array] = {}
+        limits.check_weight_bytes(sum(buffer.length for buffer in self.external.values()))
 
     def tables(self, parent: Any, name: str) -> list[Any]:
         count = getattr(parent, name + "Length")()
@@ -202,6 +220,28 @@ class _Reader:
         if offset + size > len(self.data):
             raise damaged(f"its data runs to byte {offset + size}, but the file has {len(self.data)}")
         return np.frombuffer(self.data, np.uint8, size, offset)
+
+    def from_other_file(self, number: int, name: str) -> Array:
+        if number not in self.external:
+            raise damaged(f"{name!r} refers to the external buffer {number}, which it does not list")
+        buffer = self.external[number]
+        if buffer.packing not in ("", "unpacked"):
+            raise OfframpError(
+                f"the tensor {name!r} keeps its data in {buffer.file!r} with the packing {buffer.packing!r}, "
+                "which only its own runtime can read; convert the model again with its weights inside it"
+            )
+        if number not in self.external_data:
+            stored = read_external(self.path, name, buffer.file, buffer.offset, buffer.length)
+            self.external_data[number] = np.frombuffer(stored, np.uint8)
+        return self.external_data[number]
+
+    def signature(self, table: Any, subgraphs: Sequence[Subgraph]) -> Signature:
+        tensors = _pick(subgraphs, table.SubgraphIndex(), "subgraph").tensors
+        inputs, outputs = (
+            {_text(port.Name()): _pick(tensors, port.TensorIndex(), "tensor") for port in self.tables(table, side)}
+            for side in ("Inputs", "Outputs")
+        )
+        return Signature(_text(table.SignatureKey()), table.SubgraphIndex(), inputs, outputs)
 
     def subgraphs(self) -> list[Subgraph]:
         if (version := self.model.Version()) != SCHEMA_VERSION:
@@ -229,15 +269,17 @@ class _Reader:
         return Subgraph(tensors, inputs, outputs, operators)
 
     def tensor(self, table: Any, fallback_name: str) -> Tensor:
-        data = None
-        if index := table.Buffer():
+        name, data = _text(table.Name()) or fallback_name, None
+        if number := external_id(table):
+            data = self.from_other_file(number, name)
+        elif index := table.Buffer():
             buffer = _pick(self.buffers, index, "buffer")
             stored = self.appended(buffer.Offset(), buffer.Size()) if buffer.Offset() > 1 else _vector(buffer, "Data")
             data = stored if stored.size else None
         shape, signature = _listed(table, "Shape"), _listed(table, "ShapeSignature")
         quantization, sparsity = table.Quantization(), table.Sparsity()
         return Tensor(
-            name=_text(table.Name()) or fallback_name,
+            name=name,
             dtype=_TYPES.get(table.Type(), f"type {table.Type()}").lower(),
             shape=shape,
             signature=signature if len(signature) == len(shape) else shape,

@@ -5,6 +5,7 @@ An operator that is not here is imported through the function body that the ONNX
 
 from offramp.frontends.onnx.ops import (
     contrib,
+    contrib_attention,
     control,
     creation,
     elementwise,
@@ -22,6 +23,7 @@ from offramp.frontends.onnx.ops import (
 
 __all__ = [
     "contrib",
+    "contrib_attention",
     "control",
     "creation",
     "elementwise",

@@ -149,8 +149,11 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     """`accuracy_level` only permits less precision."""
+    if weight_prepacked:
+        raise Unsupported("its weights are packed for a GPU's kernels; quantize the model again without prepacking")
     if groups is not None or bits not in (2, 4, 8):
         raise Unsupported("only 2, 4 and 8 bits are supported, and no g_idx")
 
@@ -222,6 +225,15 @@ def skip_layer_norm(
 ) -> list[Value]:
     total = x + skip if bias is None else x + skip + bias
     return [*layer_norm(total, scale, shift, epsilon=epsilon), total]
+
+
+@contrib("SkipSimplifiedLayerNormalization")
+def skip_simplified_layer_norm(
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value | None]:
+    """The two statistics between the result and the sum are only for training."""
+    total = x + skip if bias is None else x + skip + bias
+    return [simplified_layer_norm(total, scale, epsilon=epsilon), None, None, total]
 
 
 @converts("SimplifiedLayerNormalization", note="ONNX Runtime's name for RMSNormalization")

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 from offramp import ir
 from offramp.errors import OfframpError
-from offramp.frontends import import_model
+from offramp.frontends import ImportOptions, import_model
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
 
 
@@ -181,3 +181,16 @@ def test_a_mutated_model_imports_or_raises_our_error(tmp_path, make):
             ir.verify(import_model(written(tmp_path, mutated.tobytes())))
             imported += 1
     assert 0 < imported < 600
+
+
+def test_weights_over_the_limit_are_refused_before_any_is_read(tmp_path):
+    net = Net()
+    names = [f"w{index}" for index in range(36)]
+    for name in names:
+        net.initializers.append(onnx.TensorProto(name=name, data_type=1, dims=[2**26], data_location=1))
+        net.initializers[-1].external_data.add(key="location", value="absent.bin")
+    small = net.Relu(net.input("x", (1,)))
+    path = net.save(tmp_path / "m.onnx", net.Sum(small, *names))
+    with pytest.raises(OfframpError, match="over 8 GiB"):
+        import_model(path)
+    assert import_model(path, ImportOptions(outputs=[small])).output_names == (small,)

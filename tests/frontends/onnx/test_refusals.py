@@ -125,8 +125,8 @@ def test_an_open_batch_becomes_one_with_a_notice(batch):
         (None, r"'x' \[batch, width\] and 'y' \[batch, width\] open.*input_shapes"),
         ({"z": (1, 2)}, "'z', which is not an input.*'x', 'y'"),
         ({"x": (1, 2, 3)}, "fixes it as"),
-        ({"x": (1, 0)}, "positive integers"),
-        ({"x": 4}, "positive integers"),
+        ({"x": (1, -1)}, "whole numbers"),
+        ({"x": 4}, "whole numbers"),
         ({"x": (10**6, 10**6)}, "limit is 2 GiB"),
     ],
 )
