@@ -34,8 +34,11 @@ class Comparison:
         return next(pair for pair in self.pairs if not self.culprits or pair.layer is self.culprits[0])
 
     def only(self, name: str) -> "Comparison":
-        """`name` is a layer's, a tensor's, or a place such as tidl_0:3."""
+        """`name` is a layer's, a tensor's, or a place such as tidl_0:3. It may be cut short, as the table shows it."""
         known = {getattr(pair.layer, field): pair for field in ("name", "tensor", "place") for pair in self.pairs}
+        if name.startswith("...") and name not in known:
+            endings = {pair.layer.tensor: key for key, pair in known.items() if key.endswith(name[3:])}
+            name = endings.popitem()[1] if len(endings) == 1 else name
         if name not in known:
             nearest = ", ".join(map(repr, difflib.get_close_matches(name, list(known), cutoff=0.3)))
             raise OfframpError(

@@ -11,7 +11,7 @@ from offramp.analysis.names import shortened
 TOTAL_HEADINGS = ("SQNR dB", "Cosine")
 SHARE_HEADINGS = ("Added dB", "Inherited", "Saturated")
 CULPRIT_HEADINGS = ("Layer", "Operator", "Output dB", "Added dB", "Max error", "Saturated")
-_PLACE_COLUMNS, _NAME_COLUMNS = 16, 28  # with which a row fits 100 columns; JSON and the advice give names whole
+_PLACE_COLUMNS, _NAME_COLUMNS = 14, 25  # with which a row fits 100 columns; JSON and the advice give names whole
 
 
 def as_row(layer: ComparedLayer, headings: Sequence[str]) -> list[str]:

@@ -136,6 +136,7 @@ def test_the_table_of_compare_fits_a_terminal_however_long_the_names():
     command("compile", "long.onnx", "-o", "long", *FLAGS)
     rows = [row for row in command("compare", "long").stdout.splitlines() if "tidl_" in row]
     assert any("sequential/conv2 " in row for row in rows) and max(map(len, rows)) <= 100
+    assert offramp.compare("long", layer="...sequential/conv2")["layers"][0]["tensor"] == "r2"
 
 
 def test_names_are_data_in_tables_plots_and_file_names():
