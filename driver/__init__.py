@@ -20,6 +20,7 @@ __all__ = [
     "check",
     "compare",
     "compile",
+    "export",
     "load",
     "register_operator",
 ]
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from offramp.comparing import compare
     from offramp.compiler import compile
     from offramp.deploy.model import Model, load
+    from offramp.exporting import export
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
     from offramp.tasks.data.preprocess import Preprocess
@@ -46,6 +48,7 @@ else:
         "check": "checker",
         "compare": "comparing",
         "compile": "compiler",
+        "export": "exporting",
         "load": "deploy.model",
         "register_operator": "frontends.plugins",
     }

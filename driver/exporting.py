@@ -1,44 +1,129 @@
-"""`offramp.export`: the calibrated model, for other toolchains."""
+"""`offramp.export`: the calibrated model, for other toolchains. It takes a compile's steps, and builds no code."""
 
 import os
-import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from offramp import pipeline
+from offramp.atomic import check_folder, replacing_folder
 from offramp.errors import OfframpError
-from offramp.exporters.onnx.files import EQUALIZED, FILES, QDQ, contents
-from offramp.messages import Notify, Progress, silent
+from offramp.exporters import exporters_for
+from offramp.exporters.exporter import Exporter
+from offramp.frontends import Source
+from offramp.ir import Module
+from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions
-from offramp.pipeline import load_samples, load_source, partition_to_build, quantize_model
+from offramp.quantizer import Quantized
+
+_KEYWORDS = (
+    *("input_shapes", "outputs", "soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
+    *("calibration", "preprocess", "effort", "latency_budget", "widen", "saved_calibration"),
+)
 
 
-def export(
-    source: Path, folder: Path, options: CompileOptions, notify: Notify = silent, progress: Progress = silent
-) -> None:
-    """Takes the same steps as a compile, up to the generation of code."""
-    if folder.exists() and not folder.is_dir():
-        raise OfframpError(f"cannot export to {folder}: it is not a folder")
-    if source.resolve() in [(folder / name).resolve() for name in FILES]:
+@dataclass(frozen=True)
+class Export:
+    """`files` gives the purpose of each file that was written. `notices` says what did not travel, and why."""
+
+    files: Mapping[Path, str]
+    notices: tuple[str, ...]
+
+
+def export(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Export:
+    """Writes the calibrated model into `folder`, in the forms that the SoC's own tools take. Needs no C compiler.
+
+    Takes the keywords of `offramp.compile` that bear on the model, its partition and its calibration. Nothing is
+    printed, and on any failure the folder stays as it was. docs/export.md describes the files.
+    """
+    return write_export(model, folder, keywords)
+
+
+def write_export(
+    model: Source,
+    folder: str | os.PathLike[str],
+    keywords: Mapping[str, Any],
+    listener: Notify = silent,
+    progress: Progress = silent,
+) -> Export:
+    """`listener` hears each notice as it arises, and `progress` each step of the calibration."""
+    if unknown := [name for name in keywords if name not in _KEYWORDS]:
+        raise OfframpError(f"export takes no option {unknown[0]!r}; it takes {', '.join(_KEYWORDS)}")
+    options = CompileOptions(**keywords, target="portable")  # no code is built, so this computer's CPU does not matter
+    purposes = {name: purpose for one in exporters_for(options.chip) for name, purpose in one.files.items()}
+    _check_destination(model, folder, purposes)
+    notices: list[str] = []
+
+    def notify(notice: str) -> None:
+        if notice not in notices:
+            notices.append(notice)
+            listener(notice)
+
+    try:
+        files = _contents(model, options, notify, progress)
+    except (OSError, MemoryError) as error:
+        raise OfframpError(describe_failure(error)) from error
+    with replacing_folder(folder, "the export", ours=list(purposes)) as new:
+        for name, content in files.items():
+            (new / name).write_bytes(content)
+    return Export({Path(folder, name): purposes[name] for name in purposes if name in files}, tuple(notices))
+
+
+def _check_destination(model: Source, folder: str | os.PathLike[str], names: Mapping[str, str]) -> None:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise OfframpError(f"the export's folder must be a path, not {folder!r}")
+    check_folder(folder, "the export")
+    replaced = [Path(folder, name).resolve() for name in names]
+    if isinstance(model, str | os.PathLike) and Path(model).resolve() in replaced:
         raise OfframpError(f"exporting to {folder} would replace the model itself; choose another folder")
-    module = load_source(source, options, notify)
-    samples = load_samples(module, options, notify)
-    parts = partition_to_build(module, options, samples is not None)
-    for notice in parts.notices:
+
+
+def _contents(model: Source, options: CompileOptions, notify: Notify, progress: Progress) -> dict[str, bytes]:
+    """A SoC with several exporters gets the files of those that can take the model, and a notice for each other."""
+    module = pipeline.load_source(model, options, notify)
+    samples = pipeline.load_samples(module, options, notify)
+
+    def calibrate(options: CompileOptions) -> Quantized:
+        parts = pipeline.partition_to_build(module, options, samples is not None)
+        for notice in parts.notices:
+            notify(notice)
+        return pipeline.quantize_model(parts, samples, options, progress)
+
+    def calibrate_for(exporter: Exporter) -> Quantized:
+        rules, calibration = exporter.numerics, quantized.calibration
+        if options.chip.has_accelerator or rules is None or calibration is None or calibration.numerics == rules:
+            return quantized
+        if samples is None:
+            raise OfframpError("its format has other rules than the saved calibration; give --calibration too")
+        notify(f"{', '.join(exporter.files)} is calibrated under its format's rules, so a bundle does not predict it")
+        return calibrate(replace(options, soc=replace(options.chip, numerics=rules), saved_calibration=None))
+
+    quantized = calibrate(options)
+    files: dict[str, bytes] = {}
+    failures: dict[str, OfframpError] = {}
+    for exporter in exporters_for(options.chip):
+        try:
+            files |= exporter.contents(calibrate_for(exporter), options.chip, notify)
+        except OfframpError as error:
+            failures[", ".join(exporter.files)] = error
+    if not files:
+        raise next(iter(failures.values()))
+    for notice in (
+        *(f"{names} could not be written: {why}" for names, why in failures.items()),
+        *_port_notices(module),
+    ):
         notify(notice)
-    quantized = quantize_model(parts, samples, options, progress)
-    if quantized.calibration is None:
-        notify(f"no layer was calibrated, so {QDQ} and {EQUALIZED} are the same model")
+    return files
+
+
+def _port_notices(module: Module) -> list[str]:
+    """How the exported model's inputs and outputs differ from the source's."""
+    notices = []
     if module.state:
-        notify(
+        notices.append(
             "the model's state became the inputs state_N and the outputs next_state_N; feed each back for the next run"
         )
-    _write(folder, contents(quantized))
-
-
-def _write(folder: Path, files: dict[str, bytes]) -> None:
-    """No file is replaced until all are written."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".offramp-export-", dir=folder) as staging:
-        for name, content in files.items():
-            Path(staging, name).write_bytes(content)
-        for name in files:
-            os.replace(Path(staging, name), folder / name)
+    for name, length in module.lengths.items():
+        notices.append(f"the output {name} is padded along axis {length.axis}, and {length.output} holds its length")
+    return notices

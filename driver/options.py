@@ -28,7 +28,7 @@ class CompileOptions:
     calibration: SampleSource | None = None
     preprocess: Preprocess | None = None
     labels: LabelSource | None = None
-    soc: str | os.PathLike[str] = "am68a"
+    soc: str | os.PathLike[str] | Soc = "am68a"
     target: str = "host"
     bits: int = 8
     latency_budget: float | None = None
@@ -70,7 +70,7 @@ class CompileOptions:
 
     @cached_property
     def chip(self) -> Soc:
-        return load_soc(self.soc)
+        return self.soc if isinstance(self.soc, Soc) else load_soc(self.soc)
 
     @cached_property
     def cpu(self) -> Target:

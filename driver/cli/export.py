@@ -7,9 +7,6 @@ import click
 
 from offramp.cli.options import calibration_options, compile_keywords, model_options, partition_options
 from offramp.cli.terminal import notify, progress_bars, say
-from offramp.exporters.onnx.files import FILES
-from offramp.exporting import export
-from offramp.options import CompileOptions
 
 
 @click.command("export")
@@ -19,12 +16,14 @@ from offramp.options import CompileOptions
 @partition_options
 @calibration_options
 def command(model: Path, folder: Path, **flags: Any) -> None:
-    """Hand the calibrated model to other toolchains, as ONNX.
+    """Hand the calibrated model to the SoC's own tools, as ONNX or TFLite.
 
     Given the flags of a compile, it writes the numbers that the bundle holds.
     """
+    from offramp.exporting import write_export
+
     with progress_bars() as progress:
-        export(model, folder, CompileOptions(**compile_keywords(flags)), notify, progress)
-    width = max(len(str(folder / name)) for name in FILES)
-    for name, purpose in FILES.items():
-        say(f"{folder / name!s:{width}}  {purpose}")
+        files = write_export(model, folder, compile_keywords(flags), notify, progress).files
+    width = max(len(str(path)) for path in files)
+    for path, purpose in files.items():
+        say(f"{path!s:{width}}  {purpose}")

@@ -7,8 +7,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from offramp import __version__
+from offramp.exporters.names import port_names
 from offramp.exporters.onnx.operators import RULES, activate
-from offramp.exporters.onnx.writer import Held, Writer, describe, element_type
+from offramp.exporters.onnx.writer import INT16_OPSET, Held, Writer, describe, element_type
 from offramp.ir import Function, Module, Node, Origin, TensorType, Value
 from offramp.ir.refusals import Refusals, Unsupported
 from offramp.ir.types import FLOATS
@@ -24,15 +25,11 @@ class Written:
 
 
 def to_onnx(module: Module) -> Written:
-    """Recurrent state becomes inputs `state_N`, which default to the initial values, and outputs `next_state_N`."""
-    main, states = module.main, [f"state_{slot}" for slot in range(len(module.state))]
-    input_names, output_names = (
-        [*module.input_names, *states],
-        [*module.output_names, *(f"next_{name}" for name in states)],
-    )
+    """The inputs that carry recurrent state default to its initial values."""
+    main, (input_names, output_names) = module.main, port_names(module)
     walker = _Walker(Writer([*input_names, *output_names]))
     writer = walker.writer
-    writer.initializers += map(numpy_helper.from_array, module.state, states)
+    writer.initializers += map(numpy_helper.from_array, module.state, input_names[len(module.input_names) :])
     for param, name in zip(main.params, input_names, strict=True):
         writer.layer = name
         writer.bind(param, name)
@@ -44,9 +41,8 @@ def to_onnx(module: Module) -> Written:
         writer.layer = name
         tensor = writer.read_stored(result)
         if tensor != name:
-            renamed[
-                writer.add("Identity", tensor) if tensor in (*input_names, *renamed) or result.is_constant else tensor
-            ] = name
+            has_a_name = tensor in (*input_names, *renamed) or result.is_constant
+            renamed[writer.add("Identity", tensor) if has_a_name else tensor] = name
     inputs, outputs = (
         [describe(name, value.type, value.type.storage) for name, value in zip(names, values, strict=True)]
         for names, values in ((input_names, main.params), (output_names, main.results))
@@ -56,13 +52,20 @@ def to_onnx(module: Module) -> Written:
         for side in (node.input, node.output):
             side[:] = [renamed.get(name, name) for name in side]
     _drop_unread(graph)
-    opsets = [helper.make_opsetid("", writer.opset)]
-    model = helper.make_model_gen_version(
-        graph, opset_imports=opsets, producer_name="offramp", producer_version=__version__
+    tensors = {value: renamed.get(held.tensor, held.tensor) for value, held in writer.held.items()}
+    return Written(_model_of(graph, writer.opset), tensors, walker.names)
+
+
+def _model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
+    """With every tensor's shape, which TI's tools need. Opset 19 came with IR version 9, but only for 8-bit floats."""
+    model = helper.make_model(
+        graph,
+        ir_version=8 if opset < INT16_OPSET else 10,
+        opset_imports=[helper.make_opsetid("", opset)],
+        producer_name="offramp",
+        producer_version=__version__,
     )
-    return Written(
-        model, {value: renamed.get(held.tensor, held.tensor) for value, held in writer.held.items()}, walker.names
-    )
+    return onnx.shape_inference.infer_shapes(model)
 
 
 def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

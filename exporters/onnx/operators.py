@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from offramp import ir
-from offramp.exporters.onnx.writer import NEWER_OPSET, Held, Writer, element_type
+from offramp.exporters.onnx.writer import DILATED_POOL_OPSET, Held, Writer, element_type
 from offramp.ir import RELU, Activation, Node, Quant, Shape, Value, Window
 from offramp.ir.compose.resample import ROUNDINGS, source_coordinates
 from offramp.ir.ops.layers import neighbours
@@ -43,7 +43,8 @@ def activate(w: Writer, x: str, activation: Activation, dtype: str) -> str:
         return w.literal(value, dtype) if math.isfinite(value) else ""
 
     def gated(gate: str) -> str:
-        return w.add("Mul", x, w.add("Mul", w.add("Add", gate, number(1)), number(0.5)))
+        """In the order of PyTorch's exporter, which is the pattern that other tools look for."""
+        return w.add("Mul", w.add("Mul", x, w.add("Add", gate, number(1))), number(0.5))
 
     alpha, beta = activation.alpha, activation.beta
     match activation.kind:
@@ -83,7 +84,7 @@ def _elementwise(w: Writer, node: Node) -> Held:
         case "minimum" | "maximum" if dtype == "bool":
             result = w.add("And" if node.op == "minimum" else "Or", *operands)
         case op if op in _LOGIC:
-            result = w.add("Bitwise" * (dtype != "bool") + _LOGIC[op], *operands)
+            result = w.add(_LOGIC[op] if dtype == "bool" else f"Bitwise{_LOGIC[op]}", *operands)
         case op:
             result = w.add(_ELEMENTWISE[op], *operands)
     return Held(result, axes)
@@ -171,10 +172,12 @@ def _grid_sample(w: Writer, node: Node) -> Held:
 @rule("reduce")
 def _reduce(w: Writer, node: Node) -> Held:
     held = w.held[node.inputs[0]]
-    if node.output.dtype == "bool":
-        w.opset = NEWER_OPSET
+    op_type = f"Reduce{node.attrs['kind'].capitalize()}"
     axes = w.literal([held.axes.index(axis) for axis in node.attrs["axes"]])
-    return Held(w.add(f"Reduce{node.attrs['kind'].capitalize()}", held.tensor, axes), held.axes)
+    if node.output.dtype != "bool":
+        return Held(w.add(op_type, held.tensor, axes), held.axes)
+    numbers = w.add("Cast", held.tensor, to=element_type("int32"))  # reducing booleans needs opset 20
+    return Held(w.add("Cast", w.add(op_type, numbers, axes), to=element_type("bool")), held.axes)
 
 
 @rule("softmax", "arg_reduce", "cumulate", "argsort")
@@ -277,7 +280,7 @@ def _avg_pool2d(w: Writer, node: Node) -> Held:
     if window.covers(*node.inputs[0].shape[1:3]):
         return Held(w.add("GlobalAveragePool", x), CHANNELS_FIRST)
     if window.dilations != (1, 1):
-        w.opset = NEWER_OPSET
+        w.require_opset(DILATED_POOL_OPSET)
     attributes = _window(window)
     if counted not in (NO_PADS, window.pads):  # the part that counts becomes part of the map
         x = w.add("Pad", x, w.literal(_flat(counted)), "", w.literal([2, 3]))

@@ -7,7 +7,7 @@ producer had, and is transposed only for a reader that needs another: a network 
 from __future__ import annotations
 
 import contextlib
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,11 +16,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from offramp.exporters.names import Names
 from offramp.ir import Quant, Shape, TensorType, Value
 from offramp.ir import builder as b
 from offramp.ir.refusals import Unsupported
 
-BASE_OPSET, NEWER_OPSET = 18, 21  # the newer one only for what needs it, since vendors' tools lag
+# Vendors' tools lag, so a model gets the oldest opset that has all it needs.
+BASE_OPSET, DILATED_POOL_OPSET, INT16_OPSET = 18, 19, 21
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,6 @@ def describe(name: str, type: TensorType, dtype: str) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, element_type(dtype), type.shape)
 
 
-class _Names:
-    def __init__(self, reserved: Sequence[str] = ()) -> None:
-        self._taken, self._tries = set(reserved), Counter[str]()
-
-    def fresh(self, wish: str) -> str:
-        name = wish
-        while name in self._taken:
-            self._tries[wish] += 1
-            name = f"{wish}_{self._tries[wish]}"
-        self._taken.add(name)
-        return name
-
-
 class Writer:
     def __init__(self, port_names: Sequence[str]) -> None:
         self.opset = BASE_OPSET
@@ -59,9 +48,12 @@ class Writer:
         self.initializers: list[onnx.TensorProto] = []
         self.held: dict[Value, Held] = {}
         self.layer = "model"  # what new nodes and tensors are named after
-        self.tensor_names, self._node_names = _Names(port_names), _Names()
+        self.tensor_names, self._node_names = Names(port_names), Names()
         self._codes: dict[str, str] = {}  # from each DequantizeLinear's result to its operand
         self._made: ChainMap[tuple[object, Shape], str] = ChainMap()  # constants and transposes, per scope
+
+    def require_opset(self, version: int) -> None:
+        self.opset = max(self.opset, version)
 
     def add_many(self, op_type: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
         outputs = [self.tensor_names.fresh(f"{self.layer}/{op_type}") for _ in range(count)]
@@ -99,7 +91,7 @@ class Writer:
 
     def _parameters(self, quant: Quant) -> list[str]:
         if quant.bits == 16:
-            self.opset = NEWER_OPSET
+            self.require_opset(INT16_OPSET)
         shape = () if quant.axis is None else (-1,)
         return [
             self.literal(np.reshape(quant.scales, shape), "float32"),

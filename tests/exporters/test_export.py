@@ -9,9 +9,12 @@ import pytest
 from click.testing import CliRunner
 
 import offramp
+from offramp import ir
 from offramp.cli import main
 from offramp.demo import files
 from offramp.demo.drawing import labelled_images
+from support.calibration import HARD_SWISH, mobile_net, pictures
+from support.tflite_exports import left_on_the_cpu, operator_names, run_in_reals
 from support.tflite_models import RELU, Graph, Spec, litert, options
 
 IMAGES = [image.transpose(2, 0, 1)[None] / np.float32(255) for image, _ in labelled_images(14, 7)]
@@ -108,3 +111,46 @@ def test_a_failed_export_writes_nothing(demo, tmp_path):
     assert "not a folder" in export(demo / files.MODEL, "-o", demo / files.LABELS, status=1)
     assert "replace the model" in export(tmp_path / "qdq.onnx", "-o", tmp_path, status=1)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_ethos_u_gets_a_tflite_file_that_its_bundle_predicts(demo, tmp_path):
+    chosen = {"soc": "ethos-u55", "policy": "coverage"}
+    offramp.compile(demo / files.MODEL, tmp_path / "bundle", calibration=demo / "few.npy", effort="minmax", **chosen)
+    saved = tmp_path / "bundle" / "tempDir" / "calibration.json"
+    result = offramp.export(demo / files.MODEL, tmp_path / "out", saved_calibration=saved, **chosen)
+    assert list(result.files) == [tmp_path / "out" / "int8.tflite"] == list((tmp_path / "out").iterdir())
+    assert "int8.tflite takes image channels-last, as [N, H, W, C]" in result.notices
+    ours, content = logits(offramp.load(tmp_path / "bundle").run), (tmp_path / "out" / "int8.tflite").read_bytes()
+    theirs = logits(lambda feed: run_in_reals(content, feed, channels_last=["image"]))
+    assert sqnr_db(ours, theirs) > sqnr_db(ours, onnx_logits(demo / files.MODEL)) + 3
+    assert "TRANSPOSE" not in operator_names(content)
+
+
+def test_the_cpu_gets_onnx_and_a_tflite_file_that_is_calibrated_under_its_own_rules(tmp_path):
+    module = mobile_net(HARD_SWISH, spread=3, blocks=1)
+    samples = pictures(module, 4)
+    offramp.compile(module, tmp_path / "bundle", soc="cpu", calibration=samples, effort="minmax")
+    saved = {"soc": "cpu", "saved_calibration": tmp_path / "bundle" / "tempDir" / "calibration.json"}
+    result = offramp.export(module, tmp_path / "out", calibration=samples, **saved)
+    assert [path.name for path in result.files] == ["qdq.onnx", "equalized.onnx", "ranges.json", "int8.tflite"]
+    content = (tmp_path / "out" / "int8.tflite").read_bytes()
+    assert left_on_the_cpu(content, tmp_path) == []
+    (actual,) = run_in_reals(content, samples[0], channels_last=["x"])
+    assert sqnr_db(ir.evaluate_module(module, samples[0])[0], actual) > 25
+
+    notices = offramp.export(module, tmp_path / "out", **saved).notices
+    assert "int8.tflite could not be written" in notices[-1] and "give --calibration too" in notices[-1]
+    assert not (tmp_path / "out" / "int8.tflite").exists()
+
+
+def test_a_description_chooses_its_exporters(tmp_path):
+    def export_for(exports):
+        soc = tmp_path / "mine.toml"
+        soc.write_text(f'format_version = 2\nname = "mine"\nbased_on = "am68a"\nexports = {exports}\n')
+        return [path.name for path in offramp.export(mobile_net(), tmp_path / "out", soc=soc, offload=False).files]
+
+    assert export_for(["tflite"]) == ["int8.tflite"]
+    with pytest.raises(offramp.OfframpError, match="unknown export 'caffe'; use onnx, tflite, tidl"):
+        export_for(["caffe"])
+    with pytest.raises(offramp.OfframpError, match="takes no option 'target'"):
+        offramp.export(mobile_net(), tmp_path / "out", target="aarch64")

@@ -1,0 +1,298 @@
+"""Spells the nodes that TFLite lacks in those that it has.
+
+A rule returns None for a node that is right as it is. It may return floats for a quantized result, which the caller
+then converts, and its nodes may need rules in their turn.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from offramp import ir
+from offramp.exporters.tflite.kernels import KERNELS, fixed_format, padding_of, picks_pixels, resize_options
+from offramp.ir import Activation, Array, Node, Quant, Value, Window
+from offramp.ir import builder as b
+from offramp.ir.ops.layers import neighbours, pool_divisors
+from offramp.ir.passes.views import View
+from offramp.ir.rewrite import clone
+from offramp.ir.window import NO_PADS
+
+Rule = Callable[[Node], Value | None]
+RULES: dict[str, Rule] = {}
+_GATE_OF_HARD_SWISH = Activation("hard_sigmoid", 1 / 6, 0.5)
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(decompose: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, decompose))
+        return decompose
+
+    return register
+
+
+def stored_as(quant: Quant | None, op: str, *inputs: Value, **attrs: object) -> Value:
+    return ir.apply_all(op, inputs, attrs, quant)[0]
+
+
+def _multiplied(x: Value, factors: Array, quant: Quant | None) -> Value:
+    """For codes, the factors get a scale at which 1 is exact."""
+    if not (x.quant and quant):
+        return x * factors
+    dtype = f"int{x.quant.bits}"
+    codes_per_unit = max(np.iinfo(dtype).max // math.ceil(np.abs(factors).max()), 1)
+    return stored_as(quant, "mul", x, b.convert(ir.constant(factors, "float32"), Quant.of(dtype, 1 / codes_per_unit)))
+
+
+def _unary(op: str, x: Value) -> Value:
+    return b.elementwise(op, x)
+
+
+def _atan2(y: Value, x: Value | float) -> Value:
+    return b.elementwise("atan2", y, x)
+
+
+def _erf(x: Value) -> Value:
+    """Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
+    t = 1 / (1 + 0.3275911 * _unary("abs", x))
+    series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))
+    return _unary("sign", x) * (1 - series * _unary("exp", -(x * x)))
+
+
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    "erf": _erf,
+    "expm1": lambda x: _unary("exp", x) - 1,
+    "log1p": lambda x: _unary("log", x + 1),
+    "tan": lambda x: _unary("sin", x) / _unary("cos", x),
+    "atan": lambda x: _atan2(x, 1),
+    "asin": lambda x: _atan2(x, _unary("sqrt", 1 - x * x)),
+    "acos": lambda x: _atan2(_unary("sqrt", 1 - x * x), x),
+    "sinh": lambda x: (_unary("exp", x) - _unary("exp", -x)) * 0.5,
+    "cosh": lambda x: (_unary("exp", x) + _unary("exp", -x)) * 0.5,
+    "asinh": lambda x: _unary("sign", x) * _unary("log", _unary("abs", x) + _unary("sqrt", x * x + 1)),
+    "acosh": lambda x: _unary("log", x + _unary("sqrt", x * x - 1)),
+    "atanh": lambda x: _unary("log", (1 + x) / (1 - x)) * 0.5,
+    "fmod": lambda x, y: _unary("sign", x) * (_unary("abs", x) % _unary("abs", y)),
+}
+
+
+@rule(*_FORMULAS)
+def _by_formula(node: Node) -> Value:
+    return _FORMULAS[node.op](*node.inputs)
+
+
+@rule("atan2")
+def _broadcast_atan2(node: Node) -> Value | None:
+    shape = node.output.shape
+    if all(value.shape == shape for value in node.inputs):
+        return None
+    return b.elementwise("atan2", *(b.broadcast(value, shape) for value in node.inputs))
+
+
+@rule("prelu")
+def _prelu(node: Node) -> Value | None:
+    """PRELU broadcasts only its slopes, and they have 8 bits."""
+    (x, slopes), quant = node.inputs, node.output.quant
+    if x.shape != node.output.shape:
+        return clone(node, [b.broadcast(x, node.output.shape), slopes])[0]
+    if not (x.quant and quant and quant.bits == 16):
+        return None
+    negative = stored_as(x.quant, "minimum", x, b.convert(ir.constant(0.0), x.quant))
+    positive = stored_as(quant, "activation", x, activation=ir.RELU)
+    return stored_as(quant, "add", positive, stored_as(quant, "mul", negative, slopes))
+
+
+@rule("neg")
+def _neg(node: Node) -> Value | None:
+    (x,), quant = node.inputs, node.output.quant
+    return _multiplied(x, np.array(-1.0), quant) if x.quant and quant else None
+
+
+@rule("activation")
+def _activation(node: Node) -> Value | None:
+    (x,), activation, quant = node.inputs, node.attrs["activation"], node.output.quant
+    gate_format = fixed_format("unit", x.quant.bits) if x.quant and quant else None
+
+    def gated(gate: Activation) -> Value:
+        return stored_as(quant, "mul", x, stored_as(gate_format, "activation", x, activation=gate))
+
+    match activation.kind:
+        case "silu":
+            return gated(Activation("sigmoid"))
+        case "hard_swish" if gate_format and gate_format.bits == 16:  # LiteRT has no 16-bit HARD_SWISH
+            return gated(_GATE_OF_HARD_SWISH)
+        case "hard_sigmoid":
+            return _clipped_line(x, activation.alpha, activation.beta, quant)
+        case "elu" if activation.alpha != 1:
+            return b.maximum(x, 0) + b.activate(b.minimum(x, 0), "elu", 1) * float(activation.alpha)
+        case "mish":  # tanh(log(1 + e^x)) is 1 in float32 long before the exponential overflows
+            return x * b.activate(_unary("log", _unary("exp", b.minimum(x, 20)) + 1), "tanh")
+    return None
+
+
+def _clipped_line(x: Value, slope: float, offset: float, quant: Quant | None) -> Value:
+    """`clip(slope * x + offset, 0, 1)`. For codes it is a 1x1 depthwise convolution, so that it is rounded once."""
+    unit = Activation("clip", 0, 1)
+    if not (x.quant and quant and slope):
+        return b.activate(x * slope + offset, unit)
+    pixels = x if x.rank == 4 else b.reshape(x, (1, -1, 1, x.shape[-1] if x.rank else 1))
+    channels, largest = pixels.shape[3], 127
+    codes = np.full((channels, 1, 1, 1), math.copysign(largest, slope))
+    weights = ir.constant(codes, quant=Quant.of("int8", abs(slope) / largest))
+    bias = ir.constant(np.full(channels, offset, np.float32))
+    line = stored_as(quant, "conv2d", pixels, weights, bias, window=Window((1, 1)), groups=channels, activation=unit)
+    return b.reshape(line, x.shape)
+
+
+def _padded(x: Value, window: Window, value: float = 0) -> Value:
+    return stored_as(x.quant, "pad", x, pads=((0, 0), *window.pads, (0, 0)), value=value) if window.padded else x
+
+
+def _taps(x: Value, node: Node) -> list[Value]:
+    """What each tap of the node's window reads, from a map that is padded already."""
+    window, (_, height, width, _) = node.attrs["window"], node.output.shape
+
+    def along(axis: int, tap: int, count: int) -> slice:
+        first, stride = tap * window.dilations[axis], window.strides[axis]
+        return slice(first, first + (count - 1) * stride + 1, stride)
+
+    return [b.strided_slice(x, [slice(None), along(0, r, height), along(1, c, width)]) for r, c in window.positions()]
+
+
+@rule("conv2d")
+def _conv2d(node: Node) -> Value | None:
+    (x, weights, bias), window = node.inputs, node.attrs["window"]
+    if padding_of(window, x):
+        return None
+    return clone(node, [_padded(x, window), weights, bias], window=replace(window, pads=NO_PADS))[0]
+
+
+@rule("max_pool2d")
+def _max_pool2d(node: Node) -> Value | None:
+    (x,), window = node.inputs, node.attrs["window"]
+    if x.dtype != "float32":
+        return b.cast(b.max_pool2d(b.cast(x, "float32"), window), x.dtype) if x.type.nbytes == x.size else None
+    if window.dilations == (1, 1) and padding_of(window, x):
+        return None
+    padded = _padded(x, window, -math.inf)
+    if window.dilations == (1, 1):
+        return clone(node, [padded], window=replace(window, pads=NO_PADS))[0]
+    largest, *others = _taps(padded, node)
+    for other in others:
+        largest = stored_as(x.quant, "maximum", largest, other)
+    return largest
+
+
+@rule("avg_pool2d")
+def _avg_pool2d(node: Node) -> Value | None:
+    """TFLite's pool has no dilation, never counts its padding, and cannot change the format."""
+    (x,), window, counted, quant = node.inputs, node.attrs["window"], node.attrs["counted_pads"], node.output.quant
+    if window.covers(*x.shape[1:3]) and x.quant != quant:
+        return stored_as(quant, "reduce", x, kind="mean", axes=(1, 2))
+    divisors = pool_divisors(window, x.shape[1], x.shape[2], counted)
+    if window.dilations != (1, 1):
+        first, *others = _taps(_padded(x, window), node)
+        return sum(others, first) / divisors
+    if padding_of(window, x) and (divisors == pool_divisors(window, x.shape[1], x.shape[2], NO_PADS)).all():
+        return None
+    unpadded = replace(window, pads=NO_PADS)
+    means = stored_as(x.quant, "avg_pool2d", _padded(x, window), window=unpadded, counted_pads=NO_PADS)
+    return means if (divisors == window.taps).all() else _multiplied(means, window.taps / divisors, quant)
+
+
+@rule("resize2d")
+def _resize2d(node: Node) -> Value | None:
+    (x,) = node.inputs
+    if resize_options(node):
+        if x.shape[0] == 1 or not x.quant:
+            return None
+        images = [b.slice_axis(x, 0, at, at + 1) for at in range(x.shape[0])]  # Vela fails on a batch of them
+        return b.concat([clone(node, [image])[0] for image in images], 0)
+    for axis, coordinates in ((1, node.attrs["rows"]), (2, node.attrs["columns"])):
+        first, second, weight = neighbours(coordinates)
+        near = b.gather(x, ir.constant(first), axis)
+        if not picks_pixels(node):
+            near += (b.gather(x, ir.constant(second), axis) - near) * weight.reshape(-1, *[1] * (3 - axis))
+        x = near
+    return x
+
+
+@rule("reduce")
+def _mean(node: Node) -> Value | None:
+    """An NPU takes a mean of codes over the rows or columns of one image, so other axes are reshaped to be those."""
+    (x,), axes = node.inputs, node.attrs["axes"]
+    is_plain = x.rank == 4 and x.shape[0] == 1 and set(axes) <= {1, 2}
+    first, stop = axes[0], axes[-1] + 1
+    if node.attrs["kind"] != "mean" or not (x.quant and node.output.quant) or is_plain or len(axes) != stop - first:
+        return None
+    image = b.reshape(x, (1, math.prod(x.shape[:first]), -1, math.prod(x.shape[stop:])))
+    return b.reshape(clone(node, [image], axes=(2,))[0], node.output.shape)
+
+
+@rule("transpose")
+def _transpose(node: Node) -> Value | None:
+    """Beyond a map's four axes, as few as will do."""
+    (x,) = node.inputs
+    split, order = View.of(x.shape).transposed(node.attrs["axes"]).factored()
+    if len(split) > KERNELS["TRANSPOSE"].max_rank:  # put one axis in its place, which takes four, and then the rest
+        place = next(at for at, axis in enumerate(order) if axis != at)
+        step = (*order[: place + 1], *sorted(order[place + 1 :]))
+        moved = b.transpose(b.reshape(x, split), step)
+        return b.reshape(b.transpose(moved, [step.index(axis) for axis in order]), node.output.shape)
+    if x.rank <= max(len(split), 4):
+        return None
+    return b.reshape(b.transpose(b.reshape(x, split), order), node.output.shape)
+
+
+@rule("softmax", "argsort")
+def _along_the_last_axis(node: Node) -> Value | None:
+    (x,), axis = node.inputs, node.attrs["axis"]
+    if axis != x.rank - 1:
+        return b.move_axis(clone(node, [b.move_axis(x, axis, -1)], axis=x.rank - 1)[0], -1, axis)
+    if node.op == "argsort" and not node.attrs["descending"]:
+        return b.argsort(-x, descending=True)
+    return None
+
+
+@rule("masked_softmax")
+def _masked_softmax(node: Node) -> Value:
+    (scores, mask), axis = node.inputs, node.attrs["axis"]
+    probabilities = b.softmax(masked := scores + mask, axis)
+    if not node.attrs["zeroes_empty_rows"]:
+        return probabilities
+    return b.where(b.reduce("max", masked, axis, keepdims=True) <= np.finfo(np.float32).min, 0, probabilities)
+
+
+@rule("normalize")
+def _normalize(node: Node) -> Value:
+    (x,), axes = node.inputs, node.attrs["axes"]
+    centred = x - b.reduce("mean", x, axes, keepdims=True)
+    return centred / _unary("sqrt", b.reduce("mean", centred * centred, axes, keepdims=True) + node.attrs["epsilon"])
+
+
+@rule("broadcast")
+def _broadcast(node: Node) -> Value | None:
+    (x,), shape = node.inputs, node.output.shape
+    return None if x.rank == len(shape) else b.broadcast(b.reshape(x, (1,) * (len(shape) - x.rank) + x.shape), shape)
+
+
+@rule("gather")
+def _gather(node: Node) -> Value | None:
+    """TFLite takes no negative index. Computed indices are int32 once this rule has been applied to them."""
+    (x, indices), extent = node.inputs, node.inputs[0].shape[node.attrs["axis"]]
+    if indices.dtype == "int32" and (indices.array.min() >= 0 if indices.is_constant else indices.producer("where")):
+        return None
+    narrow = b.cast(indices, "int32")
+    return clone(node, [x, b.where(narrow < 0, narrow + extent, narrow)])[0]
+
+
+@rule("scatter")
+def _scatter(node: Node) -> Value | None:
+    """Replacing known rows, as an assignment to a slice does, is picking rows from the tensor and its updates."""
+    x, indices, updates = node.inputs
+    if not indices.is_constant or node.attrs["reduction"] != "replace":
+        return None
+    rows = np.arange(x.shape[0], dtype=np.int32)
+    rows[indices.array] = x.shape[0] + np.arange(indices.size)
+    return b.gather(b.concat([x, updates], 0), ir.constant(rows))

@@ -1,0 +1,147 @@
+"""Rewrites a function until each node is one TFLite operator, with operands and a result that its kernel takes.
+
+After: no call is left, a fused activation is a ReLU or a ReLU6, and a node computes wholly in codes or wholly in
+floats. What has no such form is left as it is, for the writer to refuse.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from offramp import ir
+from offramp.exporters.tflite import decompose
+from offramp.exporters.tflite.decompose import stored_as
+from offramp.exporters.tflite.kernels import (
+    FUSED_ACTIVATIONS,
+    Kernel,
+    fixed_format,
+    is_symmetric,
+    kernel_of,
+    with_code_type,
+)
+from offramp.ir import RELU, RELU6, Activation, Function, Node, Quant, Value
+from offramp.ir import builder as b
+from offramp.ir.ops import OPS
+from offramp.ir.passes.decompose import decompose_indexing
+from offramp.ir.passes.patterns import Uses, apply_patterns
+from offramp.ir.passes.rearrangements import merge_rearrangements
+from offramp.ir.passes.storage import keep_values_quantized
+from offramp.ir.passes.subexpressions import merge_subexpressions
+from offramp.ir.rewrite import clone, inline, map_bodies, rewrite
+from offramp.ir.traits import WEIGHTED
+
+_LARGEST_REQUANTIZATION = 256  # XNNPACK refuses a layer whose sums are multiplied by more
+_HEADROOM_OF_ADD = {8: 2**20, 16: 2**15}  # LiteRT's ADD and SUB shift codes left by this much, and may not scale up
+
+
+def flatten(function: Function) -> Function:
+    """Inlines every call, so that nothing is turned into floats only to cross from one subgraph to the next."""
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        return inline(node.attrs["function"], inputs, rule) if node.op == "call" else None
+
+    function = apply_patterns(map_bodies(decompose_indexing(rewrite(function, rule)), flatten), _bytes_as_codes)
+    return merge_subexpressions(merge_rearrangements(keep_values_quantized(function)))
+
+
+def _bytes_as_codes(node: Node, _uses: Uses) -> Value | None:
+    """Pixels are codes with a scale of 1, which an NPU can read, where it has no cast."""
+    if node.op != "cast" or node.inputs[0].dtype not in ("int8", "uint8") or node.output.dtype != "float32":
+        return None
+    return b.convert(b.bitcast(node.inputs[0], Quant.of(node.inputs[0].dtype, 1)), node.output.quant)
+
+
+def legalize(function: Function) -> Function:
+    function = map_bodies(function, legalize)
+    while (rewritten := apply_patterns(function, _legalize_node)) is not function:
+        function = rewritten
+    return merge_subexpressions(function)
+
+
+def _legalize_node(node: Node, _uses: Uses) -> Value | None:
+    if OPS[node.op].kind == "control" or node.op in ("convert", "bitcast"):
+        return None
+    for step in (_split_activation, decompose.RULES.get(node.op), _fit_kernel):
+        if step and (result := step(node)):
+            return b.convert(result, node.output.quant)
+    return None
+
+
+def _split_activation(node: Node) -> Value | None:
+    """Leaves a ReLU or a ReLU6 at most. A clip commutes with rounding, so what is left of one stays in codes."""
+    activation: Activation | None = node.attrs.get("activation")
+    fuses = node.op not in ("minimum", "maximum")
+    if activation is None or (fuses and activation in FUSED_ACTIVATIONS):
+        return None
+    if activation.kind != "clip":
+        if node.op == "activation":
+            return None
+        return b.activate(stored_as(None, node.op, *node.inputs, **{**node.attrs, "activation": None}), activation)
+    quant, low, high = node.output.quant, activation.alpha, activation.beta
+    kept = (RELU6 if high == RELU6.beta else RELU) if low >= 0 and fuses else None
+    if node.op == "activation" and not kept:
+        result = b.convert(node.inputs[0], quant)
+    else:
+        (result,) = clone(node, node.inputs, activation=kept)
+    reached = (kept.alpha, kept.beta) if kept else (-math.inf, math.inf)
+    for op, bound, extreme in zip(("maximum", "minimum"), (low, high), reached, strict=True):
+        wanted, already = (b.convert(ir.constant(value, "float32"), quant) for value in (bound, extreme))
+        if wanted.array != already.array:
+            result = stored_as(quant, op, result, wanted)
+    return result
+
+
+def _fit_kernel(node: Node) -> Value | None:
+    kernel, quant = kernel_of(node), node.output.quant
+    operands = [value for value in node.inputs[: 2 if node.op in WEIGHTED else None] if value.dtype == "float32"]
+    if kernel is None or not (quant or any(value.quant for value in node.inputs)):
+        return None
+    if not _runs_on_codes(node, kernel, operands):
+        return stored_as(None, node.op, *(b.convert(value, None) for value in node.inputs), **node.attrs)
+    if quant is None or kernel.result == "any":
+        return None
+    if kernel.result == "same" and (len(operands) > 1 or node.op == "pad"):
+        # These only pick among their operands, so converting the operands first gives the very same codes.
+        if all(_equal(value.quant, quant) for value in operands):
+            return None
+        return clone(node, [b.convert(value, quant) for value in operands])[0]
+    needed = operands[0].quant if kernel.result == "same" else fixed_format(kernel.result, quant.bits)
+    return None if _equal(needed, quant) else stored_as(needed, node.op, *node.inputs, **node.attrs)
+
+
+def _equal(first: Quant | None, second: Quant) -> bool:
+    return first is not None and with_code_type(first, "int8") == with_code_type(second, "int8")
+
+
+def _runs_on_codes(node: Node, kernel: Kernel, operands: list[Value]) -> bool:
+    """`operands` are those that hold reals, a bias aside."""
+    tensors = [*(operands[:1] if node.op in WEIGHTED else operands), *(v for v in node.outputs if v.dtype == "float32")]
+    formats = [value.quant for value in tensors if value.quant and value.quant.axis is None]
+    if not operands or len(formats) < len(tensors) or len({quant.bits for quant in formats}) > 1:
+        return False
+    source, result = formats[0], formats[-1]
+    if not kernel.version_for(source) or not all(map(is_tflite_format, formats)):
+        return False
+    if node.op in ("add", "sub"):
+        return 2 * max(quant.scale for quant in formats[:-1]) < _HEADROOM_OF_ADD[result.bits] * result.scale
+    return node.op not in WEIGHTED or _weights_fit(node, source, result)
+
+
+def is_tflite_format(quant: Quant) -> bool:
+    return quant.bits == 8 or (quant.dtype == "int16" and is_symmetric(quant))
+
+
+def _weights_fit(node: Node, source: Quant, result: Quant) -> bool:
+    """Weights have 8 bits. They are symmetric, or else have one scale, as in TFLite's older uint8 models."""
+    _, weights, bias = node.inputs
+    if not (weights.is_constant and bias.is_constant and (quant := weights.quant) and quant.bits == 8):
+        return False
+    legal = quant.axis in (None, 0) if is_symmetric(quant) else quant.axis is None and source.bits == 8
+    steps = source.scale * np.array(quant.scales)
+    largest_bias = 2**31 if source.bits == 8 else 2**63
+    return (
+        legal
+        and steps.max() < _LARGEST_REQUANTIZATION * result.scale
+        and np.abs(bias.array / steps).max() < largest_bias
+    )

@@ -1,0 +1,147 @@
+"""A module as a TFLite model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from offramp.exporters.names import Names, port_names
+from offramp.exporters.tflite.flatbuffer import Subgraph, Tensor, serialize
+from offramp.exporters.tflite.kernels import Kernel, is_symmetric, kernel_of
+from offramp.exporters.tflite.legalize import flatten, legalize
+from offramp.exporters.tflite.operands import operands_and_options
+from offramp.exporters.tflite.ports import move_ports
+from offramp.exporters.tflite.writer import Writer
+from offramp.ir import Function, Module, Node, Origin, Value
+from offramp.ir.refusals import CUT_HINT, Refusals, Unsupported
+from offramp.ir.traits import WEIGHTED
+from offramp.ir.types import FLOATS
+
+
+@dataclass(frozen=True)
+class Written:
+    """`main` is the function that the file holds, node for operator."""
+
+    content: bytes
+    main: Function
+    channels_last: Sequence[str]  # the inputs that the source has channels-first
+
+
+def to_tflite(module: Module) -> Written:
+    main, channels_last = move_ports(replace(module, main=flatten(module.main)))
+    main = legalize(main)
+    input_names, output_names = port_names(module)
+    walker = _Walker(Names([*input_names, *output_names]), _byte_of(main))
+    walker.subgraph(main, walker.bytes_of(module.main.params), walker.bytes_of(module.main.results))
+    walker.refusals.raise_if_any()
+    model = walker.subgraphs[0]
+    for tensor, name in zip((*model.inputs, *model.outputs), (*input_names, *output_names), strict=True):
+        tensor.name = name
+    return Written(serialize(walker.subgraphs), main, channels_last)
+
+
+def _byte_of(function: Function) -> str:
+    """The type of 8-bit codes: int8, but only the older uint8 kernels take weights with a zero point."""
+    formats = (node.inputs[1].quant for node in function.walk() if node.op in WEIGHTED)
+    return "int8" if all(is_symmetric(quant) for quant in formats if quant) else "uint8"
+
+
+class _Walker:
+    def __init__(self, names: Names, byte: str) -> None:
+        self.names, self.byte = names, byte
+        self.subgraphs: list[Subgraph] = []
+        self.refusals = Refusals()
+
+    def bytes_of(self, ports: Sequence[Value]) -> list[str]:
+        """A port that holds bytes in the source keeps their type."""
+        return [port.type.storage if port.type.storage in ("int8", "uint8") else self.byte for port in ports]
+
+    def subgraph(self, function: Function, input_bytes: Sequence[str], output_bytes: Sequence[str]) -> int:
+        """Gives its index."""
+        w, index = Writer(self.names), len(self.subgraphs)
+        self.subgraphs.append(w.subgraph)
+        for param, byte in zip(function.params, input_bytes, strict=True):
+            w.tensors[param] = w.tensor_of(param.type, byte)
+            w.subgraph.inputs.append(w.tensors[param])
+        for node in function.nodes:
+            label = node.outputs[0].label
+            w.layer = label.name if label else node.name
+            try:
+                w.tensors.update(zip(node.outputs, self._emit(w, node), strict=True))
+            except Unsupported as reason:
+                self.refusals.add(
+                    node.origins[0] if node.origins else Origin(node.op, node.op), f"{reason}; {CUT_HINT}"
+                )
+                w.tensors.update((value, w.tensor(value.shape, value.dtype)) for value in node.outputs)
+        for result, byte in zip(function.results, output_bytes, strict=True):
+            tensor = w.read(result, byte)
+            is_taken = tensor.data is not None or tensor in (*w.subgraph.inputs, *w.subgraph.outputs)
+            w.subgraph.outputs.append(w.copy(tensor) if is_taken else tensor)
+        return index
+
+    def _emit(self, w: Writer, node: Node) -> list[Tensor]:
+        match node.op:
+            case "if" | "while":
+                return self._control_flow(w, node)
+            case "convert":
+                return [w.convert(w.tensors[node.inputs[0]], w.tensor_of(node.output.type, self.byte))]
+            case "bitcast":
+                return [_bitcast(w, node)]
+        kernel = _checked_kernel(node)
+        has_channel_scales = node.op in WEIGHTED and (quant := node.inputs[1].quant) and quant.axis is not None
+        byte = self.byte if kernel.uint8 and not has_channel_scales else "int8"
+        operands, options = operands_and_options(w, node, kernel.name, byte)
+        result = w.tensor_of(node.output.type, byte)
+        if node.op == "arg_reduce":  # TFLite drops the axis
+            axis = node.attrs["axis"]
+            indices = w.tensor(result.shape[:axis] + result.shape[axis + 1 :], result.dtype)
+            w.add(kernel.name, operands, [indices], **options)
+            w.add("RESHAPE", [indices, w.literal(result.shape)], [result])
+        elif node.op == "argsort":  # TFLite gives the values too, and 32-bit indices
+            indices = w.tensor(result.shape, "int32")
+            w.add(kernel.name, operands, [w.tensor_of(node.inputs[0].type, byte), indices], **options)
+            w.add("CAST", [indices], [result])
+        else:
+            w.add(kernel.name, operands, [result], **options)
+        return [result]
+
+    def _control_flow(self, w: Writer, node: Node) -> list[Tensor]:
+        def body(function: Function) -> int:
+            return self.subgraph(function, [self.byte] * len(function.params), [self.byte] * len(function.results))
+
+        operands = [w.read(value, self.byte) for value in node.inputs]
+        if node.op == "if":
+            results = [w.tensor_of(value.type, self.byte) for value in node.outputs]
+            then, otherwise = body(node.attrs["then"]), body(node.attrs["otherwise"])
+            w.add("IF", operands, results, then_subgraph_index=then, else_subgraph_index=otherwise)
+            return results
+        # TFLite's loop carries all its operands, so the body hands on those that stay fixed.
+        step, count = node.attrs["body"], len(node.outputs)
+        step = Function(step.name, step.params, [*step.results, *step.params[count:]])
+        results = [w.tensor_of(value.type, self.byte) for value in node.inputs]
+        w.add(
+            "WHILE",
+            operands,
+            results,
+            cond_subgraph_index=body(node.attrs["condition"]),
+            body_subgraph_index=body(step),
+        )
+        return results[:count]
+
+
+def _checked_kernel(node: Node) -> Kernel:
+    if (kernel := kernel_of(node)) is None:
+        raise Unsupported(f"TFLite has no operator for {node.op} on {node.output.dtype}")
+    if (dtype := node.inputs[1 if node.op == "where" else 0].dtype) not in kernel.dtypes:
+        raise Unsupported(f"TFLite's {kernel.name} does not take {dtype}")
+    if (rank := max(value.rank for value in (*node.inputs, node.output))) > kernel.max_rank:
+        raise Unsupported(f"TFLite's {kernel.name} takes up to {kernel.max_rank} axes, not {rank}")
+    return kernel
+
+
+def _bitcast(w: Writer, node: Node) -> Tensor:
+    """A CAST between integers of one width keeps their bits, and takes no notice of scales."""
+    (x,), type = node.inputs, node.output.type
+    if {x.type.storage, type.storage} & set(FLOATS):
+        raise Unsupported("TFLite cannot read a float's bits")
+    result = w.tensor_of(type, type.storage)
+    w.add("CAST", [w.read(x, x.type.storage)], [result])
+    return result
