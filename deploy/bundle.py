@@ -6,21 +6,36 @@ import json
 import math
 import os
 import re
+import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from offramp.deploy.frames import Frame, as_frame
 from offramp.errors import OfframpError
 
+# The C runtime has these too. This file cannot read its headers on a device, so a test holds them equal.
 FORMAT_VERSION = 1
 GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE = "deploy_graph.json", "deploy_lib.so", "deploy_param.params"
 STAMP_PREFIX = "offramp_build_"  # with the build id, marks the library and the params file
 
 _REMEDY = "copy all three files from one compile again"
+
+
+class BoundReached(RuntimeWarning):
+    """A run found more than an output has room for, and dropped the rest."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """Marks an output as padded along `axis`. The output named `output` holds its valid length."""
+
+    axis: int
+    output: str
 
 
 @dataclass(frozen=True)
@@ -32,11 +47,17 @@ class Port:
     dtype: np.dtype[Any]
     scale: float | None = None
     zero_point: int | None = None
+    default: tuple[Any, ...] | None = None  # an optional input's elements
+    length: Length | None = None
+    alias: str | None = None  # another name that an input may be given by
 
     @staticmethod
     def from_json(entry: Mapping[str, Any]) -> Port:
         shape, dtype = tuple(entry["shape"]), np.dtype(entry["dtype"])
-        return Port(entry["name"], shape, dtype, entry.get("scale"), entry.get("zero_point"))
+        default = tuple(entry["default"]) if "default" in entry else None
+        length = Length(entry["length"]["axis"], entry["length"]["output"]) if "length" in entry else None
+        quant = entry.get("scale"), entry.get("zero_point")
+        return Port(entry["name"], shape, dtype, *quant, default, length, entry.get("alias"))
 
     @property
     def nbytes(self) -> int:
@@ -45,6 +66,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Bundle:
+    """A key of `metadata` that the first release did not write is optional."""
+
     folder: Path
     graph: bytes  # the file, as it was read
     metadata: dict[str, Any]
@@ -54,6 +77,19 @@ class Bundle:
     @property
     def build_id(self) -> str:
         return str(self.metadata["build_id"])
+
+    @property
+    def visible_outputs(self) -> tuple[Port, ...]:
+        """Those before the valid lengths and the overflow flag."""
+        return self.outputs[: _visible_count(self.outputs, self.metadata.get("overflow"))]
+
+    @property
+    def frame(self) -> Frame | None:
+        return as_frame(self.metadata["frame"]) if "frame" in self.metadata else None
+
+    @property
+    def library_name(self) -> str | None:
+        return self.metadata.get("library_name")
 
     def read(self, name: str) -> bytes:
         """The library or the params file, if it is the one that the graph was compiled with."""
@@ -72,6 +108,31 @@ class Bundle:
     def verify(self) -> None:
         self.read(LIBRARY_FILE)
         self.read(PARAMS_FILE)
+
+
+def soname(library_name: str | None) -> str:
+    """The file that a program which links against the library looks for."""
+    return f"lib{library_name}.so" if library_name else LIBRARY_FILE
+
+
+def _visible_count(ports: Sequence[Port], overflow: str | None) -> int:
+    return len(ports) - len({port.length.output for port in ports if port.length}) - bool(overflow)
+
+
+def trimmed(
+    ports: Sequence[Port], arrays: Sequence[np.ndarray[Any, Any]], overflow: str | None
+) -> list[np.ndarray[Any, Any]]:
+    """The visible outputs, each cut to its valid length. `overflow` names the flag that says a bound was reached."""
+    by_name = {port.name: array for port, array in zip(ports, arrays)}  # noqa: B905 (a device's Python has no `strict`)
+    if overflow and by_name[overflow].item():
+        message = "an output was cut at its bound; compile with a larger --max-length"
+        warnings.warn(message, BoundReached, stacklevel=4)
+    visible = list(arrays[: _visible_count(ports, overflow)])
+    for index, port in enumerate(ports):
+        if port.length:
+            valid = slice(by_name[port.length.output].item())
+            visible[index] = np.ascontiguousarray(arrays[index][(slice(None),) * port.length.axis + (valid,)])
+    return visible
 
 
 def read_bundle(folder: str | os.PathLike[str]) -> Bundle:

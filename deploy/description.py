@@ -1,12 +1,13 @@
 """Describes a program as JSON, in the source model's names, for the graph's metadata and the library's table."""
 
 import base64
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from offramp.deploy.layout import Layout
-from offramp.ir import Label, Value
+from offramp.ir import Label, Module, Value
 from offramp.targets.cpu.program import Program, Routine, Step
 
 Json = dict[str, Any]
@@ -15,12 +16,27 @@ Json = dict[str, Any]
 def describe(program: Program, layout: Layout) -> Json:
     module, target = program.module, program.target
     return {
-        "inputs": [_tensor(name, value) for name, value in module.inputs.items()],
-        "outputs": [_tensor(name, value) for name, value in zip(module.output_names, module.outputs, strict=True)],
+        **_ports(module),
         "target": {"name": target.name, "machine": target.machine, "features": list(target.features)},
         "memory": _memory(program, layout),
         "nodes": list(map(_node, program.routines)),
     }
+
+
+def _ports(module: Module) -> Json:
+    inputs = [_tensor(name, value) for name, value in module.inputs.items()]
+    outputs = [_tensor(name, value) for name, value in zip(module.output_names, module.outputs, strict=True)]
+    aliases = {name: alias for alias, name in module.aliases.items()}
+    for port in inputs:
+        if port["name"] in aliases:
+            port["alias"] = aliases[port["name"]]
+        if port["name"] in module.defaults:
+            port["default"] = np.ravel(module.defaults[port["name"]]).tolist()
+    for port in outputs:
+        if port["name"] in module.lengths:
+            port["length"] = asdict(module.lengths[port["name"]])
+    overflow = {"overflow": module.overflow} if module.overflow else {}
+    return {"inputs": inputs, "outputs": outputs, **overflow}
 
 
 def _tensor(name: str, value: Value) -> Json:

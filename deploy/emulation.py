@@ -13,12 +13,13 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle, trimmed
 from offramp.deploy.device.build import build_runner
 from offramp.deploy.feeds import checked_inputs
 from offramp.deploy.layers import LayerTensor, read_dump
 from offramp.deploy.model import Model, checked_threads
 from offramp.errors import OfframpError
+from offramp.host import host_machine, require_linux
 from offramp.targets.cpu.target import host_features
 
 # For each architecture: its dynamic linker, and the Debian package that installs that for other hosts.
@@ -31,11 +32,12 @@ _CPUS = {"aarch64": "cortex-a72"}  # by target: a CPU that traps on any instruct
 
 def runs_natively(folder: str | os.PathLike[str]) -> bool:
     target = read_bundle(folder).metadata["target"]
-    return bool(target["machine"] == os.uname().machine and host_features().issuperset(target["features"]))
+    return bool(target["machine"] == host_machine() and host_features().issuperset(target["features"]))
 
 
 def emulator_command(target: Mapping[str, Any]) -> list[str]:
     """What to put before an executable of a bundle's target. Fails with directions if that is not installed."""
+    require_linux("running a bundle")
     machine = target["machine"]
     cannot_run = f"the bundle is for the target {target['name']}, which this CPU cannot run"
     if machine not in _C_LIBRARIES or "avx512f" in target["features"]:
@@ -56,7 +58,8 @@ class EmulatedModel:
     """The part of `Model` that means something under emulation: results, and no times."""
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
-        self.inputs, self.outputs, self.metadata = bundle.inputs, bundle.outputs, bundle.metadata
+        self.inputs, self.outputs, self.metadata = bundle.inputs, bundle.visible_outputs, bundle.metadata
+        self._all_outputs = bundle.outputs
         emulator = emulator_command(bundle.metadata["target"])
         self._scratch = tempfile.TemporaryDirectory(prefix="offramp-")
         self._folder = Path(self._scratch.name)
@@ -83,10 +86,11 @@ class EmulatedModel:
             try:
                 runner.stdin.write(frame.getvalue() or b"\n")
                 runner.stdin.flush()
-                return [_receive(runner.stdout, port) for port in self.outputs]
+                outputs = [_receive(runner.stdout, port) for port in self._all_outputs]
             except (BrokenPipeError, ValueError):
                 self._runner = None
                 raise _failure(runner.communicate()[1], runner.returncode) from None
+        return trimmed(self._all_outputs, outputs, self.metadata.get("overflow"))
 
     def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
         """Starts from the initial state."""
@@ -94,7 +98,7 @@ class EmulatedModel:
             paths = [f"{name}/{index}.npy" for index in range(len(self.inputs))]
             for path, array in zip(paths, checked_inputs(self.inputs, inputs), strict=True):
                 np.save(path, array)
-            os.makedirs(folder, exist_ok=True)
+            Path(folder).parent.mkdir(parents=True, exist_ok=True)
             done = subprocess.run([*self._command, *paths, f"--dump={os.fspath(folder)}"], capture_output=True)
         if done.returncode:
             raise _failure(done.stderr, done.returncode)

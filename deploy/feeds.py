@@ -11,15 +11,36 @@ from offramp.deploy.bundle import Port
 from offramp.errors import OfframpError
 
 
+def default_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray[Any, Any]]:
+    optional = [port for port in ports if port.default is not None]
+    return {port.name: np.array(port.default, port.dtype).reshape(port.shape) for port in optional}
+
+
+def nan_notice(metadata: Mapping[str, Any], inputs: Mapping[str, Any]) -> str | None:
+    """What a command says if a NaN enters a bundle that has integer layers, where it would vanish."""
+    outputs = (output for node in metadata["nodes"] for layer in node["layers"] for output in layer["outputs"])
+    arrays = {name: np.asarray(given) for name, given in inputs.items()}
+    names = [name for name, array in arrays.items() if array.dtype.kind == "f" and np.isnan(array).any()]
+    if not names or not any("scale" in output for output in outputs):
+        return None
+    return (
+        f"input {names[0]!r} holds NaN, which an integer layer takes as the lowest value of its range, "
+        "so the outputs may look valid; repair the input, or compile with --no-offload"
+    )
+
+
 def checked_inputs(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
     """Contiguous, aligned arrays in the ports' order. Memory is rearranged where it must be, but no value is cast."""
     names = ", ".join(repr(port.name) for port in ports) or "none"
     if not isinstance(inputs, Mapping):
         raise OfframpError(f"give the inputs as a dict by name, not as {type(inputs).__name__}; the names are {names}")
-    known = {port.name for port in ports}
+    known = {name: port.name for port in ports for name in (port.alias, port.name) if name is not None}
     for name in inputs:
         if name not in known:
             raise OfframpError(f"the model has no input {name!r}; its inputs are {names}")
+        if known[name] != name and known[name] in inputs:
+            raise OfframpError(f"input {known[name]!r} is given twice, since {name!r} is another name for it")
+    inputs = {**default_inputs(ports), **{known[name]: given for name, given in inputs.items()}}
     for port in ports:
         if port.name not in inputs:
             raise OfframpError(f"input {port.name!r} is missing; the model's inputs are {names}")

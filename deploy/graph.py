@@ -1,7 +1,6 @@
 """Generates deploy_graph.json, for TVM's graph executor."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from offramp.deploy.bundle import FORMAT_VERSION, seal_graph
 from offramp.deploy.description import Json
 from offramp.deploy.layout import Layout
 from offramp.deploy.table import exported_name
-from offramp.deploy.weights import Param, Weights
+from offramp.deploy.weights import Param, Weights, name_for_tvm
 from offramp.ir import TensorType, Value
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.program import Program
@@ -42,9 +41,7 @@ class _Graph:
         return self._storages - 1
 
     def argument(self, name: str, type: TensorType) -> _Entry:
-        # TVM's JSON reader knows no \u escapes, which is how these characters would have to be written.
-        readable = re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]", "_", name)
-        return self._add({"op": "null", "name": readable, "inputs": []}, [(type, self.new_storage())])[0]
+        return self._add({"op": "null", "name": name_for_tvm(name), "inputs": []}, [(type, self.new_storage())])[0]
 
     def param(self, param: Param) -> _Entry:
         return self.argument(param.name, TensorType((param.size,), "uint8"))

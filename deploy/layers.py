@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from offramp.atomic import write_file
 from offramp.deploy.bundle import GRAPH_FILE, read_bundle
 from offramp.errors import OfframpError
+from offramp.messages import printable
 
 if TYPE_CHECKING:  # a device's Python may be too old to evaluate these
     Origins = tuple[tuple[str, str], ...]  # the name and type of each source node behind a layer
@@ -64,17 +66,14 @@ class Profile:
         return {"traceEvents": events, "displayTimeUnit": "ms"}
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        try:
-            Path(path).write_text(json.dumps(self.trace()))
-        except OSError as error:
-            raise OfframpError(f"cannot write the trace to {path}: {error.strerror}") from None
+        write_file(path, json.dumps(self.trace()), "the trace")
 
     def __str__(self) -> str:
         lines = ["Milliseconds on this CPU; the accelerator is simulated."]
         for node in self.nodes:
             lines.append(f"{node.ms:10.3f}  {node.name} ({node.device})")
             lines += [f"{layer.ms:10.3f}    {layer.name} ({layer.op})" for layer in node.layers]
-        return "\n".join([*lines, f"{self.total_ms:10.3f}  in all"])
+        return "\n".join([*map(printable, lines), f"{self.total_ms:10.3f}  in all"])
 
 
 def make_profile(metadata: Mapping[str, Any], spans: Iterable[tuple[float, float]]) -> Profile:

@@ -54,10 +54,10 @@ def lay_out(program: Program) -> Layout:
     )
 
     predecessors = [{users[value][0] for value in routine.inputs if value in users} for routine in routines]
-    tenants = _Tenants()
+    last_writers = _LastWriters()
     for placed in arena:
-        for evicted in tenants.move_in(placed):
-            predecessors[placed.first].update(users[evicted])
+        for overwritten in last_writers.record_write(placed):
+            predecessors[placed.first].update(users[overwritten])
 
     *state_offsets, state_bytes = accumulate((aligned(value.type.nbytes) for value in params[inputs:]), initial=0)
     return Layout(
@@ -72,13 +72,13 @@ def lay_out(program: Program) -> Layout:
     )
 
 
-class _Tenants:
+class _LastWriters:
     """Which tensor was the last to be written to each stretch of the arena."""
 
     def __init__(self) -> None:
         self._stretches: list[tuple[int, int, Value]] = []
 
-    def move_in(self, placed: Placed) -> set[Value]:
+    def record_write(self, placed: Placed) -> set[Value]:
         """Returns the tensors that it overwrites."""
         start, end = placed.offset, placed.offset + placed.value.type.nbytes
         if start == end:

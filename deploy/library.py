@@ -9,8 +9,10 @@ from typing import Any
 
 from offramp.deploy.bundle import LIBRARY_FILE, Bundle
 from offramp.errors import OfframpError
+from offramp.host import host_machine, require_linux
+from offramp.messages import describe_cause
 
-_libc = ctypes.CDLL(None, use_errno=True)
+ABI_VERSION = 2  # OFR_ABI_VERSION of runtime/program.h; a test holds them equal
 _MFD_CLOEXEC = 1
 
 TapFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
@@ -24,9 +26,10 @@ class Library:
     """
 
     def __init__(self, code: bytes) -> None:
-        descriptor = _libc.memfd_create(LIBRARY_FILE.encode(), _MFD_CLOEXEC)  # some Pythons lack os.memfd_create
+        libc = ctypes.CDLL(None, use_errno=True)
+        descriptor = libc.memfd_create(LIBRARY_FILE.encode(), _MFD_CLOEXEC)  # some Pythons lack os.memfd_create
         if descriptor < 0:
-            raise OSError(os.strerror(ctypes.get_errno()))
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         try:
             with open(descriptor, "wb", closefd=False) as file:
                 file.write(code)
@@ -36,6 +39,12 @@ class Library:
             raise
         weakref.finalize(self, _unload, self._code._handle, descriptor).atexit = False
 
+        version = self._code.ofr_abi_version() if hasattr(self._code, "ofr_abi_version") else 1
+        if version > ABI_VERSION:
+            raise OfframpError(
+                f"the bundle's library has ABI version {version}, and this Offramp loads up to {ABI_VERSION}; "
+                "use a newer Offramp"
+            )
         self.open = self._function("offramp_open", ctypes.c_void_p)
         self.close = self._function("offramp_close", None)
         self.reset = self._function("offramp_reset")
@@ -60,7 +69,7 @@ class Library:
 
 def _unload(handle: int, descriptor: int) -> None:
     """The descriptor stays open until now, because its number is the name by which dlopen knows the library."""
-    _libc.dlclose(ctypes.c_void_p(handle))
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
     os.close(descriptor)
 
 
@@ -69,7 +78,8 @@ _libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDiction
 
 def load_library(bundle: Bundle) -> Library:
     """Instances of one build share its code and the accelerator's weights."""
-    target, machine = bundle.metadata["target"], os.uname().machine
+    require_linux("running a bundle")
+    target, machine = bundle.metadata["target"], host_machine()
     if target["machine"] != machine:
         raise OfframpError(
             f"{bundle.folder} is for {target['machine']} (target {target['name']}), and this CPU is {machine}; "
@@ -80,5 +90,5 @@ def load_library(bundle: Bundle) -> Library:
         try:
             library = _libraries[bundle.build_id] = Library(bundle.read(LIBRARY_FILE))
         except OSError as error:
-            raise OfframpError(f"cannot load {bundle.folder / LIBRARY_FILE}: {error}") from None
+            raise OfframpError(f"cannot load {bundle.folder / LIBRARY_FILE}: {describe_cause(error)}") from None
     return library

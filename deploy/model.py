@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle
-from offramp.deploy.feeds import checked_inputs
+from offramp.atomic import replacing_folder
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle, trimmed
+from offramp.deploy.feeds import checked_inputs, default_inputs
 from offramp.deploy.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
 from offramp.deploy.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
@@ -35,12 +36,14 @@ class Model:
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.inputs = bundle.inputs
-        self.outputs = bundle.outputs
+        self.outputs = bundle.visible_outputs
         self.metadata = bundle.metadata
-        self._graph = bundle.graph
+        self._bundle = bundle
+        self._defaults = default_inputs(bundle.inputs)
+        self._trims = self.outputs != bundle.outputs
         self._input_layouts = [(port.name, port.shape, port.dtype) for port in self.inputs]
-        self._output_layouts = [(port.shape, port.dtype) for port in self.outputs]
-        self._pack = struct.Struct(f"{len(self.inputs) + len(self.outputs)}P").pack
+        self._output_layouts = [(port.shape, port.dtype) for port in bundle.outputs]
+        self._pack = struct.Struct(f"{len(self.inputs) + len(bundle.outputs)}P").pack
         self._collectors: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork leaves threads behind
         self._collecting = threading.local()
         self._library = library = load_library(bundle)
@@ -51,15 +54,15 @@ class Model:
         weakref.finalize(self, _free, library, self._handle).atexit = False
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
-        """Fresh arrays, in the source model's order."""
+        """Fresh arrays, in the source model's order. One whose length depends on the data has its valid length."""
         outputs = self._fresh_outputs()
         arrays = self._arrays(inputs) + outputs
         if self._library.run(self._handle, self._pointers(arrays)):
             raise self._library.error()
-        return outputs
+        return self._trimmed(outputs) if self._trims else outputs
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[Arrays]:
-        """Queues a frame, and waits only while four are in flight. The inputs are copied, and can be reused at once.
+        """Queues a frame, and waits only while four are pending. The inputs are copied, and can be reused at once.
 
         Whatever is wrong with a frame is raised by its future, and by no other.
         """
@@ -81,10 +84,10 @@ class Model:
 
     def _hand_over(self, collector: ThreadPoolExecutor, arrays: Arrays, future: Future[Arrays]) -> None:
         # An interrupt that arrives during the call must not free buffers that the frame is using.
-        _in_flight[future] = arrays
+        _pending_buffers[future] = arrays
         job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays)))
         if not job:
-            del _in_flight[future]
+            del _pending_buffers[future]
             raise self._library.error()
         try:
             collector.submit(self._collect, job, future)
@@ -93,11 +96,15 @@ class Model:
 
     def _collect(self, job: ctypes.c_void_p, future: Future[Arrays]) -> None:
         failed = self._library.wait(job)
-        outputs = _in_flight.pop(future)[len(self.inputs) :]
-        if failed:
-            future.set_exception(self._library.error())
+        outputs = _pending_buffers.pop(future)[len(self.inputs) :]
+        try:
+            if failed:
+                raise self._library.error()
+            results = self._trimmed(outputs)
+        except (OfframpError, Warning) as error:  # the application may have made warnings errors
+            future.set_exception(error)
         else:
-            future.set_result(outputs)
+            future.set_result(results)
 
     def profile(self, inputs: Mapping[str, Any], runs: int = 1) -> Profile:
         """The time of each node and layer on this CPU, in the run whose total is the median of `runs`."""
@@ -135,13 +142,10 @@ class Model:
         if Path(folder, LIBRARY_FILE).exists():
             raise OfframpError(f"{folder} holds a bundle; dump into another folder")
         tensors = self.tap(inputs)
-        try:
-            os.makedirs(folder, exist_ok=True)
-            Path(folder, GRAPH_FILE).write_bytes(self._graph)
+        with replacing_folder(folder, "the dump") as new:
+            (new / GRAPH_FILE).write_bytes(self._bundle.graph)
             for tensor in tensors:
-                np.save(Path(folder, dump_name(tensor.node, tensor.layer, tensor.slot)), tensor.data)
-        except OSError as error:
-            raise OfframpError(f"cannot write the dump to {folder}: {error}") from None
+                np.save(new / dump_name(tensor.node, tensor.layer, tensor.slot), tensor.data)
 
     def reset(self) -> None:
         """Returns recurrent state to its initial values."""
@@ -165,10 +169,11 @@ class Model:
 
     def _arrays(self, inputs: Mapping[str, Any]) -> Arrays:
         """The usual case needs nothing done to it, and is recognised quickly."""
-        if type(inputs) is dict and len(inputs) == len(self._input_layouts):
+        given = {**self._defaults, **inputs} if self._defaults and type(inputs) is dict else inputs
+        if type(given) is dict and len(given) == len(self._input_layouts):
             arrays = []
             for name, shape, dtype in self._input_layouts:
-                array = inputs.get(name)
+                array = given.get(name)
                 if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
                     break
                 flags = array.flags
@@ -179,6 +184,9 @@ class Model:
                 return arrays
         return checked_inputs(self.inputs, inputs)
 
+    def _trimmed(self, outputs: Arrays) -> Arrays:
+        return trimmed(self._bundle.outputs, outputs, self.metadata.get("overflow"))
+
     def _fresh_outputs(self) -> Arrays:
         return [np.empty(shape, dtype) for shape, dtype in self._output_layouts]
 
@@ -187,7 +195,7 @@ class Model:
         return self._pack(*[_word_at(id(array) + _DATA_FIELD).value for array in arrays])
 
 
-_in_flight: dict[Future[Arrays], Arrays] = {}
+_pending_buffers: dict[Future[Arrays], Arrays] = {}
 
 
 def _free(library: Library, handle: ctypes.c_void_p) -> None:

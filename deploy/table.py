@@ -1,7 +1,9 @@
 """Generates table.c: the `ofr_program` of runtime/program.h, and an exported function for each node."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from offramp.deploy.bundle import Port
 from offramp.deploy.description import Json
@@ -55,6 +57,7 @@ def generate_table(program: Program, layout: Layout, weights: Weights, descripti
         state_bytes=layout.state_bytes,
         scratch_bytes=layout.scratch_bytes,
         workspace_bytes=layout.workspace_bytes,
+        **_meaning_of_ports(description),
     )
     lines = [
         '#include "program.h"\n',
@@ -63,7 +66,49 @@ def generate_table(program: Program, layout: Layout, weights: Weights, descripti
         f"\nconst struct ofr_program ofr_program = {table};\n",
         *(f"OFR_EXPORT_NODE({exported_name(routine)}, {index})" for index, routine in enumerate(routines)),
     ]
+    if name := description.get("library_name"):
+        lines.append(f"OFR_EXPORT_BUNDLE({name})")
     return "\n".join(lines) + "\n"
+
+
+def _meaning_of_ports(description: Json) -> dict[str, object]:
+    """The fields behind the C API's defaults, valid lengths, labels, detections and frames."""
+    inputs, outputs = (list(map(Port.from_json, description[side])) for side in ("inputs", "outputs"))
+    input_at, output_at = ({port.name: index for index, port in enumerate(ports)} for ports in (inputs, outputs))
+    lengths = [
+        _struct(axis=port.length.axis, output=output_at[port.length.output]) if port.length else _struct(axis=-1)
+        for port in outputs
+    ]
+    task, labels = description.get("task", {}), description.get("labels") or []
+    return {
+        "defaults": _array("void *const", map(_default, inputs)),
+        "lengths": _array("struct ofr_length", lengths),
+        "overflow": output_at[description["overflow"]] if "overflow" in description else -1,
+        "label_count": len(labels),
+        "labels": _array("char *const", map(_string, labels), "\n        "),
+        "task_inputs": _roles(task.get("inputs", {}), input_at),
+        "task_outputs": _roles(task.get("outputs", {}), output_at),
+        "frame": _frame(description["frame"]) if "frame" in description else "NULL",
+    }
+
+
+def _default(port: Port) -> str:
+    """As 64-bit words, which are aligned for any dtype."""
+    if port.default is None:
+        return "NULL"
+    data = np.array(port.default, port.dtype).tobytes()
+    words = np.frombuffer(data.ljust(len(data) // 8 * 8 + 8, b"\0"), "<u8")
+    return _array("uint64_t", map(hex, words))
+
+
+def _roles(port_names: Mapping[str, str], index_of: Mapping[str, int]) -> str:
+    roles = [_struct(name=_string(role), index=index_of[name]) for role, name in port_names.items()]
+    return _array("struct ofr_role", [*roles, "{0}"])
+
+
+def _frame(entry: Json) -> str:
+    sizes = {key: entry[key] for key in ("width", "height", "stride")}
+    return _array("offramp_frame_format", [_struct(format=f"OFFRAMP_{entry['format'].upper()}", **sizes)])
 
 
 def _node(

@@ -1,16 +1,18 @@
 """Stores the routines' weights: the CPU's in a TVM params file, and the accelerator's in a blob for the library."""
 
+import re
 import struct
 from dataclasses import dataclass
 
 import numpy as np
 
+from offramp.ir import Array
 from offramp.targets.cpu.kernel import ALIGNMENT, aligned
 from offramp.targets.cpu.program import Program
 
 _LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
-_TENSOR_HEADER = struct.Struct("<QQiiiBBHqq")  # for rank 1
-_CPU_DEVICE, _UNSIGNED = 1, 1
+_CPU_DEVICE = 1
+_TYPE_CODES = {"i": 0, "u": 1, "b": 1, "f": 2}  # DLPack's, by NumPy's kind
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,11 @@ def store_weights(program: Program, stamp: str) -> Weights:
     tensors = {stamp: stamp.encode() + b"\0"}
     tensors |= {f"state_{index}_{suffix}": content for index, content in enumerate(states)}
     tensors |= {f"weights_{index}_{suffix}": content for index, content in enumerate(cpu)}
-    params_file, (stamp_param, *params) = _params_file(tensors)
+    defaults = {
+        name_for_tvm(name): np.asarray(array, module.inputs[name].type.storage).reshape(module.inputs[name].shape)
+        for name, array in module.defaults.items()
+    }
+    params_file, (stamp_param, *params) = _params_file(tensors, defaults)
 
     blob, offsets = bytearray(), {}
     for content in accelerator:
@@ -54,17 +60,35 @@ def store_weights(program: Program, stamp: str) -> Weights:
     return Weights(params_file, stamp_param, tuple(params[: len(states)]), by_content, bytes(blob), offsets)
 
 
-def _params_file(tensors: dict[str, bytes]) -> tuple[bytes, list[Param]]:
-    """Each tensor is padded so that the next one's data is aligned, and can be used where the file is mapped."""
-    file = bytearray(struct.pack("<QQQ", _LIST_MAGIC, 0, len(tensors)))
-    for name in tensors:
-        file += struct.pack("<Q", len(name)) + name.encode()
-    file += struct.pack("<Q", len(tensors))
-    params = []
+def name_for_tvm(name: str) -> str:
+    """TVM's JSON reader knows no \\u escapes, which is how these characters would have to be written."""
+    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]", "_", name)
+
+
+def _params_file(tensors: dict[str, bytes], defaults: dict[str, Array]) -> tuple[bytes, list[Param]]:
+    """Each of `tensors` is padded so that the next one's data is aligned, and can be used where the file is mapped.
+
+    TVM copies a param into the input of its name, which is how optional inputs get their `defaults` there.
+    """
+    names = [name.encode() for name in (*tensors, *defaults)]
+    file = bytearray(struct.pack("<QQQ", _LIST_MAGIC, 0, len(names)))
+    for encoded in names:
+        file += struct.pack("<Q", len(encoded)) + encoded
+    file += struct.pack("<Q", len(names))
+    params, header_bytes = [], len(_tensor_header(np.empty(0, np.uint8)))
     for name, content in tensors.items():
-        offset = len(file) + _TENSOR_HEADER.size
-        size = len(content) + -(offset + len(content) + _TENSOR_HEADER.size) % ALIGNMENT
-        file += _TENSOR_HEADER.pack(_TENSOR_MAGIC, 0, _CPU_DEVICE, 0, 1, _UNSIGNED, 8, 1, size, size)
-        file += content.ljust(size, b"\0")
+        offset = len(file) + header_bytes
+        size = len(content) + -(offset + len(content) + header_bytes) % ALIGNMENT
+        padded = content.ljust(size, b"\0")
+        file += _tensor_header(np.frombuffer(padded, np.uint8))
+        file += padded
         params.append(Param(name, offset, size))
+    for array in defaults.values():
+        file += _tensor_header(array) + array.tobytes()
     return bytes(file), params
+
+
+def _tensor_header(array: Array) -> bytes:
+    element = _TYPE_CODES[array.dtype.kind], 1 if array.dtype == bool else 8 * array.itemsize, 1
+    fields = _TENSOR_MAGIC, 0, _CPU_DEVICE, 0, array.ndim, *element, *array.shape, array.nbytes
+    return struct.pack(f"<QQiiiBBH{array.ndim}qq", *fields)

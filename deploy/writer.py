@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX, soname
 from offramp.deploy.description import Json, describe
 from offramp.deploy.destination import TEMP_DIR, replacing_bundle
 from offramp.deploy.device.build import RUNTIME_FOLDER
@@ -49,7 +49,7 @@ def _build(program: Program, folder: Path, metadata: Json) -> None:
         Source(RUNTIME_FOLDER / "runtime.c", baseline=True),
     ]
     # Binding symbols at link time lets one process hold several bundles, even when it links against one of them.
-    link_flags = ["-Wl,-Bsymbolic", f"-Wl,-soname,{LIBRARY_FILE}"]
+    link_flags = ["-Wl,-Bsymbolic", f"-Wl,-soname,{soname(metadata.get('library_name'))}"]
     build_library(sources, program.target, folder / LIBRARY_FILE, link_flags)
     (source_folder / BLOB_FILE).unlink()
 

@@ -1,6 +1,6 @@
 """Atomic writes: a file or a folder is replaced whole, or left as it was if the work fails or is killed.
 
-Every folder may use this module. It is also joined into the device kit's scripts, so it runs on Python 3.9.
+Every folder may use this module. It is also joined into the device kit's scripts, so it runs on Python 3.8.
 """
 
 from __future__ import annotations
@@ -107,7 +107,7 @@ def _can_swap(path: Path, ours: Sequence[str]) -> bool:
     if sys.platform != "linux":
         return False
     try:
-        occupied = Path.cwd().is_relative_to(path)
+        occupied = path in (Path.cwd(), *Path.cwd().parents)
     except FileNotFoundError:
         occupied = False
     movable = not os.path.ismount(path) and os.access(path.parent, os.W_OK) and path.stat().st_uid == os.getuid()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from typing import Callable  # noqa: UP035 (a device's Python 3.8 cannot subscript the other)
 
 Notify = Callable[[str], None]
 Progress = Callable[[str, int, int], None]  # what is being done, steps done, steps in all

@@ -20,7 +20,7 @@ MAY_IMPORT = {
     "tasks": {"ir", "frontends", "deploy"},
     "analysis": {"ir", "frontends", "targets", "partitioner", "quantizer", "deploy", "exporters", "tasks"},
 }
-FOR_ALL = {"__version__", "atomic", "errors", "messages"}
+FOR_ALL = {"__version__", "atomic", "errors", "host", "messages"}
 PUBLIC_MODULES = {"compat", "te", "tensorflow"}
 # These make or measure parts of Offramp itself, and are not for users to copy.
 MAINTENANCE_SCRIPTS = {"fit_timing", "quantization_steps", "timing_networks", "train_demo_model"}

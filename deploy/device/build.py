@@ -1,5 +1,6 @@
 """Cross-compiles the device's native programs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from offramp.deploy.bundle import LIBRARY_FILE, Bundle
@@ -16,14 +17,16 @@ def build_runner(bundle: Bundle, output: Path) -> None:
     build_executable([_source("offramp_run.c")], _architecture(bundle), output)
 
 
-def build_example(bundle: Bundle, output: Path, bundle_folder: str) -> None:
-    """The C example, which finds the library in `bundle_folder`, relative to itself."""
-    link_flags = [str(bundle.folder / LIBRARY_FILE), f"-Wl,-rpath,$ORIGIN/{bundle_folder}"]
-    build_executable([_source("example.c")], _architecture(bundle), output, link_flags)
+def build_example(name: str, bundles: Sequence[Bundle], output: Path, library_folder: str) -> None:
+    """A C example, which finds its libraries in `library_folder`, relative to itself."""
+    macros = [f"-D{macro}={bundle.library_name}" for macro, bundle in zip(("FIRST", "SECOND"), bundles, strict=False)]
+    link_flags = [*(str(bundle.folder / LIBRARY_FILE) for bundle in bundles), f"-Wl,-rpath,$ORIGIN/{library_folder}"]
+    source = _source(f"{name}.c", macros if len(bundles) > 1 else ())
+    build_executable([source], _architecture(bundles[0]), output, link_flags)
 
 
-def _source(name: str) -> Source:
-    return Source(DEVICE_FOLDER / name, (f"-I{RUNTIME_FOLDER}",), baseline=True)
+def _source(name: str, flags: Sequence[str] = ()) -> Source:
+    return Source(DEVICE_FOLDER / name, (f"-I{RUNTIME_FOLDER}", *flags), baseline=True)
 
 
 def _architecture(bundle: Bundle) -> Target:

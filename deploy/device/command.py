@@ -12,14 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from offramp.atomic import replacing_file
+from offramp.deploy.feeds import nan_notice
+from offramp.deploy.frames import RAW_SUFFIXES, read_frames
 from offramp.deploy.model import Model, load
 from offramp.errors import OfframpError
+from offramp.messages import describe_failure, printable
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Runs an Offramp bundle on arrays.")
     parser.add_argument("bundle")
-    parser.add_argument("inputs", nargs="*", help="an .npz keyed by input name, or an .npy for each input in order")
+    parser.add_argument("inputs", nargs="*", help="an .npz keyed by input name, or an .npy or raw frame for each input")
     parser.add_argument("-o", "--output", metavar="OUT.npz", help="save the outputs as output_0, output_1, ...")
     parser.add_argument("-t", "--threads", type=int, default=1)
     parser.add_argument("-r", "--repeat", type=int, default=0, metavar="N", help="time N more runs")
@@ -29,11 +33,19 @@ def _parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def _only_frame(model: Model, path: str) -> Any:
+    frames = read_frames(path, model.metadata["frame"])
+    if len(frames) > 1:
+        raise OfframpError(f"{path} holds {len(frames)} frames, and this runner takes one")
+    return frames[0]
+
+
 def _read_inputs(model: Model, paths: Sequence[str]) -> dict[str, Any]:
     inputs = {}
     for position, path in enumerate(paths):
         try:
-            stored = np.load(path)
+            is_frame = "frame" in model.metadata and path.lower().endswith(RAW_SUFFIXES)
+            stored = _only_frame(model, path) if is_frame else np.load(path)
             if not isinstance(stored, np.ndarray):
                 inputs.update(stored)
             elif position < len(model.inputs):
@@ -60,11 +72,15 @@ def _run_command(arguments: argparse.Namespace) -> None:
     with load(arguments.bundle, arguments.threads) as model:
         inputs = _read_inputs(model, arguments.inputs)
         outputs = model.run(inputs)
-        for port in model.outputs:
-            print(f"output {port.name}: {port.dtype} {port.shape}")
+        if notice := nan_notice(model.metadata, inputs):
+            print(f"offramp_run: note: {notice}", file=sys.stderr)
+        for index, port in enumerate(model.outputs):
+            print(f"output {printable(port.name)}: {port.dtype} {outputs[index].shape}")
         if arguments.output:
             named: dict[str, Any] = {f"output_{index}": array for index, array in enumerate(outputs)}
-            np.savez(arguments.output, **named)
+            path = arguments.output if arguments.output.endswith(".npz") else f"{arguments.output}.npz"
+            with replacing_file(path, "the outputs") as new:
+                np.savez(new, **named)
         if arguments.dump:
             model.reset()
             model.dump(inputs, arguments.dump)
@@ -81,5 +97,7 @@ def _run_command(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         _run_command(_parse_arguments())
-    except (OfframpError, OSError) as error:
-        sys.exit(f"offramp_run: error: {error}")
+    except OfframpError as error:
+        sys.exit(f"offramp_run: error: {printable(str(error))}")
+    except (OSError, MemoryError) as error:
+        sys.exit(f"offramp_run: error: {printable(describe_failure(error))}")

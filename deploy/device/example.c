@@ -11,6 +11,7 @@
 #include <string.h>
 
 #include "offramp.h"
+#include "printable.h"
 
 enum { FRAMES = 8, SLOTS = 3 };
 
@@ -30,7 +31,9 @@ static offramp_model *model;
 static struct slot slots[SLOTS];
 
 static void fail(const char *message) {
-    fprintf(stderr, "example: %s\n", message);
+    fputs("example: ", stderr);
+    print_text(stderr, message);
+    fputs("\n", stderr);
     exit(1);
 }
 
@@ -51,7 +54,8 @@ static void infer(struct slot *slot, int frame) {
 
 static void display(struct slot *slot, int frame) {
     const offramp_tensor *output = &slot->outputs[0];
-    printf("frame %d: %s", frame, output->name);
+    printf("frame %d: ", frame);
+    print_text(stdout, output->name);
     if (output->dtype == OFFRAMP_FLOAT32 && output->bytes) printf("[0] = %.9g\n", *(float *)output->data);
     else printf(" has %zu bytes\n", output->bytes);
 }

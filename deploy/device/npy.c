@@ -1,6 +1,5 @@
 #include "npy.h"
 
-#include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -80,7 +79,7 @@ int npy_read(FILE *file, const char *path, const offramp_tensor *tensor) {
     return whole ? 0 : ofr_fail("%s is truncated", path);
 }
 
-int npy_write(FILE *file, const char *path, const offramp_tensor *tensor) {
+void npy_write(FILE *file, const offramp_tensor *tensor) {
     const struct ofr_dtype *dtype = &ofr_dtypes[tensor->dtype];
     char text[512];
     int length = snprintf(text, sizeof text, "{'descr': '<%c%zu', 'fortran_order': False, 'shape': %s}", dtype->kind,
@@ -88,5 +87,4 @@ int npy_write(FILE *file, const char *path, const offramp_tensor *tensor) {
     int padded = (10 + length + 1 + 63) / 64 * 64 - 10; /* the data starts on a 64-byte boundary */
     fprintf(file, MAGIC "%c%c%c%c%-*s\n", 1, 0, padded & 255, padded >> 8, padded - 1, text);
     if (tensor->bytes) fwrite(tensor->data, 1, tensor->bytes, file);
-    return fflush(file) || ferror(file) ? ofr_fail("cannot write %s: %s", path, strerror(errno)) : 0;
 }

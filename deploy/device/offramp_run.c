@@ -1,19 +1,23 @@
 /* offramp-run: runs any bundle of this architecture on .npy files, with no Python. */
 #define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
 
 #include <dlfcn.h>
 #include <errno.h>
 #include <getopt.h>
 #include <limits.h>
+#include <math.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 /* The parts of the runtime that are needed before a library can be trusted. */
 #include "error.c"
 #include "files.c"
+#include "folder.c"
 #include "npy.c"
+#include "printable.h"
 #include "program.h"
 #include "system.c"
 #include "tensor.c"
@@ -22,6 +26,7 @@ static const char usage[] =
     "usage: offramp-run BUNDLE [NAME=]INPUT.npy... [options]\n"
     "\n"
     "Inputs without a NAME are taken in the model's order. With no inputs, it lists the model's.\n"
+    "A bundle that takes camera frames also takes one as a raw file.\n"
     "\n"
     "  -o, --output DIR  save output_0.npy, output_1.npy, ...\n"
     "  -t, --threads N   threads to run on (1)\n"
@@ -39,6 +44,7 @@ struct options {
 
 static struct {
     const struct ofr_program *program;
+    int abi_version;
     __typeof__(offramp_open) *open;
     __typeof__(offramp_close) *close;
     __typeof__(offramp_last_error) *last_error;
@@ -47,9 +53,15 @@ static struct {
     __typeof__(ofr_tap) *tap;
 } library;
 
+static struct new_folder outputs_folder, dump_folder;
+
 static void check(int failure) {
     if (!failure) return;
-    fprintf(stderr, "offramp-run: error: %s\n", offramp_last_error());
+    fputs("offramp-run: error: ", stderr);
+    print_text(stderr, offramp_last_error());
+    fputs("\n", stderr);
+    folder_discard(&outputs_folder);
+    folder_discard(&dump_folder);
     exit(1);
 }
 
@@ -112,10 +124,11 @@ static void load_library(const char *folder) {
     snprintf(path, sizeof path, "%s/" OFR_LIBRARY_FILE, folder);
     void *handle = dlopen(path, RTLD_NOW);
     if (!handle) check(ofr_fail("cannot load the library; was it compiled for another architecture? (%s)", dlerror()));
-    int version = ((__typeof__(offramp_abi_version) *)find_symbol(handle, "offramp_abi_version"))();
-    if (version != OFFRAMP_ABI_VERSION)
-        check(ofr_fail("%s has ABI version %d, and this runner has %d; run `offramp package` on this bundle", path,
-                       version, OFFRAMP_ABI_VERSION));
+    __typeof__(ofr_abi_version) *abi_version = dlsym(handle, "ofr_abi_version");
+    library.abi_version = abi_version ? abi_version() : 1;
+    if (library.abi_version > OFR_ABI_VERSION)
+        check(ofr_fail("%s has ABI version %d, and this runner loads up to %d; run `offramp package` on this bundle",
+                       path, library.abi_version, OFR_ABI_VERSION));
     library.program = find_symbol(handle, "ofr_program");
     library.open = find_symbol(handle, "offramp_open");
     library.close = find_symbol(handle, "offramp_close");
@@ -132,11 +145,16 @@ static offramp_tensor holding(offramp_tensor tensor, void *data) {
 
 static int port_count(void) { return library.program->input_count + library.program->output_count; }
 
+static const void *default_of(int input) { return library.abi_version >= 2 ? library.program->defaults[input] : NULL; }
+
 static void list_ports(void) {
     for (int i = 0; i < port_count(); i++) {
         const offramp_tensor *port = &library.program->ports[i];
-        printf("%s %s: %s %s", i < library.program->input_count ? "input " : "output", port->name,
-               ofr_dtypes[port->dtype].name, ofr_shape_text(port).text);
+        bool is_input = i < library.program->input_count;
+        printf(is_input ? "input  " : "output ");
+        print_text(stdout, port->name);
+        printf(": %s %s", ofr_dtypes[port->dtype].name, ofr_shape_text(port).text);
+        if (is_input && default_of(i)) printf(", optional");
         if (port->scale) printf(", scale %.9g, zero point %lld", port->scale, (long long)port->zero_point);
         printf("\n");
     }
@@ -151,6 +169,18 @@ static int named_input(const char *argument) {
         if (matches && (best < 0 || strlen(name) > strlen(library.program->ports[best].name))) best = i;
     }
     return best;
+}
+
+static void read_input(const char *path, int input, void *buffer) {
+    offramp_tensor tensor = holding(library.program->ports[input], buffer);
+    FILE *file = fopen(path, "rb");
+    if (!file) check(ofr_fail("cannot read %s: %s", path, strerror(errno)));
+    const char *suffix = strrchr(path, '.');
+    bool raw = input == 0 && library.abi_version >= 2 && library.program->frame && !(suffix && !strcmp(suffix, ".npy"));
+    if (!raw) check(npy_read(file, path, &tensor));
+    else if (fread(buffer, 1, tensor.bytes, file) != tensor.bytes || fgetc(file) != EOF)
+        check(ofr_fail("%s is not one frame of the bundle's format and size, which has %zu bytes", path, tensor.bytes));
+    fclose(file);
 }
 
 static void read_inputs(const struct options *options, void *const *buffers) {
@@ -168,32 +198,51 @@ static void read_inputs(const struct options *options, void *const *buffers) {
         paths[input] = named < 0 ? argument : argument + strlen(ports[input].name) + 1;
     }
     for (int i = 0; i < count; i++) {
-        if (!paths[i]) check(ofr_fail("input '%s' is missing", ports[i].name));
-        FILE *file = fopen(paths[i], "rb");
-        if (!file) check(ofr_fail("cannot read %s: %s", paths[i], strerror(errno)));
-        offramp_tensor tensor = holding(ports[i], buffers[i]);
-        check(npy_read(file, paths[i], &tensor));
-        fclose(file);
+        if (paths[i]) read_input(paths[i], i, buffers[i]);
+        else if (default_of(i)) memcpy(buffers[i], default_of(i), ports[i].bytes);
+        else check(ofr_fail("input '%s' is missing", ports[i].name));
     }
     free(paths);
 }
 
-static FILE *create_file(const char *folder, const char *name, char path[PATH_MAX]) {
-    mkdir(folder, 0777);
-    snprintf(path, PATH_MAX, "%s/%s", folder, name);
-    FILE *file = fopen(path, "wb");
-    if (!file) check(ofr_fail("cannot write %s: %s", path, strerror(errno)));
-    return file;
+static bool has_integer_layers(void) {
+    for (int node = 0; node < library.program->node_count; node++)
+        for (int i = 0; i < library.program->nodes[node].layer_count; i++) {
+            const struct ofr_layer *layer = &library.program->nodes[node].layers[i];
+            if (layer->output_count && layer->outputs[0].scale) return true;
+        }
+    return false;
 }
 
-static void save(const char *folder, const char *name, offramp_tensor tensor) {
-    char path[PATH_MAX];
-    FILE *file = create_file(folder, name, path);
-    check(npy_write(file, path, &tensor));
-    fclose(file);
+static bool holds_nan(offramp_tensor tensor) {
+    for (size_t at = 0; at < tensor.bytes / ofr_dtypes[tensor.dtype].bytes; at++) {
+        if (tensor.dtype == OFFRAMP_FLOAT16 && (((uint16_t *)tensor.data)[at] & 0x7FFF) > 0x7C00) return true;
+        if (tensor.dtype == OFFRAMP_FLOAT32 && isnan(((float *)tensor.data)[at])) return true;
+        if (tensor.dtype == OFFRAMP_FLOAT64 && isnan(((double *)tensor.data)[at])) return true;
+    }
+    return false;
 }
 
-static void save_outputs(const char *folder, void *const *buffers) {
+/* The two ways in which a run that succeeds may still mislead. */
+static void print_notes(void *const *buffers) {
+    const struct ofr_program *program = library.program;
+    for (int i = 0; i < program->input_count; i++)
+        if (has_integer_layers() && holds_nan(holding(program->ports[i], buffers[i])))
+            fprintf(stderr, "offramp-run: note: input %d holds NaN, which an integer layer takes as its lowest value\n",
+                    i);
+    if (library.abi_version >= 2 && program->overflow >= 0 &&
+        *(int32_t *)buffers[program->input_count + program->overflow])
+        fputs("offramp-run: note: an output was cut at its bound; compile with a larger --max-length\n", stderr);
+}
+
+static void save(struct new_folder *folder, const char *name, offramp_tensor tensor) {
+    FILE *file = folder_create_file(folder, name);
+    check(!file);
+    npy_write(file, &tensor);
+    check(folder_close_file(folder, name, file));
+}
+
+static void save_outputs(struct new_folder *folder, void *const *buffers) {
     for (int i = library.program->input_count; i < port_count(); i++) {
         char name[32];
         snprintf(name, sizeof name, "output_%d.npy", i - library.program->input_count);
@@ -212,15 +261,16 @@ static void save_layer(void *folder, int node_index, int layer_index, void *cons
 }
 
 /* With the graph beside them, the tensors can be understood away from the bundle. */
-static void copy_graph(const char *bundle, const char *folder) {
+static void copy_graph(const char *bundle, struct new_folder *folder) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/" OFR_LIBRARY_FILE, folder);
-    if (!access(path, F_OK)) check(ofr_fail("%s holds a bundle; dump into another folder", folder));
+    snprintf(path, sizeof path, "%s/" OFR_LIBRARY_FILE, folder->destination);
+    if (!access(path, F_OK)) check(ofr_fail("%s holds a bundle; dump into another folder", folder->destination));
     struct ofr_file graph;
     check(ofr_map_file(bundle, OFR_GRAPH_FILE, &graph));
-    FILE *file = create_file(folder, OFR_GRAPH_FILE, path);
-    if (!fwrite(graph.data, graph.bytes, 1, file) || fclose(file))
-        check(ofr_fail("cannot write %s: %s", path, strerror(errno)));
+    FILE *file = folder_create_file(folder, OFR_GRAPH_FILE);
+    check(!file);
+    fwrite(graph.data, graph.bytes, 1, file);
+    check(folder_close_file(folder, OFR_GRAPH_FILE, file));
     ofr_unmap_file(&graph);
 }
 
@@ -231,9 +281,10 @@ static void stream(offramp_model *model, void *const *buffers) {
         for (int i = 0; i < port_count(); i++) {
             offramp_tensor tensor = holding(library.program->ports[i], buffers[i]);
             if (i == library.program->input_count) check_library(library.run(model, buffers));
-            check(i < library.program->input_count ? npy_read(stdin, "standard input", &tensor)
-                                                   : npy_write(stdout, "standard output", &tensor));
+            if (i < library.program->input_count) check(npy_read(stdin, "standard input", &tensor));
+            else npy_write(stdout, &tensor);
         }
+        if (fflush(stdout) || ferror(stdout)) check(ofr_fail("cannot write standard output: %s", strerror(errno)));
     }
 }
 
@@ -272,20 +323,26 @@ static void print_profile(offramp_model *model, void *const *buffers) {
     check_library(library.profile(model, buffers, spans));
     for (const struct ofr_node *node = first; node - first < library.program->node_count; node++) {
         printf("%10.3f ms  %s (%s)\n", span++->ms, node->name, node->device == OFR_CPU ? "cpu" : "accelerator");
-        for (int i = 0; i < node->layer_count; i++)
-            printf("%10.3f ms    %s (%s)\n", span++->ms, node->layers[i].name, node->layers[i].op);
+        for (int i = 0; i < node->layer_count; i++) {
+            printf("%10.3f ms    ", span++->ms);
+            print_text(stdout, node->layers[i].name);
+            printf(" (%s)\n", node->layers[i].op);
+        }
     }
     free(spans);
 }
 
 static void run_files(offramp_model *model, const struct options *options, void *const *buffers, double load_ms) {
     read_inputs(options, buffers);
-    if (options->dump) copy_graph(options->bundle, options->dump);
+    outputs_folder.destination = options->output;
+    dump_folder.destination = options->dump;
+    if (options->dump) copy_graph(options->bundle, &dump_folder);
     int64_t start = ofr_nanoseconds();
-    check_library(options->dump ? library.tap(model, buffers, save_layer, (void *)options->dump)
-                                : library.run(model, buffers));
+    check_library(options->dump ? library.tap(model, buffers, save_layer, &dump_folder) : library.run(model, buffers));
     double first_ms = (ofr_nanoseconds() - start) / 1e6;
-    if (options->output) save_outputs(options->output, buffers);
+    if (options->output) save_outputs(&outputs_folder, buffers);
+    check(folder_commit(&dump_folder) || folder_commit(&outputs_folder));
+    print_notes(buffers);
     printf("Times are of this CPU or emulator; the accelerator is simulated on it.\n");
     printf("load: %.3f ms, first run: %.3f ms\n", load_ms, first_ms);
     if (options->repeat) print_timing(model, buffers, options->repeat);
@@ -295,6 +352,7 @@ static void run_files(offramp_model *model, const struct options *options, void 
 
 int main(int argc, char **argv) {
     struct options options = parse_options(argc, argv);
+    signal(SIGXFSZ, SIG_IGN); /* a file past its size limit is an error to report and tidy up after */
     int64_t start = ofr_nanoseconds();
     load_library(options.bundle);
     offramp_model *model = library.open(options.bundle, options.threads);

@@ -1,86 +1,137 @@
-"""Everything that a device needs to run a bundle, in one folder."""
+"""Everything that a device needs to run a bundle, or several, in one folder."""
 
-import ast
-import importlib
+import contextlib
 import os
-import shutil
-import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle
-from offramp.deploy.destination import check_destination, replacing_bundle
+from offramp.atomic import replacing_folder
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle, soname
+from offramp.deploy.destination import replacing_bundle
 from offramp.deploy.device.build import DEVICE_FOLDER, RUNTIME_FOLDER, build_example, build_runner
+from offramp.deploy.kit.scripts import single_file
 from offramp.errors import OfframpError
 
-CONTENTS = {
-    "bundle": "the model's three files",
+_FILES = {
     "offramp-run": "runs .npy files, and times, profiles or dumps the run; needs no Python",
     "offramp_run.py": "the same from Python, as a command or a module; needs only NumPy",
-    "classify.py": "classifies images; needs NumPy and Pillow",
+    "run_images.py": "classifies, detects, segments or embeds images; needs NumPy and Pillow",
+    "classify.py": "the same script",
     "offramp.h": "the C API",
-    "example.c": "capture, inference and display on three threads",
-    "example": "that example, built",
+    "printable.h": "prints names safely, for the examples",
+    "CMakeLists.txt": "a CMake target for each bundle, and the examples' build",
 }
-_BUNDLE = "bundle"
+_EXAMPLES = {
+    "example": "capture, inference and display on three threads",
+    "detect": "reads raw frames and prints boxes",
+    "two_models": "links two bundles, and runs them at the same time",
+}
+_EDITABLE = tuple(f"{example}.c" for example in _EXAMPLES)
+_ONLY_BUNDLE = "bundle"
+
+
+@dataclass(frozen=True)
+class Kit:
+    machine: str
+    targets: dict[str, str]  # by each bundle's folder in the kit
+    contents: dict[str, str]  # what each entry is
+    kept: tuple[str, ...]  # files that the user may have edited, and that were left as they were
 
 
 def write_device_kit(
-    bundle_folder: str | os.PathLike[str], folder: str | os.PathLike[str], image_script: str
-) -> Bundle:
-    """Writes `CONTENTS` into `folder`, and leaves other files there alone. `image_script` names a module."""
-    bundle, destination = read_bundle(bundle_folder), Path(folder)
-    files = {GRAPH_FILE: bundle.graph, LIBRARY_FILE: bundle.read(LIBRARY_FILE), PARAMS_FILE: bundle.read(PARAMS_FILE)}
-    check_destination(destination / _BUNDLE)
-    with tempfile.TemporaryDirectory(prefix="offramp-") as name:
-        built = Path(name)
-        build_runner(bundle, built / "offramp-run")
-        build_example(bundle, built / "example", _BUNDLE)
-        shutil.copyfile(RUNTIME_FOLDER / "offramp.h", built / "offramp.h")
-        shutil.copyfile(DEVICE_FOLDER / "example.c", built / "example.c")
-        for script, module in (
-            ("offramp_run.py", "offramp.deploy.device.command"),
-            ("classify.py", image_script),
-        ):
-            (built / script).write_text(single_file(module), encoding="utf-8")
-            (built / script).chmod(0o755)
-        _refuse_to_overwrite(destination, built)
-        if (destination / _BUNDLE).resolve() != bundle.folder.resolve():
-            with replacing_bundle(destination / _BUNDLE) as staged:
-                for file, content in files.items():
-                    (staged / file).write_bytes(content)
-        for path in built.iterdir():
-            (destination / path.name).unlink(missing_ok=True)  # a program that is running cannot be written to
-            shutil.copy(path, destination)
-    return bundle
+    bundle_folders: Sequence[str | os.PathLike[str]], folder: str | os.PathLike[str], image_script: str
+) -> Kit:
+    """Replaces the kit in `folder` whole or not at all, and keeps other files there. `image_script` names a module."""
+    bundles, destination = _name_folders(list(map(read_bundle, bundle_folders))), Path(folder)
+    with contextlib.ExitStack() as commits:  # nothing is put in place until everything has been written
+        new = commits.enter_context(replacing_folder(destination, "the kit"))
+        for name, bundle in bundles.items():
+            bundle.verify()
+            if (destination / name).resolve() != bundle.folder.resolve():
+                _copy_bundle(bundle, commits.enter_context(replacing_bundle(destination / name)))
+        contents = dict.fromkeys(bundles, "the model's three files") | _link_libraries(bundles, new) | _FILES
+        _write_tools(list(bundles.values()), new, image_script)
+        contents |= _write_examples(bundles, new)
+        kept = _spare_users_files(new, destination)
+    targets = {name: bundle.metadata["target"]["name"] for name, bundle in bundles.items()}
+    return Kit(next(iter(bundles.values())).metadata["target"]["machine"], targets, contents, kept)
 
 
-def _refuse_to_overwrite(destination: Path, built: Path) -> None:
-    """The example is there to be edited, and a folder that is no kit may have files of the same names."""
-    is_kit = (destination / "offramp.h").exists()
-    for path in built.iterdir():
+def _name_folders(bundles: Sequence[Bundle]) -> dict[str, Bundle]:
+    if len(bundles) == 1:
+        return {_ONLY_BUNDLE: bundles[0]}
+    named: dict[str, Bundle] = {}
+    for bundle in bundles:
+        name = bundle.library_name
+        if not name or name in named or name in _EXAMPLES:
+            problem = f"its library name, {name}, is taken" if name else "it has no library name"
+            raise OfframpError(
+                f"{bundle.folder} cannot share a kit: {problem}; compile each bundle with a --library-name of its own"
+            )
+        named[name] = bundle
+    machines = sorted({bundle.metadata["target"]["machine"] for bundle in bundles})
+    if len(machines) > 1:
+        raise OfframpError(f"the bundles are for {' and '.join(machines)}; compile them for one --target")
+    return named
+
+
+def _copy_bundle(bundle: Bundle, folder: Path) -> None:
+    (folder / GRAPH_FILE).write_bytes(bundle.graph)
+    for file in (LIBRARY_FILE, PARAMS_FILE):
+        (folder / file).write_bytes(bundle.read(file))
+
+
+def _link_libraries(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
+    """The links stand outside the bundles' folders, where DLR would find two libraries."""
+    links = {soname(bundle.library_name): name for name, bundle in bundles.items() if bundle.library_name}
+    for link, name in links.items():
+        (kit / link).symlink_to(Path(name, LIBRARY_FILE))
+    return {link: f"a link to the library in {name}, for programs to link against" for link, name in links.items()}
+
+
+def _write_tools(bundles: Sequence[Bundle], kit: Path, image_script: str) -> None:
+    build_runner(bundles[0], kit / "offramp-run")
+    for script, module in (
+        ("offramp_run.py", "offramp.deploy.device.command"),
+        ("run_images.py", image_script),
+        ("classify.py", image_script),
+    ):
+        (kit / script).write_text(single_file(module), encoding="utf-8")
+        (kit / script).chmod(0o755)
+    for header in (RUNTIME_FOLDER / "offramp.h", DEVICE_FOLDER / "printable.h"):
+        (kit / header.name).write_bytes(header.read_bytes())
+    names = " ".join(bundle.library_name for bundle in bundles if bundle.library_name)
+    cmake = (DEVICE_FOLDER / "CMakeLists.txt").read_text(encoding="utf-8")
+    (kit / "CMakeLists.txt").write_text(cmake.replace("@LIBRARY_NAMES@", names), encoding="utf-8")
+
+
+def _write_examples(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
+    """Those that suit the bundles."""
+    first, *others = bundles.values()
+    examples = {"example": [first]}
+    if first.frame and "boxes" in first.metadata.get("task", {}).get("outputs", {}):
+        examples["detect"] = [first]
+    if others:
+        examples["two_models"] = [first, others[0]]
+    contents = {}
+    for name, linked in examples.items():
+        (kit / f"{name}.c").write_bytes((DEVICE_FOLDER / f"{name}.c").read_bytes())
+        build_example(name, linked, kit / name, "." if first.library_name else _ONLY_BUNDLE)
+        contents |= {f"{name}.c": _EXAMPLES[name], name: "that example, built"}
+    return contents
+
+
+def _spare_users_files(new: Path, destination: Path) -> tuple[str, ...]:
+    """The examples are there to be edited, and a folder that is no kit may have files of the same names."""
+    is_kit, kept = (destination / "offramp.h").exists(), []
+    for path in sorted(new.iterdir()):
         existing = destination / path.name
-        replaceable = is_kit and path.name != "example.c"
-        if existing.is_dir() or (existing.exists() and not replaceable and existing.read_bytes() != path.read_bytes()):
+        if not existing.is_file() or (path.is_file() and existing.read_bytes() == path.read_bytes()):
+            continue
+        if not is_kit:
             raise OfframpError(f"{existing} would be overwritten; move it, or choose another folder")
-
-
-def single_file(module: str) -> str:
-    """A script made of one of our modules and those that it imports, so that the device runs the code that we test."""
-    parts: dict[str, str] = {}
-
-    def add(name: str) -> None:
-        source = Path(importlib.import_module(name).__file__ or "").read_text(encoding="utf-8")
-        lines, tree = source.splitlines(keepends=True), ast.parse(source)
-        dropped: set[int] = set()
-        for statement in tree.body:
-            imported = statement.module or "" if isinstance(statement, ast.ImportFrom) else ""
-            if imported.startswith("offramp.") and imported not in parts:
-                add(imported)
-            if imported.startswith(("offramp.", "__future__")):
-                dropped.update(range(statement.lineno, (statement.end_lineno or 0) + 1))
-        parts[name] = f"# ---- {name}\n" + "".join(line for at, line in enumerate(lines, 1) if at not in dropped)
-
-    add(module)
-    summary = importlib.import_module(module).__doc__
-    head = f'#!/usr/bin/env python3\n"""{summary}\n\nJoined from Offramp\'s modules by `offramp package`.\n"""\n'
-    return "\n\n".join([f"{head}\nfrom __future__ import annotations\n", *parts.values()])
+        if path.name in _EDITABLE:
+            path.unlink()
+            kept.append(path.name)
+    return tuple(kept)

@@ -4,23 +4,51 @@
 #include <string.h>
 
 #include "error.h"
-#include "program.h"
+#include "model.h"
 #include "tensor.h"
 
 int offramp_abi_version(void) { return OFFRAMP_ABI_VERSION; }
 
-int offramp_input_count(const offramp_model *model) { return model ? ofr_program.input_count : 0; }
+int ofr_abi_version(void) { return OFR_ABI_VERSION; }
 
-int offramp_output_count(const offramp_model *model) { return model ? ofr_program.output_count : 0; }
+int offramp_input_count(const offramp_model *model) { return model ? ofr_program_of(model)->input_count : 0; }
+
+int offramp_output_count(const offramp_model *model) { return model ? ofr_program_of(model)->output_count : 0; }
 
 const offramp_tensor *offramp_input(const offramp_model *model, int index) {
-    if (index >= 0 && index < offramp_input_count(model)) return &ofr_program.ports[index];
+    if (index >= 0 && index < offramp_input_count(model)) return &ofr_program_of(model)->ports[index];
     return ofr_fail("there is no input %d", index), NULL;
 }
 
 const offramp_tensor *offramp_output(const offramp_model *model, int index) {
-    if (index >= 0 && index < offramp_output_count(model)) return &ofr_program.ports[ofr_program.input_count + index];
+    if (index >= 0 && index < offramp_output_count(model))
+        return &ofr_program_of(model)->ports[offramp_input_count(model) + index];
     return ofr_fail("there is no output %d", index), NULL;
+}
+
+const void *offramp_default(const offramp_model *model, int index) {
+    return offramp_input(model, index) ? ofr_program_of(model)->defaults[index] : NULL;
+}
+
+const offramp_frame_format *offramp_frame(const offramp_model *model) {
+    if (model && ofr_program_of(model)->frame) return ofr_program_of(model)->frame;
+    return ofr_fail("the bundle does not take camera frames; compile it with --frame"), NULL;
+}
+
+offramp_tensor *offramp_new_outputs(const offramp_model *model) {
+    if (!model) return ofr_fail("the model is null"), NULL;
+    int count = offramp_output_count(model);
+    size_t first = ofr_round_up(count * sizeof(offramp_tensor), OFR_ALIGNMENT), bytes = first;
+    for (int i = 0; i < count; i++) bytes += ofr_round_up(offramp_output(model, i)->bytes, OFR_ALIGNMENT);
+    offramp_tensor *outputs = ofr_allocate(bytes);
+    if (!outputs) return NULL;
+    uint8_t *data = (uint8_t *)outputs + first;
+    for (int i = 0; i < count; i++) {
+        outputs[i] = *offramp_output(model, i);
+        outputs[i].data = data;
+        data += ofr_round_up(outputs[i].bytes, OFR_ALIGNMENT);
+    }
+    return outputs;
 }
 
 static int check_tensor(const char *role, const offramp_tensor *given, const offramp_tensor *port) {
@@ -46,58 +74,71 @@ static int find_named(const offramp_tensor *tensors, int count, const char *name
     return -1;
 }
 
-static int refuse_name(const char *name) {
+static int refuse_name(const struct ofr_program *program, const char *name) {
     char known[OFR_ERROR_BYTES / 2] = "";
     size_t used = 0;
-    for (int i = 0; i < ofr_program.input_count && used < sizeof known; i++)
-        used += snprintf(known + used, sizeof known - used, "%s'%s'", i ? ", " : "", ofr_program.ports[i].name);
+    for (int i = 0; i < program->input_count && used < sizeof known; i++)
+        used += snprintf(known + used, sizeof known - used, "%s'%s'", i ? ", " : "", program->ports[i].name);
     return ofr_fail("the model has no input '%s'; its inputs are %s", name ? name : "", known);
 }
 
-static int gather_inputs(const offramp_tensor *inputs, int count, void **buffers) {
+static int gather_inputs(const struct ofr_program *program, const offramp_tensor *inputs, int count, void **buffers) {
     for (int i = 0; i < count; i++) {
-        if (find_named(ofr_program.ports, ofr_program.input_count, inputs[i].name) < 0)
-            return refuse_name(inputs[i].name);
+        if (find_named(program->ports, program->input_count, inputs[i].name) < 0)
+            return refuse_name(program, inputs[i].name);
         if (find_named(inputs, i, inputs[i].name) >= 0) return ofr_fail("input '%s' is given twice", inputs[i].name);
     }
-    for (int i = 0; i < ofr_program.input_count; i++) {
-        const offramp_tensor *port = &ofr_program.ports[i];
+    for (int i = 0; i < program->input_count; i++) {
+        const offramp_tensor *port = &program->ports[i];
         int given = find_named(inputs, count, port->name);
-        if (given < 0) return ofr_fail("input '%s' is missing", port->name);
-        if (check_tensor("input", &inputs[given], port)) return -1;
-        buffers[i] = inputs[given].data;
+        if (given >= 0 && (inputs[given].data || !program->defaults[i])) {
+            if (check_tensor("input", &inputs[given], port)) return -1;
+            buffers[i] = inputs[given].data;
+        } else if (program->defaults[i]) buffers[i] = (void *)program->defaults[i];
+        else return ofr_fail("input '%s' is missing", port->name);
     }
     return 0;
 }
 
-static bool overlap(void *const *buffers, int a, int b) {
+static bool overlap(const struct ofr_program *program, void *const *buffers, int a, int b) {
     uintptr_t start_a = (uintptr_t)buffers[a], start_b = (uintptr_t)buffers[b];
-    size_t bytes_a = ofr_program.ports[a].bytes, bytes_b = ofr_program.ports[b].bytes;
+    size_t bytes_a = program->ports[a].bytes, bytes_b = program->ports[b].bytes;
     return bytes_a && bytes_b && start_a < start_b + bytes_b && start_b < start_a + bytes_a;
 }
 
-static int gather_outputs(const offramp_tensor *outputs, int count, void **buffers) {
-    if (count != ofr_program.output_count)
-        return ofr_fail("%d outputs are given, and the model has %d", count, ofr_program.output_count);
+static int gather_outputs(const struct ofr_program *program, const offramp_tensor *outputs, int count, void **buffers) {
+    if (count != program->output_count)
+        return ofr_fail("%d outputs are given, and the model has %d", count, program->output_count);
     for (int i = 0; i < count; i++) {
-        int slot = ofr_program.input_count + i;
-        const offramp_tensor *port = &ofr_program.ports[slot];
+        int slot = program->input_count + i;
+        const offramp_tensor *port = &program->ports[slot];
         if (outputs[i].name && strcmp(outputs[i].name, port->name))
             return ofr_fail("output %d is '%s', not '%s'", i, port->name, outputs[i].name);
         if (check_tensor("output", &outputs[i], port)) return -1;
         buffers[slot] = outputs[i].data;
         for (int other = 0; other < slot; other++)
-            if (overlap(buffers, slot, other))
+            if (overlap(program, buffers, slot, other))
                 return ofr_fail("output '%s' overlaps '%s'; give each output a buffer of its own", port->name,
-                                ofr_program.ports[other].name);
+                                program->ports[other].name);
     }
     return 0;
 }
 
+static int gather(const offramp_model *model, const offramp_tensor *inputs, int input_count,
+                  const offramp_tensor *outputs, int output_count, void **buffers) {
+    if (!model) return ofr_fail("the model is null");
+    if (gather_inputs(ofr_program_of(model), inputs, inputs ? input_count : 0, buffers)) return -1;
+    return gather_outputs(ofr_program_of(model), outputs, outputs ? output_count : 0, buffers);
+}
+
 int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_count, const offramp_tensor *outputs,
                 int output_count) {
-    void *buffers[ofr_program.input_count + ofr_program.output_count + 1];
-    if (gather_inputs(inputs, inputs ? input_count : 0, buffers)) return -1;
-    if (gather_outputs(outputs, outputs ? output_count : 0, buffers)) return -1;
-    return ofr_run(model, buffers);
+    void *buffers[offramp_input_count(model) + offramp_output_count(model) + 1];
+    return gather(model, inputs, input_count, outputs, output_count, buffers) ? -1 : ofr_run(model, buffers);
+}
+
+offramp_job *offramp_submit(offramp_model *model, const offramp_tensor *inputs, int input_count,
+                            const offramp_tensor *outputs, int output_count) {
+    void *buffers[offramp_input_count(model) + offramp_output_count(model) + 1];
+    return gather(model, inputs, input_count, outputs, output_count, buffers) ? NULL : ofr_submit(model, buffers);
 }

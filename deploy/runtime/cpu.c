@@ -45,12 +45,24 @@ static bool is_present(const struct feature *feature) {
 #else
 #include <sys/auxv.h>
 
+/* The bits are those of Linux's asm/hwcap.h for each architecture. */
 static const struct feature {
     const char *name;
-    unsigned long bit;
-} features[] = {{"asimd", 1ul << 1}, {"asimddp", 1ul << 20}};
+    unsigned long word, bit;
+} features[] = {
+#if defined(__aarch64__)
+    {"asimd", AT_HWCAP, 1},
+    {"asimddp", AT_HWCAP, 20},
+    {"i8mm", AT_HWCAP2, 13},
+#elif defined(__arm__)
+    {"neon", AT_HWCAP, 12},
+    {"vfpv4", AT_HWCAP, 16},
+#else
+    {"v", AT_HWCAP, 'V' - 'A'},
+#endif
+};
 
-static bool is_present(const struct feature *feature) { return getauxval(AT_HWCAP) & feature->bit; }
+static bool is_present(const struct feature *feature) { return getauxval(feature->word) >> feature->bit & 1; }
 #endif
 
 static bool has_feature(const char *name, size_t length) {

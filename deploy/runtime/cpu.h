@@ -1,4 +1,4 @@
-/* What differs between x86-64 and AArch64. */
+/* What differs between architectures. */
 #ifndef OFFRAMP_CPU_H
 #define OFFRAMP_CPU_H
 
@@ -27,8 +27,31 @@ static inline uint64_t ofr_float_mode(void) {
 }
 static inline void ofr_set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
 static inline void ofr_pause(void) { __asm__ volatile("yield"); }
+#elif defined(__arm__)
+#define OFR_FLOAT_MODE (1 << 24) /* FPSCR: flush to zero */
+
+static inline uint64_t ofr_float_mode(void) {
+    uint32_t mode;
+    __asm__ volatile("vmrs %0, fpscr" : "=r"(mode));
+    return mode;
+}
+static inline void ofr_set_float_mode(uint64_t mode) {
+    __asm__ volatile("vmsr fpscr, %0" : : "r"((uint32_t)mode) : "memory");
+}
+static inline void ofr_pause(void) { __asm__ volatile("yield"); }
+#elif defined(__riscv)
+#define OFR_FLOAT_MODE 0 /* frm: to nearest. RISC-V has no traps, and cannot flush denormals. */
+
+static inline uint64_t ofr_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("frrm %0" : "=r"(mode));
+    return mode;
+}
+static inline void ofr_set_float_mode(uint64_t mode) { __asm__ volatile("fsrm %0" : : "r"(mode) : "memory"); }
+/* Zihintpause's `pause`, which a core without it runs as a fence that orders nothing. */
+static inline void ofr_pause(void) { __asm__ volatile(".4byte 0x0100000F"); }
 #else
-#error "Offramp's runtime is for x86-64 and AArch64"
+#error "Offramp's runtime is for x86-64, AArch64, 32-bit Arm and RISC-V"
 #endif
 
 /* Returns the mode to put back afterwards. */

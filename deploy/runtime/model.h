@@ -12,10 +12,12 @@ struct offramp_model {
     int threads;
     struct ofr_file params;
     struct ofr_instance instance;
-    struct ofr_frame frame;
-    struct ofr_lane lane;
+    struct ofr_request request;
+    struct ofr_executor executor;
     struct ofr_pipeline *pipeline; /* made by the first `ofr_submit` */
 };
+
+static inline const struct ofr_program *ofr_program_of(const offramp_model *model) { return model->instance.program; }
 
 int ofr_run_observed(offramp_model *model, void *const *buffers, struct ofr_observer *observer);
 

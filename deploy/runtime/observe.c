@@ -12,9 +12,9 @@ struct profiler {
 
 static double elapsed_ms(const struct profiler *profiler) { return (ofr_nanoseconds() - profiler->origin) / 1e6; }
 
-static void start_node_span(struct ofr_observer *observer, int node) {
+static void start_node_span(struct ofr_observer *observer, const struct ofr_program *program, int node) {
     struct profiler *profiler = (struct profiler *)observer;
-    int span_count = 1 + ofr_program.nodes[node].layer_count;
+    int span_count = 1 + program->nodes[node].layer_count;
     profiler->node = memset(profiler->next_node, 0, span_count * sizeof(struct ofr_span));
     profiler->next_node += span_count;
     if (node == 0) profiler->origin = ofr_nanoseconds();
@@ -49,7 +49,10 @@ struct tapper {
     int node;
 };
 
-static void note_node(struct ofr_observer *observer, int node) { ((struct tapper *)observer)->node = node; }
+static void note_node(struct ofr_observer *observer, const struct ofr_program *program, int node) {
+    (void)program;
+    ((struct tapper *)observer)->node = node;
+}
 
 static void pass_on_outputs(struct ofr_observer *observer, int layer, void *const *outputs) {
     struct tapper *tapper = (struct tapper *)observer;

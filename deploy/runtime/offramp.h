@@ -1,4 +1,6 @@
-/* The C API that every bundle's deploy_lib.so exports. Link against the library, or dlopen it. */
+/* The C API that every bundle's deploy_lib.so exports. Link against the library, or dlopen it.
+ *
+ * A function that fails returns -1 or NULL, and `offramp_last_error` says why. */
 #ifndef OFFRAMP_H
 #define OFFRAMP_H
 
@@ -7,9 +9,12 @@
 
 #ifdef __cplusplus
 extern "C" {
+#define OFFRAMP_EXTERN extern "C"
+#else
+#define OFFRAMP_EXTERN
 #endif
 
-#define OFFRAMP_ABI_VERSION 1
+#define OFFRAMP_ABI_VERSION 1 /* adding a function does not change it */
 #define OFFRAMP_API __attribute__((visibility("default")))
 
 typedef struct offramp_model offramp_model;
@@ -53,9 +58,16 @@ OFFRAMP_API int offramp_output_count(const offramp_model *model);
 OFFRAMP_API const offramp_tensor *offramp_input(const offramp_model *model, int index);
 OFFRAMP_API const offramp_tensor *offramp_output(const offramp_model *model, int index);
 
+/* The value that an optional input has when a run leaves it out. NULL for an input that must be given. */
+OFFRAMP_API const void *offramp_default(const offramp_model *model, int index);
+
+/* The descriptions of all the outputs, each with a buffer of its own. One call of free() releases them all. */
+OFFRAMP_API offramp_tensor *offramp_new_outputs(const offramp_model *model);
+
 /* Runs directly on the caller's buffers, and returns 0 on success.
  *
- * Inputs are matched by name, in any order. Outputs are in the model's order, and overlap no other buffer.
+ * Inputs are matched by name, in any order; an optional one may be left out, or have null `data`.
+ * Outputs are in the model's order, and overlap no other buffer.
  * Calls on one model take turns; separate models run concurrently. A model stays usable in a forked child. */
 OFFRAMP_API int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_count,
                             const offramp_tensor *outputs, int output_count);
@@ -68,6 +80,81 @@ OFFRAMP_API const char *offramp_last_error(void);
 
 /* Stops the model's threads and frees it. NULL is allowed. */
 OFFRAMP_API void offramp_close(offramp_model *model);
+
+/* ---- Running in the background */
+
+typedef struct offramp_job offramp_job;
+
+/* Queues what `offramp_run` would do, and waits only while four jobs are pending. Nothing is copied but the
+ * descriptions, so leave the buffers alone until the job is done. */
+OFFRAMP_API offramp_job *offramp_submit(offramp_model *model, const offramp_tensor *inputs, int input_count,
+                                        const offramp_tensor *outputs, int output_count);
+
+/* Whether `offramp_wait` would return at once. */
+OFFRAMP_API int offramp_done(const offramp_job *job);
+
+/* Waits for a job, frees it, and returns 0 if it succeeded. Call it once for each job, from any thread. */
+OFFRAMP_API int offramp_wait(offramp_job *job);
+
+/* ---- Camera frames */
+
+typedef enum { OFFRAMP_RGB, OFFRAMP_BGR, OFFRAMP_NV12, OFFRAMP_YUYV } offramp_pixel_format;
+
+typedef struct {
+    offramp_pixel_format format;
+    int width, height; /* in pixels */
+    int stride;        /* bytes from one row to the next */
+} offramp_frame_format;
+
+/* The frames that input 0 takes, if the bundle was compiled with --frame. */
+OFFRAMP_API const offramp_frame_format *offramp_frame(const offramp_model *model);
+
+/* ---- Results. `outputs` is the array that a successful run filled. */
+
+/* The axis on which an output's length depends on the data, and which is padded with zeros; otherwise -1. */
+OFFRAMP_API int offramp_padded_axis(const offramp_model *model, int index);
+
+/* How much of that axis is valid. For any other output, the whole of its first axis. */
+OFFRAMP_API int64_t offramp_valid_length(const offramp_model *model, const offramp_tensor *outputs, int index);
+
+/* 1 if the run found more than an output has room for, and dropped the rest; otherwise 0. */
+OFFRAMP_API int offramp_bound_reached(const offramp_model *model, const offramp_tensor *outputs);
+
+/* The names of the classes, in UTF-8. */
+OFFRAMP_API int offramp_label_count(const offramp_model *model);
+OFFRAMP_API const char *offramp_label(const offramp_model *model, int class_index);
+
+/* The index of the optional input that holds a threshold of the bundle's task: "min_score" or "max_overlap". */
+OFFRAMP_API int offramp_task_input(const offramp_model *model, const char *role);
+
+/* The index of an output of the task: "boxes", "scores", "classes", "masks", "class_map" or "embedding". */
+OFFRAMP_API int offramp_task_output(const offramp_model *model, const char *role);
+
+typedef struct {
+    float x0, y0, x1, y1; /* in the pixels of input 0 */
+    float score;
+    int class_index;
+    const char *label; /* NULL if the class has none; valid while the library is loaded */
+} offramp_detection;
+
+/* Fills `found` with up to `capacity` detections, best first, and returns how many. With null `found`, counts all. */
+OFFRAMP_API int offramp_detections(const offramp_model *model, const offramp_tensor *outputs, offramp_detection *found,
+                                   int capacity);
+
+/* ---- Several bundles in one program
+ *
+ * Compile each with a --library-name of its own, such as `faces`, and link against libfaces.so. Then:
+ *
+ *     OFFRAMP_DECLARE_BUNDLE(faces);
+ *     offramp_model *model = offramp_open_bundle(offramp_bundle_faces(), "faces", 1);
+ *
+ * The functions above take the models of all the bundles. */
+
+typedef struct offramp_bundle offramp_bundle;
+
+#define OFFRAMP_DECLARE_BUNDLE(name) OFFRAMP_EXTERN OFFRAMP_API const offramp_bundle *offramp_bundle_##name(void)
+
+OFFRAMP_API offramp_model *offramp_open_bundle(const offramp_bundle *bundle, const char *folder, int threads);
 
 #ifdef __cplusplus
 }

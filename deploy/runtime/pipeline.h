@@ -7,9 +7,9 @@
 struct ofr_pipeline;
 
 struct ofr_pipeline *ofr_start_pipeline(struct ofr_instance *instance, int threads);
-struct ofr_job *ofr_enqueue(struct ofr_pipeline *pipeline, void *const *buffers);
+offramp_job *ofr_enqueue(struct ofr_pipeline *pipeline, void *const *buffers);
 void ofr_drain_pipeline(struct ofr_pipeline *pipeline);
-/* Finishes the frames in flight first, unless `orphaned`. NULL is allowed. */
+/* Finishes the pending requests first, unless `orphaned`. NULL is allowed. */
 void ofr_free_pipeline(struct ofr_pipeline *pipeline, bool orphaned);
 
 #endif

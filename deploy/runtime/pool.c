@@ -16,16 +16,15 @@
 enum { IDLE, POSTED, CLAIMED, ASLEEP, STOPPING };
 
 struct worker {
-    atomic_int state;
+    _Alignas(OFR_ALIGNMENT) atomic_int state;
     int begin, end;
     ofr_task task;
     const void *closure;
     void *workspace;
     int64_t busy_nanoseconds;
     pthread_t thread;
-    char apart[2 * OFR_CACHE_LINE_PAIR - 56];
+    char padding[OFR_CACHE_LINE_PAIR]; /* keeps the next mailbox out of this one's cache lines */
 };
-_Static_assert(sizeof(struct worker) % OFR_ALIGNMENT == 0, "each mailbox starts a cache line");
 
 struct ofr_pool {
     int worker_count;

@@ -1,15 +1,13 @@
 """`offramp inspect`."""
 
 import json
-from typing import Any
 
 import click
 
 from offramp.cli.terminal import print_table, say
-from offramp.deploy.bundle import Bundle, read_bundle
-from offramp.tasks.data.ports import Port, describe
-
-_MEMORY = ("arena", "scratch", "workspace", "state")
+from offramp.deploy.bundle import read_bundle
+from offramp.deploy.summary import MEMORY_PARTS, summarize
+from offramp.tasks.data.ports import describe
 
 
 @click.command("inspect")
@@ -21,8 +19,7 @@ def command(folder: str, as_json: bool) -> None:
     None of the bundle's code is loaded, so this works for any target.
     """
     bundle = read_bundle(folder)
-    bundle.verify()
-    facts = _facts(bundle)
+    facts = summarize(bundle)
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
@@ -37,10 +34,13 @@ def command(folder: str, as_json: bool) -> None:
         ("Simulates", facts["soc"] if facts["subgraphs"] else "nothing: every layer is on the CPU"),
         *(("Input", describe(port)) for port in bundle.inputs),
         *(("Output", describe(port)) for port in bundle.outputs),
+        ("Task", facts["task"] and facts["task"]["name"]),
+        ("Frames", bundle.frame),
+        ("Library", facts["library_name"]),
         ("Images", recipe and ", ".join(f"{key} {_short(value)}" for key, value in recipe.items() if value)),
         ("Labels", labels and f"{len(labels)}: {', '.join(labels[:3])}" + ", ..." * (len(labels) > 3)),
         ("Nodes", f"{len(facts['subgraphs'])} on the accelerator, {facts['cpu_nodes']} on the CPU"),
-        ("Memory", ", ".join(f"{part} {facts[f'{part}_bytes']:,}" for part in _MEMORY) + " bytes"),
+        ("Memory", ", ".join(f"{part} {facts[f'{part}_bytes']:,}" for part in MEMORY_PARTS) + " bytes"),
         *(("File", f"{name}, {size:,} bytes") for name, size in facts["files"].items()),
     ]
     for heading, text in lines:
@@ -56,37 +56,3 @@ def command(folder: str, as_json: bool) -> None:
 
 def _short(value: object) -> str:
     return ",".join(f"{item:g}" for item in value) if isinstance(value, list) else str(value)
-
-
-def _facts(bundle: Bundle) -> dict[str, Any]:
-    metadata = bundle.metadata
-    copied = ("model", "offramp_version", "format_version", "build_id", "target", "soc", "bits", "preprocess", "labels")
-    subgraphs = [
-        {
-            "name": node["name"],
-            "first": node["layers"][0]["name"],
-            "last": node["layers"][-1]["name"],
-            "layers": len(node["layers"]),
-            "weight_bytes": node["weight_bytes"],
-        }
-        for node in metadata["nodes"]
-        if node["device"] == "accelerator"
-    ]
-    return {key: metadata.get(key) for key in copied} | {
-        "inputs": list(map(_port, bundle.inputs)),
-        "outputs": list(map(_port, bundle.outputs)),
-        "subgraphs": subgraphs,
-        "cpu_nodes": len(metadata["nodes"]) - len(subgraphs),
-        **{f"{part}_bytes": metadata["memory"][f"{part}_bytes"] for part in _MEMORY},
-        "files": {path.name: path.stat().st_size for path in sorted(bundle.folder.glob("deploy_*"))},
-    }
-
-
-def _port(port: Port) -> dict[str, Any]:
-    return {
-        "name": port.name,
-        "shape": port.shape,
-        "dtype": port.dtype.name,
-        "scale": port.scale,
-        "zero_point": port.zero_point,
-    }

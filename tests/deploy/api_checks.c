@@ -71,6 +71,11 @@ static void check_refusals(offramp_model *model) {
     expect_error(offramp_run(model, frame.inputs, 1, frame.outputs, 2), "'y' is missing");
     expect_error(offramp_run(model, frame.inputs, 2, frame.outputs, 1), "1 outputs are given");
     expect_error(run(NULL, &frame), "null");
+    expect_error(!offramp_submit(model, frame.inputs, 1, frame.outputs, 2), "'y' is missing");
+    expect_error(offramp_wait(NULL), "null");
+    expect_error(!offramp_frame(model), "compile it with --frame");
+    expect_error(offramp_detections(model, frame.outputs, NULL, 0) < 0, "no 'boxes'");
+    expect_error(!offramp_label(model, 2), "class 2 has no label");
     expect_error(!offramp_input(model, 2), "no input 2");
     expect_error(!offramp_open(folder, 0), "threads must be");
     expect_error(!offramp_open("absent", 1), "cannot read absent/deploy_graph.json");
@@ -82,13 +87,13 @@ static void check_refusals(offramp_model *model) {
 
 static void *exercise(void *model) {
     struct frame frames[FRAMES];
-    struct ofr_job *jobs[FRAMES];
+    offramp_job *jobs[FRAMES];
     for (int i = 0; i < FRAMES; i++) {
         frames[i] = make_frame(model, i == 5 ? NAN : i);
-        assert((jobs[i] = ofr_submit(model, frames[i].buffers)));
+        assert((jobs[i] = offramp_submit(model, frames[i].inputs, 2, frames[i].outputs, 2)));
     }
     for (int i = 0; i < FRAMES; i++) {
-        assert(!ofr_wait(jobs[i]) == (i != 5));
+        assert(!offramp_wait(jobs[i]) == (i != 5));
         check_and_free(&frames[i]);
         struct frame frame = make_frame(model, i);
         struct ofr_span spans[6 + 9];

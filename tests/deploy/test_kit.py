@@ -11,7 +11,6 @@ from PIL import Image
 
 import offramp
 from offramp.cli import main
-from offramp.deploy.kit import CONTENTS
 from offramp.deploy.writer import write_bundle
 from support.programs import Assembler, assert_same, split_feed, split_program, split_result
 
@@ -36,8 +35,9 @@ def on_a_device(kit, *arguments):
 def kit(tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
     write_bundle(split_program(), folder / "out")
-    assert package(folder / "out", folder / "kit").exit_code == 0
-    assert {path.name for path in (folder / "kit").iterdir()} == set(CONTENTS)
+    result = package(folder / "out", folder / "kit")
+    listed = {line.split()[0] for line in result.stdout.splitlines()[3:-1]}
+    assert result.exit_code == 0 and {path.name for path in (folder / "kit").iterdir()} == listed
     return folder / "kit"
 
 
@@ -72,7 +72,9 @@ def test_classifying_images_carries_on_past_a_bad_one(kit):
 
 
 def test_packaging_again_keeps_an_edited_example(kit, tmp_path):
-    assert package(kit / "bundle", kit).exit_code == 0
+    (kit / "example.c").write_text("mine")
+    assert "example.c differs from Offramp's and was kept" in package(kit / "bundle", kit).stderr
+    assert (kit / "example.c").read_text() == "mine"
     (tmp_path / "example.c").write_text("mine")
     result = package(kit / "bundle", tmp_path)
     assert result.exit_code == 1 and "example.c would be overwritten" in result.stderr

@@ -220,7 +220,7 @@ print(*set(sys.modules) - before)
 """
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     ours = {name.split(".")[1] for name in imported if name.startswith("offramp.")}
-    assert ours == {"errors", "deploy"}
+    assert ours == {"atomic", "deploy", "errors", "host", "messages"}
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names <= {"offramp", "numpy"}
 
 

@@ -1,0 +1,74 @@
+/* The public calls that say what a run's outputs mean: valid lengths, labels and detections. */
+#include <string.h>
+
+#include "error.h"
+#include "model.h"
+
+static int find_role(const struct ofr_role *roles, const char *name) {
+    for (; roles && roles->name && name; roles++)
+        if (!strcmp(roles->name, name)) return roles->index;
+    return ofr_fail("the bundle has no '%s'; it must be compiled with a --task that does", name ? name : "");
+}
+
+int offramp_task_input(const offramp_model *model, const char *role) {
+    return find_role(model ? ofr_program_of(model)->task_inputs : NULL, role);
+}
+
+int offramp_task_output(const offramp_model *model, const char *role) {
+    return find_role(model ? ofr_program_of(model)->task_outputs : NULL, role);
+}
+
+int offramp_label_count(const offramp_model *model) { return model ? ofr_program_of(model)->label_count : 0; }
+
+const char *offramp_label(const offramp_model *model, int class_index) {
+    if (class_index >= 0 && class_index < offramp_label_count(model)) return ofr_program_of(model)->labels[class_index];
+    return ofr_fail("class %d has no label", class_index), NULL;
+}
+
+int offramp_padded_axis(const offramp_model *model, int index) {
+    return offramp_output(model, index) ? ofr_program_of(model)->lengths[index].axis : -1;
+}
+
+static const void *output_data(const offramp_tensor *outputs, int index) {
+    if (outputs && outputs[index].data) return outputs[index].data;
+    return ofr_fail("output %d has null data; give the outputs of a run", index), NULL;
+}
+
+int64_t offramp_valid_length(const offramp_model *model, const offramp_tensor *outputs, int index) {
+    const offramp_tensor *port = offramp_output(model, index);
+    if (!port) return -1;
+    const struct ofr_length *length = &ofr_program_of(model)->lengths[index];
+    if (length->axis < 0) return port->rank ? port->shape[0] : 1;
+    const int32_t *valid = output_data(outputs, length->output);
+    if (!valid) return -1;
+    if (*valid >= 0 && *valid <= port->shape[length->axis]) return *valid;
+    return ofr_fail("output '%s' has no valid length; give the outputs of a run that succeeded", port->name);
+}
+
+int offramp_bound_reached(const offramp_model *model, const offramp_tensor *outputs) {
+    if (!model) return ofr_fail("the model is null");
+    if (ofr_program_of(model)->overflow < 0) return 0;
+    const int32_t *overflow = output_data(outputs, ofr_program_of(model)->overflow);
+    return overflow ? *overflow != 0 : -1;
+}
+
+static const void *role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role) {
+    int index = offramp_task_output(model, role);
+    return index < 0 ? NULL : output_data(outputs, index);
+}
+
+int offramp_detections(const offramp_model *model, const offramp_tensor *outputs, offramp_detection *found,
+                       int capacity) {
+    const float *boxes = role_data(model, outputs, "boxes");
+    const float *scores = boxes ? role_data(model, outputs, "scores") : NULL;
+    const int32_t *classes = scores ? role_data(model, outputs, "classes") : NULL;
+    if (!classes) return -1;
+    int count = (int)offramp_valid_length(model, outputs, offramp_task_output(model, "boxes"));
+    if (!found) return count;
+    if (count > capacity) count = capacity > 0 ? capacity : 0;
+    for (int i = 0; i < count; i++, boxes += 4) {
+        const char *label = offramp_label(model, classes[i]);
+        found[i] = (offramp_detection){boxes[0], boxes[1], boxes[2], boxes[3], scores[i], classes[i], label};
+    }
+    return count;
+}
