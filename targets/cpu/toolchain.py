@@ -3,6 +3,9 @@
 import functools
 import importlib.util
 import os
+import platform
+import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -30,6 +33,9 @@ _CODE_FLAGS = (
     "-fdata-sections",
 )
 _SHOWN_LINES = 30
+_LINK_COMMANDS = ("ld.lld -", "ar rcs ")
+_FULL_DISK = re.compile("No space left|NoSpaceLeft|Disk quota exceeded|DiskQuota")
+_LITTLE_SPACE = 1 << 20  # bytes
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,11 @@ def build_executable(sources: Sequence[Source], target: Target, output: Path, li
 
 
 def _build(sources: Sequence[Source], target: Target, output: Path, link_flags: Sequence[str]) -> None:
+    if platform.system() != "Linux":
+        raise OfframpError(
+            f"building native code needs Linux, and this is {platform.system() or 'another system'}; use a Linux "
+            "container or WSL. `offramp check` and `offramp export` work here."
+        )
     with tempfile.TemporaryDirectory(prefix="offramp-") as name:
         folder = Path(name)
         objects = [folder / f"{index}.o" for index in range(len(sources))]
@@ -64,22 +75,39 @@ def _build(sources: Sequence[Source], target: Target, output: Path, link_flags: 
             list(pool.map(functools.partial(_compile, target), sources, objects))
         # Linking for the baseline keeps newer instructions out of the support routines that zig adds.
         arguments = [*_machine_flags(target, baseline=True), "-O2", "-s", "-Wl,--gc-sections", *map(str, objects)]
-        arguments += [*link_flags, "-lm", "-lpthread", "-ldl", "-o", str(output.absolute())]
-        _run_zig(arguments, folder, folder, f"link {output.name}")
+        linked, purpose = folder / output.name, f"link {output.name}"
+        arguments += [*link_flags, "-lm", "-lpthread", "-ldl", "-o", str(linked)]
+        said = _run_zig(["cc", *arguments], folder, folder, purpose, shows_link=bool(target.linker_flags))
+        if target.linker_flags:
+            paths = [str(linked), str(folder), str(_lasting_cache()), *",".join(link_flags).split(",")]
+            _run_zig([*_linker_command(said, paths), *target.linker_flags], folder, folder, purpose)
+        output.unlink(missing_ok=True)  # a process may have the old file mapped
+        shutil.copy(linked, output)
+
+
+def _linker_command(said: str, paths: Sequence[str]) -> list[str]:
+    """The last command that zig printed, which it does not quote: only `paths` can hold spaces.
+
+    Running it again is the only way to give LLD a flag that zig does not know.
+    """
+    command = said[said.rindex("ld.lld ") :].partition("\n")[0]
+    whole = "|".join(map(re.escape, sorted(filter(None, paths), key=len, reverse=True)))
+    return re.findall(rf"(?:{whole}|\S)+", command)
 
 
 def _compile(target: Target, source: Source, output: Path) -> None:
     path = source.path.resolve()
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
-    arguments = [*_machine_flags(target, source.baseline), *LANGUAGE_FLAGS, *_CODE_FLAGS, *includes, *source.flags]
+    arguments = [*_machine_flags(target, source.baseline), *LANGUAGE_FLAGS, *_CODE_FLAGS, *includes]
+    arguments += [*(() if source.baseline else target.defines), *source.flags]
     # Only our own files are worth keeping. Zig's cache is never trimmed, and it does not see what `.incbin` reads.
     ours = path.is_relative_to(_PACKAGE) and any((folder / "__init__.py").exists() for folder in path.parents[:3])
     cache = _lasting_cache() if ours else output.parent
-    _run_zig([*arguments, "-c", str(path), "-o", str(output)], path.parent, cache, f"compile {path.name}")
+    _run_zig(["cc", *arguments, "-c", str(path), "-o", str(output)], path.parent, cache, f"compile {path.name}")
 
 
 def _machine_flags(target: Target, baseline: bool) -> list[str]:
-    return ["-target", target.triple, f"-mcpu={'baseline' if baseline else target.cpu}"]
+    return ["-target", target.triple, f"-mcpu={target.architecture.baseline if baseline else target.cpu}"]
 
 
 @functools.cache
@@ -104,17 +132,30 @@ def _lasting_cache() -> Path:
     raise OfframpError(f"the C compiler cannot write its cache in {usual}; set ZIG_GLOBAL_CACHE_DIR to another folder")
 
 
-def _run_zig(arguments: Sequence[str], folder: Path, cache: Path, purpose: str) -> None:
+def _run_zig(arguments: Sequence[str], folder: Path, cache: Path, purpose: str, shows_link: bool = False) -> str:
+    """Returns what zig said."""
     # The host's search paths must not leak into a cross build.
     ignored = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
     environment = {name: value for name, value in os.environ.items() if name not in ignored}
     environment |= {"ZIG_GLOBAL_CACHE_DIR": str(_lasting_cache()), "ZIG_LOCAL_CACHE_DIR": str(cache)}
+    if shows_link:
+        environment["ZIG_VERBOSE_LINK"] = "1"
     try:
         done = subprocess.run(
-            [_zig(), "cc", *arguments], cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True
+            [_zig(), *arguments], cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True
         )
     except OSError as error:
         raise OfframpError(f"the C compiler did not start ({error}); reinstall the `ziglang` package") from None
-    if done.returncode:
-        said = "\n".join(done.stderr.decode(errors="replace").splitlines()[:_SHOWN_LINES])
-        raise OfframpError(f"the C compiler could not {purpose} (exit status {done.returncode}):\n{said}")
+    said = os.fsdecode(done.stderr)
+    if not done.returncode:
+        return said
+    # LLD maps its output into memory, so on a full disk it can die without a word.
+    fullest = min((cache, _lasting_cache(), Path(tempfile.gettempdir())), key=lambda at: shutil.disk_usage(at).free)
+    if _FULL_DISK.search(said) or shutil.disk_usage(fullest).free < _LITTLE_SPACE:
+        raise OfframpError(
+            f"the C compiler could not {purpose}: no space is left on the disk that holds {fullest}; "
+            "free some, or set TMPDIR and ZIG_GLOBAL_CACHE_DIR to folders on another disk"
+        )
+    lines = [line for line in done.stderr.decode(errors="replace").splitlines() if not line.startswith(_LINK_COMMANDS)]
+    shown = "\n".join(lines[:_SHOWN_LINES])
+    raise OfframpError(f"the C compiler could not {purpose} (exit status {done.returncode}):\n{shown}")

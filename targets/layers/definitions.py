@@ -14,7 +14,7 @@ from offramp.ir import Array, Node, TensorType, Window, evaluate_node
 from offramp.ir.ops import OPS
 from offramp.ir.ops.layers import convolve, fold_windows, neighbours, pool_divisors
 from offramp.ir.window import Pads
-from offramp.targets.layers.arithmetic import OutputStage, centred, f32, fused, largest_step, scale_of
+from offramp.targets.layers.arithmetic import OutputStage, centred, f32, fused, largest_step, scale_of, sum_as_float
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,19 @@ class Convolution:
         reach = np.abs(self.weights).sum((1, 2, 3), np.int64) * largest_step(self.input.quant) + np.abs(self.bias)
         return int(reach.max()) + (1 << self.output.shift(self.unit) >> 1)
 
+    @property
+    def rounds_first(self) -> bool:
+        """Whether the zero point is added after rounding, as ONNX Runtime and XNNPACK do it for 8-bit codes."""
+        quant = self.output.type.quant
+        return quant is not None and quant.bits == 8 and not self.output.rounds_half_up and not self.output.curve
+
     def run(self, x: Array) -> Array:
         steps = centred(x.reshape(self.input.shape), self.input)
         sums = convolve(steps.astype(float), self.weights.astype(float), self.window, self.groups)  # exact to 2**53
-        if self.input.quant:
+        if self.input.quant and self.rounds_first:
+            scaled = sum_as_float(sums.astype(np.int64) + self.bias) * self.output.multiplier(self.unit)
+            result = self.output.finish(np.rint(scaled), 1)
+        elif self.input.quant:
             result = self.output.requantize(sums.astype(np.int64) + self.bias, self.unit)
         else:
             result = self.output.finish((sums + self.bias).astype(f32), self.output.multiplier(1))

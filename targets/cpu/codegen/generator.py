@@ -14,13 +14,13 @@ from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.program import Program, Routine, Step
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned import tuned_kernels
+from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
 
 _NAMED_OPS = 4
 
 
-def generate(module: Module, target: Target) -> Program:
-    generator = Generator(target)
+def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
+    generator = Generator(target, options)
     routines, results = generator.routines(module.main)
     return Program(module, target, routines, results, generator.sources.files())
 
@@ -40,8 +40,8 @@ class _Layout:
 class Generator:
     """Functions that go through one generator share their kernels' code."""
 
-    def __init__(self, target: Target) -> None:
-        self.sources = Sources(target)
+    def __init__(self, target: Target, options: KernelOptions | None = None) -> None:
+        self.sources, self._options = Sources(target), options
         self._subgraphs: dict[Node, Sequence[Kernel]] = {}  # the steps of main's calls to the accelerator
 
     def routines(self, main: Function) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
@@ -77,7 +77,7 @@ class Generator:
         self, function: Function, constants: dict[Value, Value] | None = None, in_place: Container[Value] = ()
     ) -> _Layout:
         """`constants` stand in for some of the parameters. Results that are `in_place` are updated, not written."""
-        kernels = list(tuned_kernels(function, self.sources.target))
+        kernels = list(tuned_kernels(function, self.sources.target, self._options))
         kernels += [self._control(node) for node in function.nodes if node.bodies]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
         kernels += [group_kernel(group, group.nodes[-1].output in in_place) for group in groups]

@@ -1,35 +1,74 @@
-/* From the sums of a convolution to its stored output. */
-#ifndef OFFRAMP_SUMS_H
-#define OFFRAMP_SUMS_H
+/* From the sums of a convolution to its stored output, through the layers that are fused into the store. */
+#ifndef OFFRAMP_EPILOGUE_H
+#define OFFRAMP_EPILOGUE_H
 
+#include "launch.h"
 #include "output.h"
 
-enum sum_kind {
-    ACC_F32, /* of floats */
-    ACC_I24, /* of small integers, held exactly in floats */
-    ACC_I32, /* 32-bit integers */
-    ACC_I48, /* up to 47 bits: the low 32 in one vector, and the sum of every part's upper half in another */
+enum accumulator {
+    ACC_F32,
+    ACC_I24, /* integers that floats hold exactly */
+    ACC_I32,
+    ACC_I48, /* the low 32 bits in one vector, and the sum of every part's upper half in another */
 };
 
-/* Each vector of channels has its constants together, ahead of the weights. */
-enum { BIAS, MULTIPLIER, GAIN, BIAS_HIGH };
+/* The per-channel constants that come before a panel's weights, as [constant, vector]. */
+#define BIAS 0
+#define MULTIPLIER 1
+#define GAIN 2
+#define BIAS_HIGH 3
 
-struct epilogue {
-    enum sum_kind sums;
-    int shift;        /* where requantization is a shift: the bits that it drops */
-    int residual;     /* floats only: the second tensor is added before the activation */
-    int gains;        /* each channel is multiplied by a gain after the activation */
-    int constants;    /* vectors of constants per vector of channels */
-    float multiplier; /* of real sums, which need none per channel */
+/* A residual connection between 8-bit tensors: `Elementwise.affine` in layers/definitions.py. */
+struct skip {
+    enum element types[2];
+    int slot; /* the operand that the convolution computes */
+    float factors[2], offset;
     struct output output;
 };
 
-INLINE u32v channel_constant(const struct epilogue *epilogue, const uint8_t *constants, int vector, int which) {
-    return load_vector(constants + (vector * epilogue->constants + which) * VECTOR_BYTES);
+struct epilogue {
+    enum accumulator accumulator;
+    int shift;        /* where requantization is a shift: the bits that it drops */
+    int gains;        /* each channel is multiplied by a gain after the activation */
+    int constants;    /* how many of the per-channel constants there are */
+    float multiplier; /* of ACC_F32, which needs none per channel */
+    struct output output;
+    int zero_point;  /* added to 8-bit codes after rounding; or else it is part of the output's offset */
+    int fits_halves; /* no input can take a code beyond 16 bits before it saturates */
+    int low, high;   /* if they differ, bounds on 8-bit codes that are tighter than the type's */
+    int table;       /* if not 0, the offset among the weights of a table that 8-bit codes go through */
+    int adds;        /* the second tensor is added: to float sums as they are, or to 8-bit codes as `skip` says */
+    struct skip skip;
+    enum element stored;
+};
+
+/* Where a tile's results go, and what the fused layers read. */
+struct sink {
+    uint8_t *output;
+    const uint8_t *other, *table;
+};
+
+INLINE struct sink sink_after(const struct epilogue *e, struct sink sink, ptrdiff_t elements) {
+    const ptrdiff_t bytes = elements * size_of(e->stored);
+    return (struct sink){sink.output + bytes, e->adds ? sink.other + bytes : NULL, sink.table};
 }
 
-INLINE ptrdiff_t constants_size(const struct epilogue *epilogue, int vectors) {
-    return vectors * epilogue->constants * VECTOR_BYTES;
+INLINE struct sink sink_at(const struct epilogue *e, const struct job *job, ptrdiff_t element) {
+    return sink_after(e, (struct sink){job->tensors[1 + e->adds], job->tensors[1], job->weights + e->table}, element);
+}
+
+INLINE ptrdiff_t constants_size(const struct epilogue *e, int nv) { return nv * e->constants * VECTOR_BYTES; }
+
+INLINE u32v channel_constant(const uint8_t *constants, int nv, int vector, int which) {
+    return load_vector(constants + (which * nv + vector) * VECTOR_BYTES);
+}
+
+INLINE void load_bias(const uint8_t *constants, int which, int mr, int nv, u32v *sums) {
+    UNROLL for (int row = 0; row < mr; row++) {
+        constants = reloaded(constants);
+        UNROLL for (int v = 0; v < nv; v++)
+            sums[row * nv + v] = channel_constant(constants, nv, v, which);
+    }
 }
 
 INLINE void add_to_wide(u32v *low, u32v *high, u32v part) {
@@ -37,39 +76,91 @@ INLINE void add_to_wide(u32v *low, u32v *high, u32v part) {
     *high += (u32v)((i32v)part >> 16);
 }
 
-INLINE f32v sum_as_float(const struct epilogue *epilogue, u32v sum, u32v high) {
-    const uint64_t kept = ~(uint64_t)0 << epilogue->shift;
-    if (epilogue->sums == ACC_I32) return to_float(sum & (uint32_t)kept);
-    if (epilogue->sums != ACC_I48) return (f32v)sum;
+INLINE f32v sum_as_float(const struct epilogue *e, u32v sum, u32v high) {
+    const uint64_t kept = ~(uint64_t)0 << e->shift;
+    if (e->accumulator == ACC_I32) return to_float(sum & (uint32_t)kept);
+    if (e->accumulator != ACC_I48) return (f32v)sum;
     high += (sum - (high << 16)) >> 16;
     return multiply_add(to_float(high & (uint32_t)(kept >> 16)), splat(65536),
                         to_float(sum & (uint32_t)(kept & 0xFFFF)));
 }
 
-/* Finishes a tile whose sums include their bias. `added` is read only with a residual, and `high` with wide sums. */
-INLINE void store_sums(const struct epilogue *epilogue, const uint8_t *constants, const u32v *sums, const u32v *high,
-                       int rows, int columns, const uint8_t *const *added, uint8_t *const *to) {
-    const int vectors = ceil_div(columns, LANES);
-    const struct output *output = &epilogue->output;
-    f32v values[MAX_TILE];
-    UNROLL for (int at = 0; at < rows * vectors; at++) {
-        const int vector = at % vectors;
-        f32v x = sum_as_float(epilogue, sums[at], epilogue->sums == ACC_I48 ? high[at] : sums[at]);
-        if (epilogue->residual)
-            x += (f32v)load_lanes(FLOAT32, added[at / vectors] + vector * VECTOR_BYTES, lanes_of(vector, columns));
-        f32v multiplier = epilogue->sums == ACC_F32 ? splat(epilogue->multiplier)
-                                                    : (f32v)channel_constant(epilogue, constants, vector, MULTIPLIER);
+/* Scales and activates sums that include their bias, to values in the output's units. */
+INLINE void scale_sums(const struct epilogue *e, const uint8_t *constants, const u32v *sums, const u32v *high, int mr,
+                       int columns, struct sink sink, const ptrdiff_t *places, f32v *values) {
+    const int nv = ceil_div(columns, LANES);
+    const struct output *output = &e->output;
+    UNROLL for (int at = 0; at < mr * nv; at++) {
+        const int v = at % nv;
+        f32v x = sum_as_float(e, sums[at], e->accumulator == ACC_I48 ? high[at] : sums[at]);
+        if (e->adds && e->stored == FLOAT32)
+            x += (f32v)load_lanes(FLOAT32, sink.other + 4 * places[at / nv] + v * VECTOR_BYTES, lanes_of(v, columns));
+        const f32v multiplier =
+            e->accumulator == ACC_F32 ? splat(e->multiplier) : (f32v)channel_constant(constants, nv, v, MULTIPLIER);
         if (output->activation != LINEAR) values[at] = x * multiplier;
         else values[at] = output->type == INT32 ? (f32v)sums[at] : rescale(output, x, multiplier);
     }
-    if (output->activation != LINEAR) {
-        activate(output, values, rows * vectors);
-        UNROLL for (int at = 0; at < rows * vectors; at++) {
-            if (epilogue->gains) values[at] *= (f32v)channel_constant(epilogue, constants, at % vectors, GAIN);
-            values[at] = rescale(output, values[at], splat(output->inverse_scale));
-        }
+    if (output->activation == LINEAR) return;
+    activate(output, values, mr * nv);
+    UNROLL for (int at = 0; at < mr * nv; at++) {
+        if (e->gains) values[at] *= (f32v)channel_constant(constants, nv, at % nv, GAIN);
+        values[at] = rescale(output, values[at], splat(output->inverse_scale));
     }
-    store_rows(output->type, values, rows, columns, to);
+}
+
+#define CLAMP_BYTES(vector, element)                                                                                   \
+    do {                                                                                                               \
+        const vector low = (vector){0} + (element)e->low, high = (vector){0} + (element)e->high;                       \
+        const u32v below = (u32v)((vector)codes < low);                                                                \
+        codes = (below & (u32v)low) | (~below & codes);                                                                \
+        const u32v above = (u32v)((vector)codes > high);                                                               \
+        codes = (above & (u32v)high) | (~above & codes);                                                               \
+    } while (0)
+
+/* Up to four vectors of values as one vector of 8-bit codes. */
+INLINE u32v byte_codes(const struct epilogue *e, const f32v *values, int count) {
+    const f32v four[] = {values[0], values[min(1, count - 1)], values[min(2, count - 1)], values[min(3, count - 1)]};
+    u32v codes = round_to_bytes(four, e->zero_point, e->output.type == INT8, e->fits_halves);
+    if (e->low != e->high && e->output.type == INT8) CLAMP_BYTES(i8v, int8_t);
+    if (e->low != e->high && e->output.type == UINT8) CLAMP_BYTES(u8v, uint8_t);
+    return codes;
+}
+
+INLINE f32v skip_sum(const struct skip *skip, const uint8_t *own, const uint8_t *other, int count) {
+    f32v steps = splat(skip->offset);
+    UNROLL for (int slot = 1; slot >= 0; slot--) {
+        const u32v codes = load_lanes(skip->types[slot], slot == skip->slot ? own : other, count);
+        steps = vfma(to_float(codes), splat(skip->factors[slot]), steps);
+    }
+    return rescale(&skip->output, steps, splat(1));
+}
+
+/* Finishes and stores a tile. Row r goes `places[r]` elements into the sink. `high` is read only for ACC_I48. */
+INLINE void store_tile(const struct epilogue *e, const uint8_t *constants, const u32v *sums, const u32v *high, int mr,
+                       int columns, struct sink sink, const ptrdiff_t *places) {
+    const int nv = ceil_div(columns, LANES), count = mr * nv;
+    f32v values[MAX_TILE];
+    u32v codes[MAX_TILE / 4];
+    uint8_t *to[MAX_MR];
+    UNROLL for (int row = 0; row < mr; row++)
+        to[row] = sink.output + places[row] * size_of(e->stored);
+    scale_sums(e, constants, sums, high, mr, columns, sink, places, values);
+    if (size_of(e->stored) > 1) {
+        store_rows(e->stored, values, mr, columns, to);
+        return;
+    }
+    UNROLL for (int at = 0; at < count; at += 4)
+        codes[at / 4] = byte_codes(e, values + at, count - at);
+    UNROLL for (int at = 0; at < (e->table ? count : 0); at += 4)
+        codes[at / 4] = look_up(sink.table, codes[at / 4]);
+    if (!e->adds) {
+        store_narrowed(e->stored, codes, mr, columns, to);
+        return;
+    }
+    UNROLL for (int at = 0; at < count; at++)
+        values[at] = skip_sum(&e->skip, (const uint8_t *)codes + at * LANES,
+                              sink.other + places[at / nv] + at % nv * LANES, lanes_of(at % nv, columns));
+    store_rows(e->stored, values, mr, columns, to);
 }
 
 #endif

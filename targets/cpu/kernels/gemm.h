@@ -4,51 +4,67 @@
 
 #include "elements.h"
 
-#define MAX_MR 16
-#define MAX_NV 8
-
-/* What one step multiplies: always four bytes of each input row, by one vector of weights per vector of outputs. */
-enum product { FMA_F32, DOT2_I16, DOT4_I8 };
-
 INLINE ptrdiff_t operand_size(enum product product) { return product == FMA_F32 ? 4 : product == DOT2_I16 ? 2 : 1; }
 
-/* Weights for pairs may be stored as bytes, and widened as they are loaded. */
+/* Weights for DOT2_I16 may be stored as bytes, and widened as they are loaded. */
 INLINE ptrdiff_t weight_vector_size(int widens) { return widens ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
 
 INLINE u32v load_weights(int widens, const uint8_t *from) {
     return widens ? load_halves(INT8, from, 2 * LANES) : load_vector(from);
 }
 
+/* Adds 1, 2 or 4 steps, and at most BLOCK_STEPS, from byte `at` of each row. An instruction set may bring its own.
+ * This one broadcasts each row's four bytes from memory. */
+#ifndef multiply_block
+#define BLOCK_STEPS 1
+
 INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v weights) {
     if (product == FMA_F32) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
     return product == DOT2_I16 ? dot2_i16(sum, x, weights) : dot4_i8(sum, x, weights);
 }
 
-/* Fetches the weights that come next into the second-level cache, `pace` bytes with each step. */
-struct lookahead {
+INLINE void multiply_block(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
+                           const uint8_t *const *inputs, ptrdiff_t at, const uint8_t *packed) {
+    u32v weights[MAX_NV];
+    UNROLL for (int v = 0; v < nv; v++)
+        weights[v] = load_weights(widens, packed + v * weight_vector_size(widens));
+    UNROLL for (int row = 0; row < mr; row++) {
+        u32v *sum = sums + row * nv;
+        UNROLL for (int v = 0; v < nv; v++)
+            sum[v] = multiply_step(product, sum[v], inputs[row] + at, weights[v]);
+        UNROLL for (int v = 0; v < nv; v++)
+            sum[v] = in_order(sum[v]);
+    }
+}
+#endif
+
+/* A product that holds its sums in another order needs this before a tile's first step, and again after its last. */
+#ifndef regroup_sums
+INLINE void regroup_sums(enum product product, int mr, int nv, u32v *sums) {}
+#endif
+
+/* Fetches the weights that come next into the second-level cache, `distance` bytes further with each step. */
+struct prefetch {
     uintptr_t at;
-    int pace;
+    int distance;
 };
 
-/* Adds `steps` steps, from `offset` bytes into each input row, to rows x vectors sums. Returns the next weights. */
-INLINE const uint8_t *accumulate(enum product product, int widens, int rows, int vectors, u32v *sums,
+/* Adds `steps` steps, from `offset` bytes into each input row, to mr x nv sums. Returns the next weights. */
+INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int nv, u32v *sums,
                                  const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
-                                 struct lookahead *ahead) {
-    ROLLED for (ptrdiff_t at = offset; at < offset + 4 * (ptrdiff_t)steps; at += 4) {
-        u32v loaded[MAX_NV];
-        UNROLL for (int vector = 0; vector < vectors; vector++)
-            loaded[vector] = load_weights(widens, weights + vector * weight_vector_size(widens));
-        weights += vectors * weight_vector_size(widens);
-        if (ahead && ahead->pace) __builtin_prefetch((const void *)(ahead->at += (uintptr_t)ahead->pace), 0, 2);
-        UNROLL for (int row = 0; row < rows; row++) {
-            u32v *sum = sums + row * vectors;
-            UNROLL for (int vector = 0; vector < vectors; vector++)
-                sum[vector] = multiply_step(product, sum[vector], inputs[row] + at, loaded[vector]);
-            UNROLL for (int vector = 0; vector < vectors; vector++)
-                sum[vector] = in_order(sum[vector]);
-        }
+                                 struct prefetch *prefetch) {
+    const ptrdiff_t step_size = nv * weight_vector_size(widens), end = offset + 4 * (ptrdiff_t)(steps & -BLOCK_STEPS);
+    ROLLED for (ptrdiff_t at = offset; at < end; at += 4 * BLOCK_STEPS, weights += BLOCK_STEPS * step_size) {
+        if (prefetch && prefetch->distance)
+            __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)(BLOCK_STEPS * prefetch->distance)), 0, 2);
+        multiply_block(product, widens, mr, nv, BLOCK_STEPS, sums, inputs, at, weights);
     }
-    return weights;
+    const int rest = steps % BLOCK_STEPS;
+    if (rest & 2) multiply_block(product, widens, mr, nv, 2, sums, inputs, end, weights);
+    if (rest & 1)
+        multiply_block(product, widens, mr, nv, 1, sums, inputs, end + 4 * (rest - 1),
+                       weights + (rest - 1) * step_size);
+    return weights + rest * step_size;
 }
 
 #endif

@@ -4,8 +4,6 @@
 
 #include "elements.h"
 
-#define MAX_TILE 32 /* vectors that a kernel finishes at once */
-
 enum activation { LINEAR, LEAKY_RELU, HARD_SIGMOID, HARD_SWISH, SIGMOID, SILU };
 
 struct output {
@@ -24,12 +22,11 @@ INLINE f32v clamp(f32v x, float low, float high) { return vmin(splat(high), vmax
 #define INTERLEAVED_CURVES 6
 #define EACH_VALUE UNROLL for (int i = 0; i < count; i++)
 
-/* Divides x, or 1, by 1 + exp(-x). A few values go through each step together, because one alone is a chain of
- * latencies too long for the CPU to look past. Adding the shifter leaves the rounded exponent, biased, in the low bits.
- */
+/* Divides x, or 1, by 1 + exp(-x), where exp is 2^n times a polynomial of the remainder. The shifter leaves n in the
+ * low bits, with a float's exponent bias. Several values go through each step together, to hide its latency. */
 INLINE void logistic(f32v *x, int count, int times_x) {
     static const float SERIES[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
-    const f32v shifter = splat(0x1.8p23f + 127);
+    const f32v shifter = splat(ROUNDING_SHIFTER + 127);
     f32v power[INTERLEAVED_CURVES], shifted[INTERLEAVED_CURVES], series[INTERLEAVED_CURVES];
     EACH_VALUE power[i] = x[i] * -0x1.715476p0f;
     EACH_VALUE power[i] = clamp(power[i], -120, 120);
@@ -78,19 +75,27 @@ INLINE u32v pack(enum element type, const f32v *values, int first, int count) {
     return pack_bytes(codes[0], codes[1], codes[2], codes[3], type == INT8);
 }
 
-/* Stores `columns` finished values to each of `rows` places. Neighbouring rows share one narrowing. */
-INLINE void store_rows(enum element type, const f32v *values, int rows, int columns, uint8_t *const *to) {
+/* Stores `columns` elements to each of `rows` places, from vectors of them in which each row starts at a multiple of
+ * LANES. So neighbouring rows share one narrowing. */
+INLINE void store_narrowed(enum element type, const u32v *narrowed, int rows, int columns, uint8_t *const *to) {
     const int vectors = ceil_div(columns, LANES), size = (int)size_of(type), together = 4 / size;
-    u32v packed = {0};
     UNROLL for (int at = 0; at < rows * vectors; at++) {
         const int vector = at % vectors, part = at % together;
-        if (part == 0) packed = pack(type, values, at, rows * vectors);
         if (part == 0 || vector == 0) {
             const int count = min((together - part) * LANES, columns - vector * LANES);
-            copy_bytes(to[at / vectors] + vector * LANES * size, (const uint8_t *)&packed + part * LANES * size,
-                       (size_t)(count * size));
+            copy_bytes(to[at / vectors] + vector * LANES * size,
+                       (const uint8_t *)&narrowed[at / together] + part * LANES * size, (size_t)(count * size));
         }
     }
+}
+
+/* Rounds `columns` finished values for each of `rows` places, and stores them. */
+INLINE void store_rows(enum element type, const f32v *values, int rows, int columns, uint8_t *const *to) {
+    const int count = rows * ceil_div(columns, LANES), together = 4 / (int)size_of(type);
+    u32v narrowed[MAX_TILE];
+    UNROLL for (int at = 0; at < count; at += together)
+        narrowed[at / together] = pack(type, values, at, count);
+    store_narrowed(type, narrowed, rows, columns, to);
 }
 
 #endif

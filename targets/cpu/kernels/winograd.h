@@ -13,49 +13,49 @@
 #define MAX_POINTS 6
 
 struct winograd {
-    struct staging input;
+    struct packing input;
     struct epilogue epilogue;
     int batch, out_height, out_width, filters;
-    int size;          /* a patch gives size x size outputs from (size + 2)^2 points */
-    int steps, chunk;  /* over the input channels: all, and those transformed at once */
-    int rows, vectors; /* of a tile: patches by filters */
-    int band;          /* patches, a multiple of `rows` */
-    int pace;          /* of the lookahead */
+    int size;         /* a patch gives size x size outputs from (size + 2)^2 points */
+    int steps, chunk; /* over the input channels: all, and those transformed at once */
+    int mr, nv;       /* of a tile: patches by filters */
+    int band;         /* patches, a multiple of `mr` */
+    int prefetch_distance;
     int splits_panels;
     int patch_pitch, point_pitch;                   /* bytes, in the transformed input */
-    int points_offset, weights_offset, sums_offset; /* in the workspace, after the staged rows */
+    int points_offset, weights_offset, sums_offset; /* in the workspace, after the packed rows */
 };
 
-enum lane { REALS, HALVES, WORDS };
+enum lane_type { LANE_F32, LANE_I16, LANE_I32 };
 
 /* a * factor + b */
-INLINE u32v mix(enum lane lane, u32v a, int factor, u32v b) {
-    if (lane == HALVES) return (u32v)((u16v)a * (uint16_t)factor + (u16v)b);
-    if (lane == WORDS) return a * (uint32_t)factor + b;
+INLINE u32v axpy(enum lane_type lane, u32v a, int factor, u32v b) {
+    if (lane == LANE_I16) return (u32v)((u16v)a * (uint16_t)factor + (u16v)b);
+    if (lane == LANE_I32) return a * (uint32_t)factor + b;
     if (factor == 1 || factor == -1) return (u32v)(factor == 1 ? (f32v)b + (f32v)a : (f32v)b - (f32v)a);
     return (u32v)multiply_add((f32v)a, splat((float)factor), (f32v)b);
 }
 
-INLINE u32v times(enum lane lane, u32v a, int factor) {
-    return lane == REALS ? (u32v)((f32v)a * (float)factor) : mix(lane, a, factor, (u32v){0});
+INLINE u32v times(enum lane_type lane, u32v a, int factor) {
+    return lane == LANE_F32 ? (u32v)((f32v)a * (float)factor) : axpy(lane, a, factor, (u32v){0});
 }
 
-INLINE void transform_input(enum lane lane, int size, const u32v *d, u32v *out) {
+INLINE void transform_input(enum lane_type lane, int size, const u32v *d, u32v *out) {
     if (size == 2) {
-        out[0] = mix(lane, d[2], -1, d[0]);
-        out[1] = mix(lane, d[2], 1, d[1]);
-        out[2] = mix(lane, d[1], -1, d[2]);
-        out[3] = mix(lane, d[1], -1, d[3]);
+        out[0] = axpy(lane, d[2], -1, d[0]);
+        out[1] = axpy(lane, d[2], 1, d[1]);
+        out[2] = axpy(lane, d[1], -1, d[2]);
+        out[3] = axpy(lane, d[1], -1, d[3]);
         return;
     }
-    const u32v even = mix(lane, d[2], -4, d[4]), odd = mix(lane, d[1], -4, d[3]);
-    const u32v near = mix(lane, d[2], -1, d[4]), far = mix(lane, d[1], -1, d[3]);
-    out[0] = mix(lane, mix(lane, d[2], -1, d[0]), 4, near);
-    out[1] = mix(lane, odd, 1, even);
-    out[2] = mix(lane, odd, -1, even);
-    out[3] = mix(lane, far, 2, near);
-    out[4] = mix(lane, far, -2, near);
-    out[5] = mix(lane, far, -4, mix(lane, d[3], -1, d[5]));
+    const u32v even = axpy(lane, d[2], -4, d[4]), odd = axpy(lane, d[1], -4, d[3]);
+    const u32v near = axpy(lane, d[2], -1, d[4]), far = axpy(lane, d[1], -1, d[3]);
+    out[0] = axpy(lane, axpy(lane, d[2], -1, d[0]), 4, near);
+    out[1] = axpy(lane, odd, 1, even);
+    out[2] = axpy(lane, odd, -1, even);
+    out[3] = axpy(lane, far, 2, near);
+    out[4] = axpy(lane, far, -2, near);
+    out[5] = axpy(lane, far, -4, axpy(lane, d[3], -1, d[5]));
 }
 
 /* Row `point` of G, scaled by 2 for F(2,3) and by 24 for F(4,3). The last row of the latter is halved to fit. */
@@ -64,58 +64,60 @@ static const int16_t WEIGHT_TRANSFORM[2][MAX_POINTS][3] = {
     {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 12}},
 };
 
-INLINE void transform_weights(enum lane lane, int size, const u32v *g, u32v *out) {
-    const u32v ends = mix(lane, g[0], 1, g[2]);
+INLINE void transform_weights(enum lane_type lane, int size, const u32v *g, u32v *out) {
+    const u32v ends = axpy(lane, g[0], 1, g[2]);
     out[0] = times(lane, g[0], size == 2 ? 2 : 6);
     out[size + 1] = times(lane, g[2], size == 2 ? 2 : 12);
     if (size == 2) {
-        out[1] = mix(lane, g[1], 1, ends);
-        out[2] = mix(lane, g[1], -1, ends);
+        out[1] = axpy(lane, g[1], 1, ends);
+        out[2] = axpy(lane, g[1], -1, ends);
         return;
     }
-    const u32v scaled = times(lane, ends, -4), skewed = mix(lane, g[2], 4, g[0]);
-    out[1] = mix(lane, g[1], -4, scaled);
-    out[2] = mix(lane, g[1], 4, scaled);
-    out[3] = mix(lane, g[1], 2, skewed);
-    out[4] = mix(lane, g[1], -2, skewed);
+    const u32v scaled = times(lane, ends, -4), skewed = axpy(lane, g[2], 4, g[0]);
+    out[1] = axpy(lane, g[1], -4, scaled);
+    out[2] = axpy(lane, g[1], 4, scaled);
+    out[3] = axpy(lane, g[1], 2, skewed);
+    out[4] = axpy(lane, g[1], -2, skewed);
 }
 
-INLINE void transform_output(enum lane lane, int size, const u32v *m, u32v *out) {
-    const u32v sum = mix(lane, m[2], 1, m[1]), difference = mix(lane, m[2], -1, m[1]);
+INLINE void transform_output(enum lane_type lane, int size, const u32v *m, u32v *out) {
+    const u32v sum = axpy(lane, m[2], 1, m[1]), difference = axpy(lane, m[2], -1, m[1]);
     if (size == 2) {
-        out[0] = mix(lane, m[0], 1, sum);
-        out[1] = mix(lane, m[3], 1, difference);
+        out[0] = axpy(lane, m[0], 1, sum);
+        out[1] = axpy(lane, m[3], 1, difference);
         return;
     }
-    const u32v far_sum = mix(lane, m[4], 1, m[3]), far_difference = mix(lane, m[4], -1, m[3]);
-    out[0] = mix(lane, far_sum, 1, mix(lane, m[0], 1, sum));
-    out[1] = mix(lane, far_difference, 2, difference);
-    out[2] = mix(lane, far_sum, 4, sum);
-    out[3] = mix(lane, m[5], 2, mix(lane, far_difference, 8, difference));
+    const u32v far_sum = axpy(lane, m[4], 1, m[3]), far_difference = axpy(lane, m[4], -1, m[3]);
+    out[0] = axpy(lane, far_sum, 1, axpy(lane, m[0], 1, sum));
+    out[1] = axpy(lane, far_difference, 2, difference);
+    out[2] = axpy(lane, far_sum, 4, sum);
+    out[3] = axpy(lane, m[5], 2, axpy(lane, far_difference, 8, difference));
 }
 
 /* Divides by 4 or by 576 = 9 * 64. Multiplying by the inverse of 9 modulo 2^32 divides exactly. */
-INLINE u32v unscale(enum lane lane, int size, u32v x, u32v bias) {
-    if (lane == REALS) return (u32v)multiply_add((f32v)x, splat(size == 2 ? 0.25f : 1.0f / 576), (f32v)bias);
+INLINE u32v unscale(enum lane_type lane, int size, u32v x, u32v bias) {
+    if (lane == LANE_F32) return (u32v)multiply_add((f32v)x, splat(size == 2 ? 0.25f : 1.0f / 576), (f32v)bias);
     return (u32v)(size == 2 ? (i32v)x >> 2 : (i32v)(x * 0x38E38E39u) >> 6) + bias;
 }
 
 INLINE int winograd_across(const struct winograd *s) { return ceil_div(s->out_width, s->size); }
-INLINE enum lane operand_lane(const struct winograd *s) { return s->input.product == FMA_F32 ? REALS : HALVES; }
+INLINE enum lane_type operand_lane(const struct winograd *s) {
+    return s->input.product == FMA_F32 ? LANE_F32 : LANE_I16;
+}
 INLINE ptrdiff_t winograd_sums_pitch(const struct winograd *s) {
-    return ((ptrdiff_t)s->band * s->vectors + 1) * VECTOR_BYTES;
+    return ((ptrdiff_t)s->band * s->nv + 1) * VECTOR_BYTES;
 }
 
-INLINE void winograd_inputs(const struct winograd *s, const uint8_t *staged, struct range patches, uint8_t *to) {
+INLINE void winograd_inputs(const struct winograd *s, const uint8_t *packed, struct range patches, uint8_t *to) {
     const int points = s->size + 2, across = winograd_across(s);
     ROLLED for (int patch = patches.begin; patch < patches.end; patch++, to += s->patch_pitch) {
-        const uint8_t *corner = staged + s->size * ((patch / across - patches.begin / across) * staged_row(&s->input) +
-                                                    patch % across * staged_pixel(&s->input));
+        const uint8_t *corner = packed + s->size * ((patch / across - patches.begin / across) * packed_row(&s->input) +
+                                                    patch % across * packed_pixel(&s->input));
         ROLLED for (int at = 0; at < 4 * s->steps; at += VECTOR_BYTES) {
             u32v half[MAX_POINTS][MAX_POINTS], in[MAX_POINTS], out[MAX_POINTS];
             ROLLED for (int x = 0; x < points; x++) {
                 UNROLL for (int y = 0; y < points; y++)
-                    in[y] = load_vector(corner + y * staged_row(&s->input) + x * staged_pixel(&s->input) + at);
+                    in[y] = load_vector(corner + y * packed_row(&s->input) + x * packed_pixel(&s->input) + at);
                 transform_input(operand_lane(s), s->size, in, out);
                 UNROLL for (int y = 0; y < points; y++)
                     half[y][x] = out[y];
@@ -131,8 +133,8 @@ INLINE void winograd_inputs(const struct winograd *s, const uint8_t *staged, str
 
 /* Row `y` of the transformed weights, for `count` vectors of 3x3 taps. */
 INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int y, int count, u32v *to, int pitch) {
-    const enum lane lane = operand_lane(s);
-    const int widens = lane == HALVES;
+    const enum lane_type lane = operand_lane(s);
+    const int widens = lane == LANE_I16;
     const int16_t *row = WEIGHT_TRANSFORM[s->size == 4][y];
     const int first = row[0], second = row[1], third = row[2];
     ROLLED for (int i = 0; i < count; i++, taps += 9 * weight_vector_size(widens)) {
@@ -141,7 +143,7 @@ INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int 
             u32v column[3];
             UNROLL for (int k = 0; k < 3; k++)
                 column[k] = load_weights(widens, taps + (3 * k + x) * weight_vector_size(widens));
-            g[x] = widens ? mix(lane, column[2], third, mix(lane, column[1], second, times(lane, column[0], first)))
+            g[x] = widens ? axpy(lane, column[2], third, axpy(lane, column[1], second, times(lane, column[0], first)))
                           : (u32v)multiply_add(
                                 (f32v)column[2], splat((float)third),
                                 multiply_add((f32v)column[1], splat((float)second), (f32v)column[0] * (float)first));
@@ -154,31 +156,31 @@ INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int 
 
 /* The products of one point, over one chunk of channels, for every patch of the band. */
 INLINE void winograd_products(const struct winograd *s, const uint8_t *input, const u32v *weights, int patches,
-                              int steps, int adds, struct lookahead *ahead, u32v *to) {
-    const int count = s->rows * s->vectors;
-    ROLLED for (int patch = 0; patch < patches; patch += s->rows, to += count) {
+                              int steps, int adds, struct prefetch *prefetch, u32v *to) {
+    const int count = s->mr * s->nv;
+    ROLLED for (int patch = 0; patch < patches; patch += s->mr, to += count) {
         const uint8_t *inputs[MAX_MR];
         u32v sums[MAX_TILE];
-        UNROLL for (int row = 0; row < s->rows; row++)
+        UNROLL for (int row = 0; row < s->mr; row++)
             inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
         UNROLL for (int i = 0; i < count; i++)
             sums[i] = adds ? to[i] : (u32v){0};
-        accumulate(s->input.product, 0, s->rows, s->vectors, sums, inputs, 0, steps, (const uint8_t *)weights, ahead);
+        accumulate(s->input.product, 0, s->mr, s->nv, sums, inputs, 0, steps, (const uint8_t *)weights, prefetch);
         UNROLL for (int i = 0; i < count; i++)
             to[i] = sums[i];
     }
 }
 
-/* One patch of one panel. `first` is the index of the image's first output in the panel's first channel. */
-INLINE void winograd_outputs(const struct winograd *s, const struct job *job, const uint8_t *sums,
-                             const uint8_t *constants, int patch, ptrdiff_t first) {
+/* One patch of one panel. The sink starts at the image's first output in the panel's first channel. */
+INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, const uint8_t *constants, int patch,
+                             struct sink sink) {
     const int points = s->size + 2, top = patch / winograd_across(s) * s->size,
               left = patch % winograd_across(s) * s->size;
-    const int columns = min(s->filters, s->vectors * LANES);
-    const enum lane lane = s->input.product == FMA_F32 ? REALS : WORDS;
+    const int columns = min(s->filters, s->nv * LANES);
+    const enum lane_type lane = s->input.product == FMA_F32 ? LANE_F32 : LANE_I32;
     u32v half[4][MAX_NV][MAX_POINTS], in[MAX_POINTS], out[4];
     ROLLED for (int x = 0; x < points; x++) {
-        UNROLL for (int vector = 0; vector < s->vectors; vector++) {
+        UNROLL for (int vector = 0; vector < s->nv; vector++) {
             UNROLL for (int y = 0; y < points; y++)
                 in[y] = load_vector(sums + (y * points + x) * winograd_sums_pitch(s) + vector * VECTOR_BYTES);
             transform_output(lane, s->size, in, out);
@@ -188,68 +190,65 @@ INLINE void winograd_outputs(const struct winograd *s, const struct job *job, co
     }
     ROLLED for (int y = 0; y < min(s->size, s->out_height - top); y++) {
         u32v row[MAX_TILE];
-        const uint8_t *added[4];
-        uint8_t *to[4];
-        UNROLL for (int vector = 0; vector < s->vectors; vector++) {
+        ptrdiff_t places[4];
+        UNROLL for (int vector = 0; vector < s->nv; vector++) {
             transform_output(lane, s->size, half[y][vector], out);
             /* Right to left, so that a pixel past the edge is written first, where the last real one then goes. */
             UNROLL for (int x = 0; x < s->size; x++)
-                row[(s->size - 1 - x) * s->vectors + vector] =
-                    unscale(lane, s->size, out[x], channel_constant(&s->epilogue, constants, vector, BIAS));
+                row[(s->size - 1 - x) * s->nv + vector] =
+                    unscale(lane, s->size, out[x], channel_constant(constants, s->nv, vector, BIAS));
         }
         UNROLL for (int x = 0; x < s->size; x++) {
             const int column = s->out_width % s->size ? min(left + x, s->out_width - 1) : left + x;
-            const ptrdiff_t at = (first + ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters) *
-                                 size_of(s->epilogue.output.type);
-            added[s->size - 1 - x] = job->tensors[1] + at;
-            to[s->size - 1 - x] = job->tensors[1 + s->epilogue.residual] + at;
+            places[s->size - 1 - x] = ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters;
         }
-        store_sums(&s->epilogue, constants, row, row, s->size, columns, added, to);
+        store_tile(&s->epilogue, constants, row, row, s->size, columns, sink, places);
     }
 }
 
 /* The last panel steps back to stay whole. */
 INLINE void winograd_panel(const struct winograd *s, const struct job *job, int image, struct range patches,
                            int index) {
-    const int points = s->size + 2, count = patches.end - patches.begin, width = s->vectors * LANES,
-              pitch = s->chunk * s->vectors + 2;
-    const ptrdiff_t step_size = 9 * s->vectors * weight_vector_size(s->input.product == DOT2_I16);
-    const uint8_t *constants = job->weights + index * (constants_size(&s->epilogue, s->vectors) + s->steps * step_size);
-    const uint8_t *taps = constants + constants_size(&s->epilogue, s->vectors),
-                  *inputs = job->workspace + s->points_offset;
+    const int points = s->size + 2, count = patches.end - patches.begin, width = s->nv * LANES,
+              pitch = s->chunk * s->nv + 2;
+    const ptrdiff_t step_size = 9 * s->nv * weight_vector_size(s->input.product == DOT2_I16);
+    const uint8_t *constants = job->weights + index * (constants_size(&s->epilogue, s->nv) + s->steps * step_size);
+    const uint8_t *taps = constants + constants_size(&s->epilogue, s->nv), *inputs = job->workspace + s->points_offset;
     u32v *weights = (u32v *)(job->workspace + s->weights_offset);
     uint8_t *sums = job->workspace + s->sums_offset;
     ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
         const int steps = s->steps % s->chunk ? min(s->chunk, s->steps - step) : s->chunk;
-        struct lookahead ahead = {(uintptr_t)(taps + (step + steps) * step_size), s->pace};
+        struct prefetch prefetch = {(uintptr_t)(taps + (step + steps) * step_size), s->prefetch_distance};
         ROLLED for (int y = 0; y < points; y++) {
-            winograd_weights(s, taps + step * step_size, y, steps * s->vectors, weights, pitch);
+            winograd_weights(s, taps + step * step_size, y, steps * s->nv, weights, pitch);
             ROLLED for (int x = 0; x < points; x++) {
                 const ptrdiff_t point = y * points + x;
                 winograd_products(s, inputs + point * s->point_pitch + 4 * step, weights + x * pitch, count, steps,
-                                  step > 0, &ahead, (u32v *)(sums + point * winograd_sums_pitch(s)));
+                                  step > 0, &prefetch, (u32v *)(sums + point * winograd_sums_pitch(s)));
             }
         }
     }
     const ptrdiff_t first =
         (ptrdiff_t)image * s->out_height * s->out_width * s->filters + max(0, min(index * width, s->filters - width));
+    const struct sink sink = sink_at(&s->epilogue, job, first);
     ROLLED for (int i = 0; i < count; i++)
-        winograd_outputs(s, job, sums + i * s->vectors * VECTOR_BYTES, constants, patches.begin + i, first);
+        winograd_outputs(s, sums + i * s->nv * VECTOR_BYTES, constants, patches.begin + i, sink);
 }
 
 INLINE void winograd(const struct winograd *s, const struct job *job) {
     const int across = winograd_across(s), per_image = ceil_div(s->out_height, s->size) * across,
-              tiles = ceil_div(per_image, s->rows);
+              tiles = ceil_div(per_image, s->mr);
     const struct range all = share_of(job, !s->splits_panels, s->batch * tiles);
-    const struct range panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->vectors * LANES));
+    const struct range panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->nv * LANES));
     for (int next = all.begin; next < all.end;) {
         /* Even bands, because each one pays for transforming the weights. */
         const int image = next / tiles, first = next % tiles, left = min(tiles - first, all.end - next);
-        const int count = ceil_div(left, ceil_div(left, s->band / s->rows));
-        const struct range patches = {first * s->rows, min((first + count) * s->rows, per_image)};
+        const int count = ceil_div(left, ceil_div(left, s->band / s->mr));
+        const struct range patches = {first * s->mr, min((first + count) * s->mr, per_image)};
         const int top = patches.begin / across, rows = ((patches.end - 1) / across - top + 1) * s->size + 2;
-        const uint8_t *staged = stage_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
-        winograd_inputs(s, staged, patches, job->workspace + s->points_offset);
+        const uint8_t *packed =
+            pack_input_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
+        winograd_inputs(s, packed, patches, job->workspace + s->points_offset);
         ROLLED for (int index = panels.begin; index < panels.end; index++)
             winograd_panel(s, job, image, patches, index);
         next += count;

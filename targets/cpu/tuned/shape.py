@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -42,6 +42,20 @@ class KernelPlan:
             f"static const struct {struct} KERNEL(shape) = {{\n{fields}}};\n"
             f"DEFINE_KERNEL({self.kernel}, {self.items}, {int(threaded)})\n"
         )
+
+
+class Tiling(Protocol):
+    """One way to run a layer. Each convolution planner lists its own, as `candidates`."""
+
+    @property
+    def name(self) -> str:
+        """Unique among a layer's candidates, and stable, since tuning files hold it."""
+
+    def cost(self) -> float:
+        """Estimated cycles."""
+
+    def build(self) -> KernelPlan:
+        """Packs the weights."""
 
 
 def initializer(value: Any) -> str:
@@ -101,8 +115,8 @@ def window_fields(window: Window, shape: Sequence[int]) -> Fields:
     }
 
 
-def output_fields(stage: OutputStage, reach: float = math.inf, shifted: bool = False) -> Fields:
-    """`reach` bounds the values in output steps. `shifted` values have been rounded already."""
+def output_fields(stage: OutputStage, largest: float = math.inf, shifted: bool = False) -> Fields:
+    """`largest` bounds the values in output steps. `shifted` values have been rounded already."""
     low, high = stage.bounds
     lowest, highest = stage.type.quant.limits if stage.type.quant else (-math.inf, math.inf)
     floors = stage.rounds_half_up and not shifted
@@ -112,7 +126,7 @@ def output_fields(stage: OutputStage, reach: float = math.inf, shifted: bool = F
         "offset": stage.zero_point + 0.5 * floors,
         "floors": floors,
         "clamps_low": low > lowest,
-        "clamps_high": high < highest or (stage.type.quant is not None and not reach < 2**30),
+        "clamps_high": high < highest or (stage.type.quant is not None and not largest < 2**30),
         "low": low,
         "high": high,
     }

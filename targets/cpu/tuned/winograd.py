@@ -1,14 +1,17 @@
 """Plans `kernels/winograd.h`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from offramp.targets.cpu.isa import DOT2_I16, FMA_F32, Product
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
-from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_of
-from offramp.targets.cpu.tuned.gemm import DOT2_I16, FMA_F32, Staging
+from offramp.targets.cpu.tuned.conv import LONG_FLOAT_SUM
+from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of
+from offramp.targets.cpu.tuned.packing import Packing
 from offramp.targets.cpu.tuned.shape import SLACK, KernelPlan, ceil_div, item_size, round_up
 from offramp.targets.layers.definitions import Convolution
 
@@ -16,30 +19,37 @@ from offramp.targets.layers.definitions import Convolution
 _EXACT_BITS = {2: 29, 4: 25}
 # Per patch size and vector: instructions to transform the input, the weights and the output.
 _TRANSFORM_WORK = {2: (90, 150, 70), 4: (280, 290, 240)}
-_BAND_BYTES = 320 << 10
 
 
 def _is_exact(layer: Convolution, size: int) -> bool:
     if not layer.input.quant:
-        return bool(np.isfinite(layer.weights).all())
-    if item_size(layer.input) > 1 or not gemm.has_byte_weights(layer) or sums_of(layer) != "ACC_I32":
+        return layer.input.shape[3] <= LONG_FLOAT_SUM and bool(np.isfinite(layer.weights).all())
+    if item_size(layer.input) > 1 or not gemm.has_byte_weights(layer) or accumulator_of(layer) != "ACC_I32":
         return False
     low, high = layer.input.quant.limits
     positive, negative = (np.maximum(sign * layer.weights, 0).sum((1, 2, 3), np.int64) for sign in (1, -1))
-    reach = np.maximum(positive * high - negative * low, negative * high - positive * low)
-    return bool(reach.max() < 1 << _EXACT_BITS[size])
+    largest = np.maximum(positive * high - negative * low, negative * high - positive * low)
+    return bool(largest.max() < 1 << _EXACT_BITS[size])
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    layer: Convolution
+    epilogue: Epilogue
     target: Target
     size: int
-    rows: int
-    vectors: int
+    mr: int
+    nv: int
 
     @property
-    def product(self) -> gemm.Product:
+    def name(self) -> str:
+        return f"winograd F{self.size} {self.mr}x{self.nv}"
+
+    @property
+    def layer(self) -> Convolution:
+        return self.epilogue.layer
+
+    @property
+    def product(self) -> Product:
         return DOT2_I16 if self.layer.input.quant else FMA_F32
 
     @property
@@ -52,7 +62,7 @@ class _Tiling:
 
     @property
     def tiles(self) -> int:
-        return ceil_div(ceil_div(self.out_size[0], self.size) * self.across, self.rows)
+        return ceil_div(ceil_div(self.out_size[0], self.size) * self.across, self.mr)
 
     @property
     def points(self) -> int:
@@ -68,7 +78,7 @@ class _Tiling:
 
     @property
     def panels(self) -> int:
-        return ceil_div(len(self.layer.weights), self.vectors * self.target.lanes)
+        return ceil_div(len(self.layer.weights), self.nv * self.target.lanes)
 
     @property
     def patch_pitch(self) -> int:
@@ -79,92 +89,84 @@ class _Tiling:
     @property
     def band(self) -> int:
         """In tiles."""
-        tile_bytes = self.rows * self.points * (self.patch_pitch + self.vectors * self.vector_bytes)
-        least = ceil_div(16, self.rows)
-        return ceil_div(self.tiles, ceil_div(self.tiles, max(_BAND_BYTES // tile_bytes, least)))
+        tile_bytes = self.mr * self.points * (self.patch_pitch + self.nv * self.vector_bytes)
+        least = ceil_div(16, self.mr)
+        return ceil_div(
+            self.tiles, ceil_div(self.tiles, max(self.target.core.second_level_bytes * 5 // 4 // tile_bytes, least))
+        )
 
     @property
     def chunk(self) -> int:
-        most = max(gemm.FIRST_LEVEL_BYTES // ((self.size + 2) * self.vectors * self.vector_bytes), 1)
-        return ceil_div(self.steps, ceil_div(self.steps, most))
+        most = max(self.target.core.first_level_bytes // ((self.size + 2) * self.nv * self.vector_bytes), 1)
+        block = self.target.products[self.product].block_steps
+        return min(round_up(ceil_div(self.steps, ceil_div(self.steps, most)), block), self.steps)
 
-    def cycles(self, finish: float) -> float:
-        inputs, weights, outputs = (count / gemm.vector_pipes(self.target) for count in _TRANSFORM_WORK[self.size])
-        patches, count = self.tiles * self.rows, self.rows * self.vectors
-        tile = self.steps * gemm.step_cycles(self.product, self.target, self.rows, self.vectors)
-        tile += ceil_div(self.steps, self.chunk) * (count + 8)
-        panel = self.tiles * self.points * tile + patches * self.vectors * (outputs + self.size**2 * finish)
-        panel += ceil_div(self.tiles, self.band) * self.steps * self.vectors * weights
+    def cost(self) -> float:
+        inputs, weights, outputs = (count * self.target.core.vector for count in _TRANSFORM_WORK[self.size])
+        patches, finish = self.tiles * self.mr, self.size**2 * self.epilogue.cycles(self.target)
+        tile = self.steps * gemm.step_cycles(self.product, self.target, self.mr, self.nv)
+        tile += ceil_div(self.steps, self.chunk) * (self.mr * self.nv + 8)
+        panel = self.tiles * self.points * tile + patches * self.nv * (outputs + finish)
+        panel += ceil_div(self.tiles, self.band) * self.steps * self.nv * weights
         return self.layer.input.shape[0] * (
             self.panels * panel + patches * self.patch_pitch / self.vector_bytes * inputs
         )
 
+    def _pack(self) -> bytes:
+        """Per panel: its constants, and then [step, vector, tap]."""
+        weights, lanes = self.layer.weights, self.target.lanes
+        taps = weights.astype("int8" if self.layer.input.quant else "float32").reshape(len(weights), 9, -1)
+        parts = []
+        for panel in gemm.whole_blocks(len(weights), self.nv * lanes):
+            parts.append(self.epilogue.packed_constants(gemm.panel_channels(panel.start, len(panel), lanes)))
+            packed = gemm.interleave(taps[panel.start : panel.stop].swapaxes(0, 1), self.product, self.target)
+            parts.append(np.moveaxis(packed, 0, 2).tobytes())
+        return b"".join(parts)
 
-def _pack(tiling: _Tiling, epilogue: Epilogue) -> bytes:
-    """Per panel: its constants, and then [step, vector, tap]."""
-    weights, lanes = tiling.layer.weights, tiling.target.lanes
-    width = min(tiling.vectors * lanes, len(weights))
-    taps = (
-        weights.astype("float32" if tiling.product is FMA_F32 else "int8").reshape(len(weights), 9, -1).swapaxes(0, 1)
-    )
-    parts = []
-    for panel in range(tiling.panels):
-        first = min(panel * width, len(weights) - width)
-        parts.append(epilogue.packed_constants(gemm.panel_channels(first, width, lanes), lanes))
-        packed = gemm.interleave(taps[:, first : first + width], tiling.product, tiling.target)
-        parts.append(np.moveaxis(packed, 0, 2).tobytes())
-    return b"".join(parts)
+    def build(self) -> KernelPlan:
+        layer, target, size, product = self.layer, self.target, self.size, self.product
+        band, batch, pads = self.band * self.mr, layer.input.shape[0], layer.window.pads
+        packing = Packing(layer.input, product, target, 1, pads[0][0], pads[1][0], self.across * size + 2)
+        point_pitch = aligned(band * self.patch_pitch) | 64  # an odd number of cache lines
+        patch_rows = min(ceil_div(band - 1, self.across) + 1, ceil_div(self.out_size[0], size))
+        points_offset = aligned((patch_rows * size + 2) * packing.row_bytes + SLACK)
+        weights_offset = points_offset + self.points * point_pitch
+        sums_offset = weights_offset + aligned((size + 2) * (self.chunk * self.nv + 2) * self.vector_bytes)
+        splits_panels = self.panels > 1 and batch * self.tiles < 2 * self.band
+        weights, step_bytes = self._pack(), self.nv * target.lanes * product.size
+        uses = self.points * self.band / 9
+        shape = {
+            "input": packing.fields(),
+            "epilogue": self.epilogue.fields(len(weights)),
+            "batch": batch,
+            "out_height": self.out_size[0],
+            "out_width": self.out_size[1],
+            "filters": len(layer.weights),
+            "size": size,
+            "steps": self.steps,
+            "chunk": self.chunk,
+            "mr": self.mr,
+            "nv": self.nv,
+            "band": band,
+            "prefetch_distance": gemm.prefetch_distance(target, product, len(weights), uses, step_bytes),
+            "splits_panels": splits_panels,
+            "patch_pitch": self.patch_pitch,
+            "point_pitch": point_pitch,
+            "points_offset": points_offset,
+            "weights_offset": weights_offset,
+            "sums_offset": sums_offset,
+        }
+        workspace = sums_offset + self.points * (band * self.nv + 1) * self.vector_bytes
+        items = self.panels if splits_panels else batch * self.tiles
+        return KernelPlan("winograd", shape, items, self.cost(), weights + self.epilogue.table_bytes, workspace)
 
 
-def plan_winograd(
-    layer: Convolution, tail: Tail | None, target: Target, sizes: tuple[int, ...] = (2, 4)
-) -> KernelPlan | None:
-    """The cheapest of the patch sizes that apply, if any does."""
-    window, filters = layer.window, len(layer.weights)
+def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
+    window, quant = layer.window, layer.input.quant
     if (window.kernel, window.strides, window.dilations, layer.groups) != ((3, 3), (1, 1), (1, 1), 1):
-        return None
-    product = DOT2_I16 if layer.input.quant else FMA_F32
-    epilogue = Epilogue(layer, tail, sums_of(layer), layer.input.quant.zero_point if layer.input.quant else 0)
-    tilings = [
-        _Tiling(layer, target, size, rows, vectors)
-        for size in sizes
-        if _is_exact(layer, size)
-        for rows, vectors in gemm.tiles(product, target, gemm.MAX_MR)
-        if (vectors - 1) * target.lanes < filters and vectors <= 4
-    ]
-    if not tilings:
-        return None
-    best = min(tilings, key=lambda tiling: tiling.cycles(epilogue.cycles))
-    band, size, batch = best.band * best.rows, best.size, layer.input.shape[0]
-    staging = Staging(layer.input, product, target, 1, window.pads[0][0], window.pads[1][0], best.across * size + 2)
-    point_pitch = aligned(band * best.patch_pitch) | 64
-    patch_rows = min(ceil_div(band - 1, best.across) + 1, ceil_div(best.out_size[0], size))
-    points_offset = aligned((patch_rows * size + 2) * staging.row_bytes + SLACK)
-    weights_offset = points_offset + best.points * point_pitch
-    sums_offset = weights_offset + aligned((size + 2) * (best.chunk * best.vectors + 2) * best.vector_bytes)
-    splits_panels = best.panels > 1 and batch * best.tiles < 2 * best.band
-    weights, step_bytes = _pack(best, epilogue), best.vectors * target.lanes * (4 if product is FMA_F32 else 2)
-    shape = {
-        "input": staging.fields(),
-        "epilogue": epilogue.fields(),
-        "batch": batch,
-        "out_height": best.out_size[0],
-        "out_width": best.out_size[1],
-        "filters": filters,
-        "size": size,
-        "steps": best.steps,
-        "chunk": best.chunk,
-        "rows": best.rows,
-        "vectors": best.vectors,
-        "band": band,
-        "pace": gemm.lookahead_pace(len(weights), best.points * best.band / 9, step_bytes),
-        "splits_panels": splits_panels,
-        "patch_pitch": best.patch_pitch,
-        "point_pitch": point_pitch,
-        "points_offset": points_offset,
-        "weights_offset": weights_offset,
-        "sums_offset": sums_offset,
-    }
-    workspace = sums_offset + best.points * (band * best.vectors + 1) * best.vector_bytes
-    items = best.panels if splits_panels else batch * best.tiles
-    return KernelPlan("winograd", shape, items, best.cycles(epilogue.cycles), weights, workspace)
+        return
+    epilogue = Epilogue(layer, tail, accumulator_of(layer), quant.zero_point if quant else 0)
+    for size in (size for size in _EXACT_BITS if _is_exact(layer, size)):
+        for mr, nv in gemm.tiles(DOT2_I16 if quant else FMA_F32, target, gemm.MAX_MR):
+            if (nv - 1) * target.lanes < len(layer.weights) and nv <= 4:
+                yield _Tiling(epilogue, target, size, mr, nv)

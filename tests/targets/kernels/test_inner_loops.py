@@ -39,13 +39,15 @@ def convolution(kernel, stride, size, channels, filters, groups, dtype):
 
 def busiest_loop(folder, function):
     """The single-block loop with the most multiplications by a loaded operand."""
-    target = TARGETS["aarch64"]
+    target = TARGETS["cortex-a72"]
     (kernel,) = tuned_kernels(function, target)
     (folder / "layer.c").write_text("#define KERNEL(name) layer_##name\n" + kernel.source)
     zig = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
     flags = ["-target", target.triple, f"-mcpu={target.cpu}", "-O2", "-g0", "-fno-sanitize=undefined", "-S"]
     includes = [f"-I{include}" for include in toolchain.INCLUDE_FOLDERS]
-    subprocess.run([zig, "cc", *flags, *toolchain.LANGUAGE_FLAGS, *includes, "layer.c"], cwd=folder, check=True)
+    subprocess.run(
+        [zig, "cc", *flags, *toolchain.LANGUAGE_FLAGS, *includes, *target.defines, "layer.c"], cwd=folder, check=True
+    )
     text = re.sub(r"//.*", "", (folder / "layer.s").read_text())
     loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)^\s*(?:b\.\w+|[ct]bn?z).{0,20}?\1\b", text, re.M | re.S)
     pattern = r"\.[hs]\[\d\]|sadalp" if '"depthwise.h"' not in kernel.source else MULTIPLY

@@ -18,11 +18,6 @@ from support.tools import require
 
 HERE = Path(__file__).parent
 ROUNDS = int(os.environ.get("OFFRAMP_KERNEL_ROUNDS", 4))
-QEMU = {
-    "aarch64": ("aarch64", "cortex-a72"),
-    "aarch64-dotprod": ("aarch64", "cortex-a76"),
-    "x86-64-avx2": ("x86_64", "max"),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -80,8 +75,7 @@ def check(folder, target, build, seeds, launcher=()):
 
 
 def with_zig(target):
-    flags = ("-DOFR_PORTABLE",) * (target.isa == "portable")
-    return lambda source, output: toolchain.build_executable([toolchain.Source(source, flags)], target, output)
+    return lambda source, output: toolchain.build_executable([toolchain.Source(source)], target, output)
 
 
 def with_gcc(*flags):
@@ -93,15 +87,25 @@ def with_gcc(*flags):
     return lambda source, output: subprocess.run([*options, source, "-o", output, "-lm"], check=True)
 
 
+def launcher_for(target):
+    if runs_here(target):
+        return ()
+    qemu, native = f"qemu-{target.architecture.qemu}", target.machine == platform.machine()
+    libraries = Path("/" if native else f"/usr/{target.architecture.gnu_triple}")
+    require(shutil.which(qemu) and libraries.exists(), f"{qemu} with its C library")
+    return (qemu, "-cpu", target.qemu_cpu, "-L", libraries)
+
+
 @pytest.mark.parametrize(("block", "name"), list(enumerate(["portable", "x86-64-avx2", "aarch64", "aarch64-dotprod"])))
 def test_kernels_equal_the_definition(tmp_path, block, name):
-    target, launcher = find_target(name), ()
-    if not runs_here(target):
-        machine, cpu = QEMU[name]
-        libraries = Path(f"/usr/{machine}-linux-gnu") if machine != platform.machine() else Path("/")
-        require(shutil.which(f"qemu-{machine}") and libraries.exists(), f"qemu-{machine} with its C library")
-        launcher = (f"qemu-{machine}", "-cpu", cpu, "-L", libraries)
-    check(tmp_path, target, with_zig(target), seeds(block), launcher)
+    target = find_target(name)
+    check(tmp_path, target, with_zig(target), seeds(block), launcher_for(target))
+
+
+@pytest.mark.parametrize(("block", "name"), list(enumerate(["armv7", "riscv64"], 7)))
+def test_the_other_architectures_give_the_same_integers(tmp_path, block, name):
+    target = find_target(name)
+    check(tmp_path, target, with_zig(target), seeds(block, ROUNDS // 4), launcher_for(target))
 
 
 @pytest.mark.parametrize(("block", "name"), list(enumerate(["x86-64-avx512", "x86-64-vnni"], 4)))
@@ -113,13 +117,12 @@ def test_avx512_kernels_equal_the_definition(tmp_path, block, name):
     write_cases(tmp_path, target, [random_layer(seed) for seed in seeds(block, 1)])
     with_zig(target)(tmp_path / "harness.c", tmp_path / "native")
     require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
-    flags = ["-include", HERE / "emulated_avx512.h", *["-DOFR_EMULATED_VNNI"] * target.byte_dot]
+    flags = ["-include", HERE / "emulated_avx512.h", *target.defines]
     check(tmp_path, target, with_gcc(*flags), seeds(block, 3 * ROUNDS))
 
 
 def test_kernels_are_clean_under_the_sanitizers(tmp_path):
     target = find_target("host")
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += ["-DOFR_PORTABLE"] * (target.isa == "portable") + ["-march=native"] * (target.machine == "x86_64")
-    flags += ["-march=armv8.2-a+dotprod"] * (target.name == "aarch64-dotprod")
+    flags += [*target.defines, "-march=native"]
     check(tmp_path, target, with_gcc(*flags), seeds(6, 3 * ROUNDS))

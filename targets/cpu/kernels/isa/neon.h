@@ -1,52 +1,60 @@
-/* AArch64 Advanced SIMD, with or without the dot-product extension. */
-#include <arm_neon.h>
+/* AArch64 without the dot-product extension.
+ *
+ * A byte product is smull, smlal2 and sadalp: two products of signed bytes fit 16 bits as long as no weight is -128.
+ * Each needs the result of the one before, so a batch of independent ones goes through each instruction together. */
+#include "neon_common.h"
 
-/* A product made of two multiplications takes every lane's first half of the weights, and then every lane's second. */
-#define PAIRS_ARE_PLANAR
+#define BATCH 6
 
-INLINE f32v vfma(f32v a, f32v b, f32v c) { return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-INLINE f32v multiply_add(f32v a, f32v b, f32v c) { return vfma(a, b, c); }
-INLINE f32v vmax(f32v a, f32v b) { return (f32v)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE f32v vmin(f32v a, f32v b) { return (f32v)vminq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE f32v round_down(f32v x) { return (f32v)vrndmq_f32((float32x4_t)x); }
-INLINE i32v round_to_int(f32v x) { return (i32v)vcvtnq_s32_f32((float32x4_t)x); }
-
-INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {
-    if (is_signed) return (u32v)vqmovn_high_s32(vqmovn_s32((int32x4_t)a), (int32x4_t)b);
-    return (u32v)vqmovun_high_s32(vqmovun_s32((int32x4_t)a), (int32x4_t)b);
+/* These are assembly because, from intrinsics, Clang moves upper halves into registers of their own, and spills. */
+INLINE void multiply_batch(u32v *products, const u32v *firsts, const u32v *seconds, const u32v *weights, int count) {
+    UNROLL for (int i = 0; i < count; i++)
+        __asm__ volatile("smull %0.8h, %1.8b, %2.8b" : "=w"(products[i]) : "w"(weights[i]), "w"(firsts[i]));
+    UNROLL for (int i = 0; i < count; i++)
+        __asm__ volatile("smlal2 %0.8h, %1.16b, %2.16b" : "+w"(products[i]) : "w"(weights[i]), "w"(seconds[i]));
 }
 
-INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
-    int16x8_t ab = (int16x8_t)pack_halves(a, b, 1), cd = (int16x8_t)pack_halves(c, d, 1);
-    return is_signed ? (u32v)vqmovn_high_s16(vqmovn_s16(ab), cd) : (u32v)vqmovun_high_s16(vqmovun_s16(ab), cd);
+INLINE void add_batch(u32v *sums, const u32v *products, int count) {
+    UNROLL for (int i = 0; i < count; i++)
+        __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[i]) : "w"(products[i]));
 }
 
-INLINE u32v multiply_halves(u32v x, u32v weights) { return x * weights; }
-
-/* Products by lane load eight bytes and use four, which needs no vector pipe. Staged rows have the slack. */
-INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
-    int16x4_t pair = vld1_s16(x);
-    int32x4_t first = vmlal_lane_s16((int32x4_t)sum, vget_low_s16((int16x8_t)weights), pair, 0);
-    return (u32v)vmlal_high_lane_s16(first, (int16x8_t)weights, pair, 1);
+/* A batch is whole rows of one step. Its loads come before the last batch's additions, which hide their latency. */
+INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t *const *inputs,
+                           ptrdiff_t at, const uint8_t *packed) {
+    const int together = max(BATCH / nv, 1), batches = ceil_div(mr, together);
+    u32v loaded[MAX_NV], firsts[MAX_NV], seconds[MAX_NV], weights[MAX_NV], products[MAX_NV];
+    UNROLL for (int index = 0; index <= steps * batches; index++) {
+        const int step = index / batches, row = index % batches * together;
+        const int count = step < steps ? min(together, mr - row) * nv : 0;
+        if (count && row == 0) {
+            load_vectors(packed + step * nv * VECTOR_BYTES, min(nv, 4), loaded);
+            load_vectors(packed + (step * nv + 4) * VECTOR_BYTES, nv - 4, loaded + 4);
+        }
+        UNROLL for (int i = 0; i < count; i += nv) {
+            const int16x8x2_t pairs = vld2q_dup_s16((const int16_t *)(inputs[row + i / nv] + at + 4 * step));
+            UNROLL for (int v = 0; v < nv; v++)
+                firsts[i + v] = (u32v)pairs.val[0], seconds[i + v] = (u32v)pairs.val[1], weights[i + v] = loaded[v];
+        }
+        const int last_row = (index + batches - 1) % batches * together;
+        if (index) add_batch(sums + last_row * nv, products, min(together, mr - last_row) * nv);
+        multiply_batch(products, firsts, seconds, weights, count);
+    }
 }
 
-/* Quads take signed values and signed weights. */
-#ifdef __ARM_FEATURE_DOTPROD
-INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
-    return (u32v)vdotq_lane_s32((int32x4_t)sum, (int8x16_t)weights, vld1_s8(x), 0);
+#define dot4_each dot4_each
+INLINE void dot4_each(u32v *sums, const u32v *x, const u32v *weights, int count) {
+    const int size = ceil_div(count, ceil_div(count, BATCH));
+    UNROLL for (int first = 0; first < count; first += size) {
+        u32v products[BATCH];
+        multiply_batch(products, x + first, x + first, weights + first, min(size, count - first));
+        add_batch(sums + first, products, min(size, count - first));
+    }
 }
-#else
-/* Two products fit 16 bits as long as no weight is -128. From intrinsics, Clang moves the upper weights into registers
- * of their own, and spills. */
-INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
-    int16_t pairs[2];
-    u32v products;
-    copy_bytes(pairs, x, sizeof pairs);
-    __asm__("smull %1.8h, %2.8b, %3.8b\n\t"
-            "smlal2 %1.8h, %2.16b, %4.16b\n\t"
-            "sadalp %0.4s, %1.8h"
-            : "+w"(sum), "=&w"(products)
-            : "w"(weights), "w"(vdup_n_s16(pairs[0])), "w"(vdupq_n_s16(pairs[1])));
-    return sum;
+
+INLINE void store_interleaved(uint8_t *to, const u32v *rows) {
+    const uint8x16x2_t ab = vzipq_u8((uint8x16_t)rows[0], (uint8x16_t)rows[1]);
+    const uint8x16x2_t cd = vzipq_u8((uint8x16_t)rows[2], (uint8x16_t)rows[3]);
+    UNROLL for (int half = 0; half < 2; half++)
+        vst2q_u64((uint64_t *)to + 4 * half, ((uint64x2x2_t){{(uint64x2_t)ab.val[half], (uint64x2_t)cd.val[half]}}));
 }
-#endif

@@ -19,7 +19,7 @@ X = sample(np.random.default_rng(0), (4, 6))
 
 @pytest.fixture(autouse=True)
 def no_tuned_kernels(monkeypatch):
-    monkeypatch.setattr(generator, "tuned_kernels", lambda function, target: [])
+    monkeypatch.setattr(generator, "tuned_kernels", lambda *_: [])
 
 
 def program_of(build, *arrays):

@@ -24,7 +24,7 @@ ROUNDED_ONCE = ("add", "sub", "mul", "div", "sqrt", "floor", "ceil", "round", "m
 
 @pytest.fixture(autouse=True)
 def no_tuned_kernels(monkeypatch):
-    monkeypatch.setattr(generator, "tuned_kernels", lambda function, target: [])
+    monkeypatch.setattr(generator, "tuned_kernels", lambda *_: [])
 
 
 @pytest.fixture

@@ -1,0 +1,67 @@
+"""What instructions cost on each kind of core, and what its caches hold. Tiles are chosen by these estimates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, FMA_F32, Product
+
+
+@dataclass(frozen=True, eq=False)
+class Core:
+    """Costs are in cycles."""
+
+    products: Mapping[Product, tuple[float, float]]  # a step of one vector of sums: its cost, and its latency
+    vector: float  # any other vector instruction
+    load: float  # of a vector, while the load pipes are the limit
+    issue: float  # what a load or a loop's instruction adds, while the arithmetic is the limit
+    stall: float = 0  # how long an in-order core waits for the result of the instruction before
+    vectors_per_load: int = 1  # 4 where one instruction for four vectors is no slower than four instructions
+    first_level_bytes: int = 24 << 10  # what a kernel may count on keeping in each cache
+    second_level_bytes: int = 256 << 10
+
+
+# Two multiply pipes and two load pipes, as AMD's Zen and Intel's Skylake have. AVX2 has a third pipe for additions.
+X86_VNNI = Core(dict.fromkeys((FMA_F32, DOT2_I16, DOT4_I8), (0.5, 4.5)), vector=0.5, load=0.5, issue=0.08)
+X86_AVX512 = replace(X86_VNNI, products={FMA_F32: (0.5, 4.5), DOT2_I16: (1, 1.5), DOT4_I8: (1.5, 1.5)})
+X86_AVX2 = replace(X86_VNNI, products={FMA_F32: (0.5, 4.5), DOT2_I16: (0.69, 1.5), DOT4_I8: (1.03, 1.5)}, vector=0.345)
+
+# In order, with one 128-bit vector instruction a cycle. A 128-bit load takes two cycles, and little overlaps it.
+CORTEX_A53 = Core(
+    {FMA_F32: (1, 8), DOT2_I16: (2, 8), DOT4_I8: (3, 4)},
+    vector=1,
+    load=2,
+    issue=1.5,
+    stall=6,
+    vectors_per_load=4,
+    second_level_bytes=128 << 10,
+)
+CORTEX_A55 = Core(
+    {FMA_F32: (1, 4), DOT2_I16: (2, 4), DOT4_I8: (1, 4)},
+    vector=1,
+    load=2,
+    issue=1,
+    stall=4,
+    second_level_bytes=96 << 10,
+)
+
+# Out of order. Integer multiplications have one of the two vector pipes, and a byte chain's additions the other.
+CORTEX_A72 = Core(
+    {FMA_F32: (1, 7), DOT2_I16: (2, 4), DOT4_I8: (2, 4)}, vector=0.8, load=1, issue=0.5, vectors_per_load=4
+)
+CORTEX_A76 = Core(
+    {FMA_F32: (0.5, 4), DOT2_I16: (2, 4), DOT4_I8: (0.5, 2), DOT8_I8: (0.25, 2)},
+    vector=0.6,
+    load=0.5,
+    issue=0.25,
+    vectors_per_load=4,
+    first_level_bytes=48 << 10,
+    second_level_bytes=192 << 10,
+)
+
+# For boards that mix both kinds of core, or have either: the out-of-order core's arithmetic in the small one's caches.
+CORTEX_A53_OR_A72 = replace(CORTEX_A72, issue=1, stall=4, second_level_bytes=CORTEX_A53.second_level_bytes)
+CORTEX_A55_OR_A76 = replace(CORTEX_A76, issue=0.5, first_level_bytes=24 << 10, second_level_bytes=128 << 10)
+
+# Cores that we know little about.
+SMALL_CORE = replace(CORTEX_A53, vectors_per_load=1)
+UNKNOWN = Core({FMA_F32: (0.5, 4.5), DOT2_I16: (1, 1.5)}, vector=0.5, load=0.5, issue=0.08)

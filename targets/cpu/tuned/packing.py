@@ -1,0 +1,78 @@
+"""Plans `kernels/packing.h`: a convolution's input as a product takes it."""
+
+from dataclasses import dataclass
+
+from offramp.ir import TensorType
+from offramp.targets.cpu.isa import Product
+from offramp.targets.cpu.target import Target
+from offramp.targets.cpu.tuned.shape import Fields, element, item_size
+
+_SAFE_BELOW_ZERO = 74  # more than half of 128, because the limit above the zero point is on the sum of two codes
+
+
+def sign_offset(type: TensorType, signed: bool) -> int:
+    """What flipping the sign bit adds to a code, if that is needed to make codes signed, or unsigned."""
+    half = 1 << (8 * item_size(type) - 1)
+    return 0 if type.storage.startswith("u") != signed else -half if signed else half
+
+
+def repeated(value: int, size: int) -> str:
+    """A 32-bit word filled with a value of `size` bytes, as C."""
+    word = sum((value % (1 << 8 * size)) << shift for shift in range(0, 32, 8 * size))
+    return f"{word:#x}u" if word else ""
+
+
+@dataclass(frozen=True)
+class Packing:
+    input: TensorType
+    product: Product
+    target: Target
+    groups: int
+    top: int
+    left: int
+    least_width: int
+    in_place: bool = False
+
+    @property
+    def offset(self) -> int:
+        if not self.input.quant or item_size(self.input) != self.product.size:
+            return 0
+        return sign_offset(self.input, self.target.products[self.product].signed_input)
+
+    @property
+    def zero(self) -> int:
+        return self.input.quant.zero_point + self.offset if self.input.quant else 0
+
+    @property
+    def splits(self) -> bool:
+        return self.target.products[self.product].saturates
+
+    @property
+    def usual_residual(self) -> int:
+        return min(max(self.zero - _SAFE_BELOW_ZERO, 0), 128) if self.splits else 0
+
+    @property
+    def width(self) -> int:
+        return max(self.least_width, self.left + self.input.shape[2])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.input.shape[3] // self.groups * self.product.size
+
+    def fields(self, residual_plane: int = 0) -> Fields:
+        (_, height, width, channels), size = self.input.shape, self.product.size
+        return {
+            "product": self.product.name,
+            "type": element(self.input),
+            "height": height,
+            "width": width,
+            "channels": channels,
+            "top": self.top,
+            "left": self.left,
+            "packed_width": self.width,
+            "packed_channels": channels // self.groups,
+            "flip": repeated(self.offset, size),
+            "padding": repeated(self.zero, size),
+            "in_place": self.in_place,
+            "saturation": {"plane": residual_plane, "usual": repeated(self.usual_residual, size)},
+        }
