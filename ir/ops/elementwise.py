@@ -68,8 +68,11 @@ def _simple(
         return TensorType(broadcast_shape(*(operand.shape for operand in operands)), result or dtype)
 
 
-_FLOAT_FUNCTIONS = "floor ceil sqrt exp expm1 log log1p sin cos tan asin acos atan sinh cosh asinh acosh atanh"
-for _name in _FLOAT_FUNCTIONS.split():
+FLOAT_FUNCTIONS = (
+    *("floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
+for _name in FLOAT_FUNCTIONS:
     _simple(_name, getattr(np, _name), 1, FLOATS)
 _simple("round", np.rint, 1, FLOATS)
 _simple("erf", erf, 1, FLOATS)

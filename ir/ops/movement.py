@@ -115,7 +115,7 @@ def _scatter(x: TensorType, indices: TensorType, updates: TensorType, *, reducti
 
 def _elements(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     """The place of each index, with the index itself in place of its coordinate along `axis`."""
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[axis] = _checked(indices, x.shape[axis])
     return tuple(places)
 

@@ -1,4 +1,4 @@
-"""The accelerator's arithmetic, step by step. Every C kernel gives exactly these results.
+"""The arithmetic of the integer layers, step by step. Every C kernel gives exactly these results.
 
 Sums are exact integers. What follows them is a fixed sequence of IEEE float32 operations, which every CPU rounds
 alike. Where all scales are powers of two and codes round half up, requantization is an integer shift.
@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 from offramp.ir import Activation, Array, Quant, TensorType
 
 f32 = np.float32
-_SHIFTER = f32(1.5 * 2**23 + 127)
-_LOG2_E = f32(math.log2(math.e))
+_SHIFTER = f32(1.5 * 2**23 + 127)  # adding it leaves a float's nearest integer, as a biased exponent, in the low bits
+LOG2_E = f32(math.log2(math.e))
 _EXP2_SERIES = ("0x1.5bba14p-10", "0x1.3cea88p-7", "0x1.c6b752p-5", "0x1.ebf9bcp-3", "0x1.62e42ap-1", "0x1p0")
 
 
-def fused(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
+def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
     """a * b + c in float32, rounded once."""
     product, addend = np.asarray(a, f32).astype(float) * np.asarray(b, f32), np.asarray(c, f32).astype(float)
     total = np.asarray(product + addend)
@@ -45,28 +45,38 @@ def scale_of(type: TensorType) -> float:
     return type.quant.scale if type.quant else 1.0
 
 
+def all_codes(quant: Quant) -> Array:
+    low, high = quant.limits
+    return np.arange(low, high + 1).astype(quant.dtype)
+
+
 def largest_step(quant: Quant) -> int:
     """How far a code can be from the zero point."""
     return max(abs(limit - quant.zero_point) for limit in quant.limits)
 
 
-def _logistic_denominator(x: Array) -> Array:
-    """1 + exp(-x), to about three parts in ten million."""
-    power = np.clip(x * -_LOG2_E, f32(-120), f32(120))
-    shifted = np.asarray(power + _SHIFTER)
-    fraction = power - (shifted - _SHIFTER)
+def exp2_factors(power: Array, extra: int = 0) -> tuple[Array, Array]:
+    """Two factors of 2 ** (power + extra), to about three parts in ten million. At 2 ** -127 the second is zero."""
+    shifter = _SHIFTER + f32(extra)
+    shifted = np.asarray(power + shifter)
+    fraction = power - (shifted - shifter)
     series = np.asarray(f32(float.fromhex(_EXP2_SERIES[0])))
     for coefficient in _EXP2_SERIES[1:]:
-        series = fused(series, fraction, float.fromhex(coefficient))
-    return fused(series, np.asarray(shifted.view(np.uint32) << np.uint32(23)).view(f32), 1)
+        series = fma(series, fraction, float.fromhex(coefficient))
+    return series, np.asarray(shifted.view(np.uint32) << np.uint32(23)).view(f32)
+
+
+def _logistic_denominator(x: Array) -> Array:
+    """1 + exp(-x)"""
+    return fma(*exp2_factors(np.clip(x * -LOG2_E, f32(-120), f32(120))), 1)
 
 
 def _activate(activation: Activation, x: Array) -> Array:
     match activation.kind:
         case "hard_sigmoid":
-            return np.clip(fused(x, activation.alpha, activation.beta), f32(0), f32(1))
+            return np.clip(fma(x, activation.alpha, activation.beta), f32(0), f32(1))
         case "hard_swish":
-            return np.asarray(x * np.clip(fused(x, 1 / 6, 0.5), f32(0), f32(1)))
+            return np.asarray(x * np.clip(fma(x, 1 / 6, 0.5), f32(0), f32(1)))
         case "sigmoid":
             return np.asarray(f32(1) / _logistic_denominator(x))
         case "silu":
@@ -95,6 +105,11 @@ class OutputStage:
         return self.type.quant.zero_point if self.type.quant else 0
 
     @property
+    def offset(self) -> float:
+        """What is added before rounding: the zero point, and a half more where rounding is then a floor."""
+        return self.zero_point + 0.5 * self.rounds_half_up
+
+    @property
     def inverse_scale(self) -> float:
         return float(f32(1 / scale_of(self.type)))
 
@@ -108,9 +123,13 @@ class OutputStage:
         return float(low), float(high)
 
     def multiplier(self, unit: ArrayLike) -> Array:
-        """What scales a raw result that counts in `unit`: to reals before a curve, and else to the output's steps."""
-        exact = np.asarray(unit, float) / (1 if self.curve else scale_of(self.type))
-        return np.asarray(np.clip(exact, np.finfo(f32).tiny, np.finfo(f32).max), f32)
+        """What scales a raw result that counts in `unit`: to reals before a curve, and else to the output's steps.
+
+        The unit is rounded to float32's precision first, as ONNX Runtime and XNNPACK do.
+        """
+        significand, exponent = np.frexp(np.asarray(unit, float))
+        ratio = np.ldexp(significand.astype(f32).astype(float), exponent) / (1 if self.curve else scale_of(self.type))
+        return np.asarray(np.clip(ratio, np.finfo(f32).tiny, np.finfo(f32).max), f32)
 
     def shift(self, unit: ArrayLike) -> int:
         """The number of bits to drop, if that is how sums that count in `unit` are requantized; otherwise 0."""
@@ -133,8 +152,12 @@ class OutputStage:
             low, high = self.bounds
             if not self.type.quant:
                 return np.asarray(np.minimum(np.maximum(raw * np.asarray(multiplier, f32), low), high))
-            steps = fused(raw, multiplier, self.zero_point + 0.5 * self.rounds_half_up)
-            codes = np.floor(steps) if self.rounds_half_up else np.rint(steps)
+            return self.to_codes(fma(raw, multiplier, self.offset))
+
+    def to_codes(self, steps: Array) -> Array:
+        """Rounds and saturates values that hold the `offset` already. NaN becomes the lowest code."""
+        low, high = self.bounds
+        codes = np.floor(steps) if self.rounds_half_up else np.rint(steps)
         return np.asarray(np.fmin(np.fmax(codes, low), high)).astype(self.type.storage)
 
     def requantize(self, sums: Array, unit: ArrayLike) -> Array:

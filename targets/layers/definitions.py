@@ -1,7 +1,7 @@
-"""The accelerator's layers, each with its NumPy definition: `run` takes and returns stored data.
+"""The layers, each with its NumPy definition: `run` takes and returns stored data.
 
-The CPU runs the same layers, for pre-quantized models and also on floats. Only float sums are left free: their order,
-and so their last bits, may differ from this definition.
+Every back end must give exactly these results, on codes and on floats. Only float sums are left free: their order, and
+so their last bits, may differ from this definition.
 """
 
 import math
@@ -12,9 +12,22 @@ import numpy as np
 
 from offramp.ir import Array, Node, TensorType, Window, evaluate_node
 from offramp.ir.ops import OPS
-from offramp.ir.ops.layers import convolve, fold_windows, neighbours, pool_divisors
+from offramp.ir.ops.layers import convolve, fold_windows, neighbours, pool_divisors, sample_grid
+from offramp.ir.ops.reduction import REDUCERS
 from offramp.ir.window import Pads
-from offramp.targets.layers.arithmetic import OutputStage, centred, f32, fused, largest_step, scale_of, sum_as_float
+from offramp.targets.layers.arithmetic import (
+    LOG2_E,
+    OutputStage,
+    centred,
+    exp2_factors,
+    f32,
+    fma,
+    largest_step,
+    scale_of,
+    sum_as_float,
+)
+
+_LARGEST_AFFINE_TERM = 2.0**18  # in output steps; float32 holds it to a 32nd of a step
 
 
 @dataclass(frozen=True)
@@ -33,8 +46,8 @@ class Convolution:
     def largest_sum(self) -> int:
         """No input can take a sum, with its bias and rounding term, beyond this."""
         assert self.input.quant
-        reach = np.abs(self.weights).sum((1, 2, 3), np.int64) * largest_step(self.input.quant) + np.abs(self.bias)
-        return int(reach.max()) + (1 << self.output.shift(self.unit) >> 1)
+        bounds = np.abs(self.weights).sum((1, 2, 3), np.int64) * largest_step(self.input.quant) + np.abs(self.bias)
+        return int(bounds.max()) + (1 << self.output.shift(self.unit) >> 1)
 
     @property
     def rounds_first(self) -> bool:
@@ -68,8 +81,8 @@ class MatMul:
     @property
     def largest_sum(self) -> int:
         assert self.left.quant and self.right.quant
-        reach = self.left.shape[-1] * largest_step(self.left.quant) * largest_step(self.right.quant)
-        return reach + (1 << self.output.shift(self.unit) >> 1)
+        bound = self.left.shape[-1] * largest_step(self.left.quant) * largest_step(self.right.quant)
+        return bound + (1 << self.output.shift(self.unit) >> 1)
 
     def run(self, left: Array, right: Array) -> Array:
         sums = centred(left, self.left) @ centred(right, self.right)
@@ -79,18 +92,49 @@ class MatMul:
 
 
 @dataclass(frozen=True)
+class Mean:
+    """From a sum of `count` elements to their stored mean, in the order of ONNX Runtime's global average pool."""
+
+    input: TensorType
+    count: int
+    output: OutputStage
+
+    @property
+    def multiplier(self) -> float:
+        return float(f32(scale_of(self.input)) / (f32(scale_of(self.output.type)) * f32(self.count)))
+
+    @property
+    def rounds_first(self) -> bool:
+        """Whether the zero point is added after rounding. Means often tie, and an odd one would turn the tie."""
+        return self.output.type.quant is not None and not self.output.rounds_half_up
+
+    def finish(self, sums: Array) -> Array:
+        if self.rounds_first:
+            return self.output.finish(np.rint(sums.astype(f32) * self.multiplier), 1)
+        return self.output.finish(sums.astype(f32), self.multiplier)
+
+
+@dataclass(frozen=True)
 class Pool:
     input: TensorType
     window: Window
     counted_pads: Pads | None  # None for a max pool
     output: OutputStage
 
+    @property
+    def global_mean(self) -> Mean | None:
+        whole = self.counted_pads is not None and self.window.covers(*self.input.shape[1:3])
+        return Mean(self.input, self.window.taps, self.output) if whole else None
+
     def run(self, x: Array) -> Array:
         steps, multiplier = centred(x, self.input), self.output.multiplier(scale_of(self.input))
         if self.counted_pads is None:
             return self.output.finish(fold_windows(steps.astype(f32), self.window, np.maximum, -np.inf), multiplier)
+        sums = fold_windows(steps, self.window, np.add, 0)
+        if mean := self.global_mean:
+            return mean.finish(sums)
         divisors = pool_divisors(self.window, x.shape[1], x.shape[2], self.counted_pads).astype(f32)
-        return self.output.finish(fold_windows(steps, self.window, np.add, 0).astype(f32), multiplier / divisors)
+        return self.output.finish(sums.astype(f32), multiplier / divisors)
 
 
 @dataclass(frozen=True)
@@ -109,20 +153,66 @@ class Resize:
         for axis, coordinates in ((1, self.rows), (2, self.columns)):
             first, second, weight = neighbours(coordinates)
             near, far = values.take(first, axis), values.take(second, axis)
-            values = fused(far - near, weight.reshape(-1, *[1] * (3 - axis)), near) if self.blends else near
+            values = fma(far - near, weight.reshape(-1, *[1] * (3 - axis)), near) if self.blends else near
         return self.output.finish(values, self.output.multiplier(scale_of(self.input)))
 
 
 @dataclass(frozen=True)
+class GridSample:
+    input: TensorType
+    grid: TensorType
+    align_corners: bool
+    output: OutputStage
+
+    def run(self, x: Array, grid: Array) -> Array:
+        steps, coordinates = centred(x, self.input).astype(f32), _decoded(grid, self.grid)
+        with np.errstate(all="ignore"):
+            values = sample_grid(steps, coordinates, align_corners=self.align_corners)
+        return self.output.finish(values, self.output.multiplier(scale_of(self.input)))
+
+
+def _decoded(stored: Array, type: TensorType) -> Array:
+    return type.quant.decode(stored) if type.quant else stored
+
+
+@dataclass(frozen=True)
 class Elementwise:
-    """Arithmetic on two broadcast operands, or with no `op` just the output stage on one."""
+    """Arithmetic on two broadcast operands, or with no `op` just the output stage on one.
+
+    A sum or a product of codes takes the steps of ONNX Runtime's QLinearAdd or QLinearMul, which are also the fewest.
+    """
 
     op: str | None
     inputs: tuple[TensorType, ...]
     output: OutputStage
 
+    @property
+    def affine(self) -> tuple[float, float, float] | None:
+        """For codes a and b, the numbers in `fma(a, first, fma(b, second, offset))`, if that gives the result."""
+        quants = [type.quant for type in self.inputs if type.quant]
+        if self.op not in ("add", "sub") or len(quants) < 2 or not self.output.type.quant or self.output.curve:
+            return None
+        first, second = (self.output.multiplier(quant.scale) for quant in quants)
+        if max(float(first) * 2 ** quants[0].bits, float(second) * 2 ** quants[1].bits) > _LARGEST_AFFINE_TERM:
+            return None
+        second = -second if self.op == "sub" else second
+        offset = f32(self.output.offset) - fma(first, quants[0].zero_point, second * f32(quants[1].zero_point))
+        return float(first), float(second), float(offset)
+
+    @property
+    def product_unit(self) -> float | None:
+        """What the result counts in, if it is the product of two operands' steps."""
+        on_codes = self.op == "mul" and all(type.quant for type in self.inputs)
+        return math.prod(map(scale_of, self.inputs)) if on_codes else None
+
     def run(self, *operands: Array) -> Array:
-        reals = [type.quant.decode(x) if type.quant else x for x, type in zip(operands, self.inputs, strict=True)]
+        if affine := self.affine:
+            first, second, offset = affine
+            return self.output.to_codes(fma(operands[0], first, fma(operands[1], second, offset)))
+        if unit := self.product_unit:
+            left, right = (centred(x, type).astype(f32) for x, type in zip(operands, self.inputs, strict=True))
+            return self.output.finish(left * right, self.output.multiplier(unit))
+        reals = list(map(_decoded, operands, self.inputs))
         formula = OPS[self.op].evaluate if self.op else None
         with np.errstate(all="ignore"):
             return self.output.finish(np.asarray(formula(*reals) if formula else reals[0]), self.output.multiplier(1))
@@ -140,8 +230,15 @@ class Rearrangement:
 
 @dataclass(frozen=True)
 class Table:
+    """Any function of one code."""
+
     input: TensorType
     entries: Array  # the stored result for each code, from the lowest
+
+    @property
+    def by_byte(self) -> Array:
+        """The entries in the order of the codes' bit patterns, which puts negative codes last."""
+        return np.roll(self.entries, np.iinfo(self.input.storage).min)
 
     def run(self, x: Array) -> Array:
         return np.asarray(self.entries[x.astype(np.int64) - np.iinfo(x.dtype).min])
@@ -149,22 +246,42 @@ class Table:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Over the last axis. Powers come from two tables, and are summed in 32.32 fixed point."""
+    """Over the last axis. On codes the powers are summed in fixed point, so that the order of adding cannot matter.
+
+    A row that the mask empties gives zeros, except that floats give NaN without `zeroes_empty_rows`.
+    """
 
     input: TensorType
+    mask: TensorType | None
+    zeroes_empty_rows: bool
     output: OutputStage
 
     @property
-    def powers(self) -> Array:
-        """exp(-scale * d) for d = 0 .. 255, and for 256 times those."""
-        powers = np.exp(-scale_of(self.input) * np.outer([1, 256], np.arange(256)))
-        return np.where(powers < 2.0**-40, 0, powers).astype(f32)  # so that no product is a denormal
+    def half_bits(self) -> int:
+        """A power has twice as many fraction bits, and each half of it has its own 32-bit sum."""
+        return min(15, 31 - self.input.shape[-1].bit_length()) if self.input.quant else 0
 
-    def run(self, x: Array) -> Array:
-        distance = x.max(-1, keepdims=True).astype(np.int64) - x
-        powers = self.powers[0, distance & 255] * self.powers[1, distance >> 8]
-        total = (powers * f32(2.0**32)).astype(np.int64).sum(-1, keepdims=True) * 2.0**-32
-        return self.output.finish(powers, self.output.multiplier(1) / total.astype(f32))
+    @property
+    def factor(self) -> float:
+        """From a difference of scores to a power of two. With no mask, scores count in steps."""
+        return float(LOG2_E * f32(1 if self.mask else scale_of(self.input)))
+
+    def run(self, x: Array, mask: Array | None = None) -> Array:
+        with np.errstate(all="ignore"):
+            scores, bits = centred(x, self.input).astype(f32), self.half_bits
+            if mask is not None:
+                scores = scores * f32(scale_of(self.input)) + mask
+                scores = np.where(scores < np.inf, scores, -np.inf) if self.input.quant else scores
+            peak = scores.max(-1, keepdims=True)
+            peak = np.maximum(peak, np.finfo(f32).min)  # so that an empty row's powers are zero
+            powers = np.multiply(*exp2_factors(np.maximum((scores - peak) * self.factor, -127 - 2 * bits), 2 * bits))
+            if self.input.quant:
+                high, low = (half.sum(-1, keepdims=True) for half in np.divmod(np.rint(powers).astype(int), 1 << bits))
+                total = high.astype(f32) * f32(1 << bits) + low.astype(f32)
+            else:
+                total = powers.sum(-1, keepdims=True)
+            empty = (total == 0) & (self.zeroes_empty_rows or self.input.quant is not None)
+            return self.output.finish(powers, np.where(empty, 0, self.output.multiplier(1) / total))
 
 
 def split_at(type: TensorType, first: int, last: int) -> tuple[int, int, int]:
@@ -177,15 +294,31 @@ def split_at(type: TensorType, first: int, last: int) -> tuple[int, int, int]:
 class Normalize:
     input: TensorType
     extents: tuple[int, int, int]  # normalizes over the middle one
-    epsilon: float  # in squared codes
+    epsilon: float  # in squared steps
     output: OutputStage
 
     def run(self, x: Array) -> Array:
-        codes, count = x.reshape(self.extents).astype(np.int64), self.extents[1]
+        codes, count = x.reshape(self.extents).astype(np.int64 if self.input.quant else float), self.extents[1]
         mean = codes.sum(1, keepdims=True) / count
         variance = np.maximum(np.square(codes).sum(1, keepdims=True) / count - mean * mean, 0)
         values = (codes.astype(f32) - mean.astype(f32)) * (1 / np.sqrt(variance + self.epsilon)).astype(f32)
         return self.output.finish(values, self.output.multiplier(1)).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Reduce:
+    input: TensorType
+    extents: tuple[int, int, int]  # reduces the middle one
+    kind: str  # sum, mean, min or max
+    output: OutputStage
+
+    @property
+    def scaling(self) -> Mean:
+        return Mean(self.input, self.extents[1] if self.kind == "mean" else 1, self.output)
+
+    def run(self, x: Array) -> Array:
+        combined = REDUCERS.get(self.kind, np.add).reduce(centred(x, self.input).reshape(self.extents), 1)
+        return self.scaling.finish(combined).reshape(self.output.type.shape)
 
 
 @dataclass(frozen=True)
@@ -198,4 +331,5 @@ class ArgReduce:
         return np.asarray((np.argmin if self.smallest else np.argmax)(x, self.axis, keepdims=True), np.int64)
 
 
-Layer = Convolution | MatMul | Pool | Resize | Elementwise | Rearrangement | Table | Softmax | Normalize | ArgReduce
+Statistic = Normalize | Reduce | ArgReduce
+Layer = Convolution | MatMul | Pool | Resize | GridSample | Elementwise | Rearrangement | Table | Softmax | Statistic

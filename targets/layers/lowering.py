@@ -1,19 +1,37 @@
-"""From IR nodes to layers, proving on the way that every sum fits its accumulator."""
+"""From IR nodes to layers, proving on the way that every sum fits its accumulator.
 
-from collections.abc import Sequence
+To offload another operator: give it a layer in `definitions.py`, a rule here, and a kernel in `cpu/tuned/simple.py`.
+A function of one code needs none of them, since `traits.FUNCTIONS` all become tables.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from offramp.ir import Array, Function, Node, TensorType, Value, Window, evaluate_node
 from offramp.ir.ops.elementwise import ARITHMETIC
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.traits import FUNCTIONS, MATRIX_PRODUCTS, SOFTMAXES, WEIGHTED, sole_variable
 from offramp.targets.layers import definitions as layers
-from offramp.targets.layers.arithmetic import OutputStage, largest_step
+from offramp.targets.layers.arithmetic import OutputStage, all_codes, largest_step
 from offramp.targets.layers.definitions import Layer
 
-NARROW_LIMIT = 2**31
-WIDE_LIMIT = 2**47 - 2**31
+NARROW_LIMIT = 2**31  # sums below this fit one 32-bit accumulator
+WIDE_LIMIT = 2**47 - 2**31  # and these a pair of them
 REARRANGEMENTS = ("convert", "reshape", "transpose", "broadcast", "slice", "concat", "pad")
+# Shorter rows of floats vectorize better across each other, and longer ones need their sums in float64.
+_FLOAT_ROWS = range(16, 1 << 16)
+
+Rule = Callable[[Node, OutputStage], Layer | None]
+_RULES: dict[str, Rule] = {}
+
+
+def _lowers(*ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops, rule))
+        return rule
+
+    return register
 
 
 def is_layer_tensor(type: TensorType) -> bool:
@@ -22,7 +40,9 @@ def is_layer_tensor(type: TensorType) -> bool:
 
 
 def layer_operands(node: Node) -> tuple[Value, ...]:
-    """What a layer's `run` takes: filters and biases are part of the layer."""
+    """What a layer's `run` takes: filters, biases and a table's constants are part of the layer."""
+    if node.op in FUNCTIONS and (x := sole_variable(node)):
+        return (x,)
     return node.inputs[:1] if node.op in WEIGHTED else node.inputs
 
 
@@ -32,6 +52,7 @@ def _fits(layer: layers.Convolution | layers.MatMul) -> bool:
     return is_layer_tensor(layer.output.type) and layer.largest_sum < WIDE_LIMIT
 
 
+@_lowers("conv2d", "dense")
 def _convolution(node: Node, output: OutputStage) -> Layer | None:
     x, weights, bias = node.inputs
     if weights.data is None or not bias.is_constant:
@@ -57,6 +78,7 @@ def _convolution(node: Node, output: OutputStage) -> Layer | None:
     return layer if _fits(layer) else None
 
 
+@_lowers("matmul")
 def _matmul(node: Node, output: OutputStage) -> Layer | None:
     left, right = node.inputs
     layer = layers.MatMul(left.type, right.type, output)
@@ -65,46 +87,104 @@ def _matmul(node: Node, output: OutputStage) -> Layer | None:
     return layer if not left.quant and not right.quant and is_layer_tensor(output.type) else None
 
 
-def _on_codes(node: Node, output: OutputStage) -> Layer | None:
-    """The layers that exist only for a quantized input."""
-    x, attrs = node.inputs[0].type, node.attrs
-    if not x.quant:
+def _sums_fit(x: TensorType, count: int) -> bool:
+    return not x.quant or count * largest_step(x.quant) < NARROW_LIMIT
+
+
+@_lowers("max_pool2d", "avg_pool2d")
+def _pool(node: Node, output: OutputStage) -> Layer | None:
+    x, window = node.inputs[0].type, node.attrs["window"]
+    return layers.Pool(x, window, node.attrs.get("counted_pads"), output) if _sums_fit(x, window.taps) else None
+
+
+@_lowers("resize2d")
+def _resize(node: Node, output: OutputStage) -> Layer:
+    return layers.Resize(node.inputs[0].type, node.attrs["rows"], node.attrs["columns"], output)
+
+
+@_lowers("grid_sample")
+def _grid_sample(node: Node, output: OutputStage) -> Layer:
+    return layers.GridSample(node.inputs[0].type, node.inputs[1].type, node.attrs["align_corners"], output)
+
+
+@_lowers(*REARRANGEMENTS)
+def _rearrangement(node: Node, output: OutputStage) -> Layer:
+    return layers.Rearrangement(node)
+
+
+@_lowers(*ARITHMETIC, "prelu")
+def _arithmetic(node: Node, output: OutputStage) -> Layer:
+    return layers.Elementwise(node.op, tuple(value.type for value in node.inputs), output)
+
+
+@_lowers("activation")
+def _activation(node: Node, output: OutputStage) -> Layer | None:
+    if node.attrs["activation"].fusable:
+        return layers.Elementwise(None, (node.inputs[0].type,), output)
+    return _table(node, output)
+
+
+@_lowers(*FUNCTIONS)
+def _table(node: Node, output: OutputStage) -> Layer | None:
+    x = sole_variable(node)
+    if not x or not x.quant:
         return None
-    if node.op == "arg_reduce":
-        return layers.ArgReduce(x, attrs["axis"], attrs["kind"] == "min")
-    if node.op == "activation":
-        low, high = x.quant.limits
-        return layers.Table(x, evaluate_node(node, [np.arange(low, high + 1).astype(x.storage)])[0])
-    if node.op == "softmax" and attrs["axis"] == x.rank - 1:
-        return layers.Softmax(x, output)
-    if node.op == "normalize" and (axes := attrs["axes"]) and max(axes) - min(axes) + 1 == len(axes):
-        epsilon = max(attrs["epsilon"] / x.quant.scale**2, 1e-30)
-        return layers.Normalize(x, layers.split_at(x, min(axes), max(axes)), epsilon, output)
-    return None
+    operands = [all_codes(x.quant) if value.data is None else value.data.ravel() for value in node.inputs]
+    return layers.Table(x.type, evaluate_node(node, operands)[0])
+
+
+def _is_float_row(node: Node, extents: tuple[int, int, int]) -> bool:
+    return not node.output.quant and extents[1] in _FLOAT_ROWS and extents[2] == 1
+
+
+@_lowers(*SOFTMAXES)
+def _softmax(node: Node, output: OutputStage) -> Layer | None:
+    x, *masks = (value.type for value in node.inputs)
+    mask, extents = masks[0] if masks else None, layers.split_at(x, node.attrs["axis"], node.attrs["axis"])
+    if node.attrs["axis"] != x.rank - 1 or (mask and mask.quant) or not (x.quant or _is_float_row(node, extents)):
+        return None
+    return layers.Softmax(x, mask, node.attrs.get("zeroes_empty_rows", False), output)
+
+
+def _extents(x: TensorType, axes: Sequence[int]) -> tuple[int, int, int] | None:
+    """The elements before, within and after `axes`, if no other axis of any length lies between them."""
+    spanned = [axis for axis in axes if x.shape[axis] > 1] or list(axes)
+    extents = layers.split_at(x, min(spanned), max(spanned)) if spanned else None
+    return extents if extents and extents[1] == math.prod(x.shape[axis] for axis in axes) else None
+
+
+@_lowers("normalize")
+def _normalize(node: Node, output: OutputStage) -> Layer | None:
+    x, epsilon = node.inputs[0].type, node.attrs["epsilon"]
+    extents = _extents(x, node.attrs["axes"])
+    if not extents or not (x.quant or _is_float_row(node, extents)):
+        return None
+    return layers.Normalize(x, extents, max(epsilon / x.quant.scale**2, 1e-30) if x.quant else epsilon, output)
+
+
+@_lowers("reduce")
+def _reduce(node: Node, output: OutputStage) -> Layer | None:
+    x, kind = node.inputs[0].type, node.attrs["kind"]
+    extents = _extents(x, node.attrs["axes"])
+    if not x.quant or not extents or kind == "prod" or not _sums_fit(x, extents[1]):
+        return None
+    return layers.Reduce(x, extents, kind, output)
+
+
+@_lowers("arg_reduce")
+def _arg_reduce(node: Node, output: OutputStage) -> Layer | None:
+    x = node.inputs[0].type
+    return layers.ArgReduce(x, node.attrs["axis"], node.attrs["kind"] == "min") if x.quant else None
 
 
 def lower(node: Node) -> Layer | None:
-    """The layer that computes `node`, if there is one."""
-    types, attrs = tuple(value.type for value in layer_operands(node)), node.attrs
-    if node.bodies or not all(is_layer_tensor(type) and type.size for type in types):
+    """The layer that computes `node`. Without one, the IR evaluator defines the result."""
+    if node.op not in _RULES or not all(is_layer_tensor(value.type) and value.size for value in layer_operands(node)):
         return None
-    output = OutputStage(node.output.type, attrs.get("activation"))
-    if node.op in WEIGHTED:
-        return _convolution(node, output)
-    if node.op == "matmul":
-        return _matmul(node, output)
-    if node.op != "arg_reduce" and not is_layer_tensor(output.type):
+    # A matrix product may store its 32-bit sums, and an argmax stores indices.
+    if node.op not in (*MATRIX_PRODUCTS, "arg_reduce") and not is_layer_tensor(node.output.type):
         return None
-    if node.op in ("max_pool2d", "avg_pool2d"):
-        overflows = types[0].quant and attrs["window"].taps * largest_step(types[0].quant) >= NARROW_LIMIT
-        return None if overflows else layers.Pool(types[0], attrs["window"], attrs.get("counted_pads"), output)
-    if node.op == "resize2d":
-        return layers.Resize(types[0], attrs["rows"], attrs["columns"], output)
-    if node.op in (*ARITHMETIC, "prelu"):
-        return layers.Elementwise(node.op, types, output)
-    if node.op == "activation" and attrs["activation"].fusable:
-        return layers.Elementwise(None, types, output)
-    return layers.Rearrangement(node) if node.op in REARRANGEMENTS else _on_codes(node, output)
+    return _RULES[node.op](node, OutputStage(node.output.type, node.attrs.get("activation")))
 
 
 def simulate(function: Function, arguments: Sequence[Array]) -> list[Array]:

@@ -5,6 +5,7 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Activation, Quant, TensorType, Window
 from offramp.ir import builder as b
+from offramp.ir.traits import FUNCTIONS
 
 CODES = ("uint8", "int8", "uint8", "int16", "uint16")
 ACTIVATIONS = (
@@ -215,20 +216,47 @@ class Draw:
         gains, offsets = (ir.constant(self.rng.uniform(0.5, 2, 3), "float32") for _ in range(2))
         return self.node("add", x * gains, offsets, quant=self.quant(*CODES))
 
+    def masked(self, scores, quant):
+        """A softmax, perhaps under a mask that empties some rows."""
+        if self.rng.random() < 0.5:
+            return self.node("softmax", scores, axis=scores.rank - 1, quant=quant)
+        shape = [self.pick(extent, extent, 1) for extent in scores.shape][self.size(0, 1) :]
+        blocked = self.rng.choice([0, 0, -1.5, -1e9, -np.inf], shape)
+        mask = self.pick(ir.constant(blocked, "float32"), None) or self.live(shape, None)
+        return self.node("masked_softmax", scores, mask, axis=scores.rank - 1, zeroes_empty_rows=True, quant=quant)
+
+    def rows(self):
+        """Softmax and layer norm, which have kernels for floats too."""
+        quant = self.quant()
+        x = self.live((*self.shape()[:-1], self.pick(16, 19, 64, 70, 257, *([1, 3] if quant else []))), quant)
+        if quant or self.rng.random() < 0.5:
+            return self.masked(x, quant and self.quant(span=1))
+        return self.node("normalize", x, axes=(x.rank - 1,), epsilon=1e-5, quant=None)
+
+    def function(self):
+        x, op = self.live(self.shape(), self.quant(*CODES)), self.pick(*FUNCTIONS)
+        return self.node(op, x, *([ir.constant(self.pick(1.5, -1.0))] if op == "pow" else []))
+
+    def sampling(self):
+        x = self.map(Window((1, 1)), self.size(1, 80), self.quant(), extra=6)
+        grid = self.operand((x.shape[0], self.size(1, 4), self.size(1, 9), 2), self.quant(span=3))
+        return self.node("grid_sample", x, grid, align_corners=self.pick(False, True))
+
     def statistics(self):
         x = self.live(self.shape(), self.quant(*CODES))
-        first, op = self.size(0, x.rank - 1), self.pick("softmax", "normalize", "arg_reduce")
-        if op == "softmax":
-            return self.node(op, x, axis=x.rank - 1, quant=self.quant(span=1))
+        first, op = self.size(0, x.rank - 1), self.pick("reduce", "normalize", "arg_reduce")
+        axes = tuple(range(first, self.size(first, x.rank - 1) + 1))
+        if op == "reduce":
+            return self.node(op, x, axes=axes, kind=self.pick("sum", "mean", "min", "max"))
         if op == "normalize":
-            return self.node(op, x, axes=tuple(range(first, self.size(first, x.rank - 1) + 1)), epsilon=1e-5)
+            return self.node(op, x, axes=axes, epsilon=1e-5)
         return self.node(op, x, kind=self.pick("min", "max"), axis=first, quant=None)
 
 
 KINDS = (
     *("conv", "dense", "three_by_three", "depthwise") * 2,
     *("bytewise", "expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
-    *("movement", "convert", "image_entry", "statistics"),
+    *("movement", "convert", "image_entry", "statistics", "rows", "function", "sampling"),
 )
 
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 from offramp.ir import Node, Value
 from offramp.targets import memory
 from offramp.targets.cpu.codegen.emitter import routine
-from offramp.targets.cpu.codegen.kernels import Weights
 from offramp.targets.cpu.codegen.sources import Sources
-from offramp.targets.cpu.kernel import Kernel, aligned
+from offramp.targets.cpu.kernel import Kernel, Weights, aligned
 
 Home = Callable[[Value], Value]  # from a value to the one whose memory holds it
 

@@ -54,12 +54,35 @@ INLINE u32v load_halves(enum element type, const uint8_t *from, int count) {
     }
 }
 
+/* How many of `count` elements fall in vector number `vector`. */
+INLINE int lanes_of(int vector, int count) { return min(LANES, count - vector * LANES); }
+
+#define BLOCK_VECTORS 4 /* as many as one vector of bytes widens to */
+#define BLOCK (BLOCK_VECTORS * LANES)
+
+#define WIDEN_BLOCK(narrow)                                                                                            \
+    do {                                                                                                               \
+        narrow __attribute__((vector_size(sizeof(narrow) * BLOCK))) x;                                                 \
+        copy_bytes(&x, from, sizeof x);                                                                                \
+        const i32_block wide = __builtin_convertvector(x, i32_block);                                                  \
+        copy_bytes(lanes, &wide, sizeof wide);                                                                         \
+    } while (0)
+
+/* `count` elements, at most BLOCK, as `load_lanes` gives them. Widening a whole block takes Arm fewer steps. */
+INLINE void load_block(enum element type, const uint8_t *from, int count, u32v *lanes) {
+    typedef int32_t i32_block __attribute__((vector_size(4 * BLOCK)));
+    if (count < BLOCK || size_of(type) == 4) {
+        UNROLL for (int vector = 0; vector < ceil_div(count, LANES); vector++)
+            lanes[vector] = load_lanes(type, from + vector * LANES * size_of(type), lanes_of(vector, count));
+    } else if (type == UINT8) WIDEN_BLOCK(uint8_t);
+    else if (type == INT8) WIDEN_BLOCK(int8_t);
+    else if (type == UINT16) WIDEN_BLOCK(uint16_t);
+    else WIDEN_BLOCK(int16_t);
+}
+
 /* Loaded lanes as floats, in steps from the zero point. */
 INLINE f32v centre(const struct encoding *encoding, u32v lanes) {
     return encoding->type == FLOAT32 ? (f32v)lanes : to_float(lanes - (uint32_t)encoding->zero_point);
 }
-
-/* How many of `count` elements fall in vector number `vector`. */
-INLINE int lanes_of(int vector, int count) { return min(LANES, count - vector * LANES); }
 
 #endif

@@ -5,21 +5,30 @@
 #ifndef OFFRAMP_MAP_H
 #define OFFRAMP_MAP_H
 
-#include "launch.h"
-#include "output.h"
+#include "operands.h"
+#include "rows.h"
 
 #define MAX_AXES 6
 #define MAX_OPERANDS 3
+#define MAX_PARTS 8
 #define MAX_INTERLEAVED 8
 #define INTERLEAVED_RUN 256
 
 enum arithmetic { ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM, PRELU };
 
-/* Offsets and strides count elements. */
+/* How a part makes its results. */
+enum method {
+    COPY,
+    LOOK_UP,  /* from byte to byte, in a table among the weights */
+    CONVERT,  /* divides by `divisor`, and rounds before the zero point is added, as the IR does */
+    AFFINE,   /* a sum of two codes, each times its scale, and `offset` */
+    EVALUATE, /* applies `steps` to the operands' scaled values */
+};
+
+/* Strides count elements. */
 struct view {
-    int tensor; /* -1 for the weights */
-    struct encoding encoding;
-    int offset, outer[MAX_AXES], along, across;
+    struct operand operand;
+    int outer[MAX_AXES], along, across;
 };
 
 struct map_part {
@@ -29,10 +38,11 @@ struct map_part {
     int columns;     /* elements at once */
     int operands;
     struct view inputs[MAX_OPERANDS], to;
+    enum method method;
     enum arithmetic steps[MAX_OPERANDS - 1];
-    int copies;    /* whole runs, byte for byte */
-    float divisor; /* if set, the value is divided by it and rounded before the zero point is added */
-    float multiplier;
+    int table; /* in bytes */
+    float divisor, multiplier, offset, scales[MAX_OPERANDS];
+    int may_be_nan;
 };
 
 struct map {
@@ -41,16 +51,18 @@ struct map {
     const struct map_part *parts;
 };
 
-INLINE f32v map_load(const struct view *view, const uint8_t *from, int at, int count) {
-    const enum element type = view->encoding.type;
-    u32v lanes = {0};
-    if (view->along == 1) lanes = load_lanes(type, from + at * size_of(type), count);
-    else if (view->along == 0) lanes += (uint32_t)load_code(type, from, 0);
-    else {
-        UNROLL for (int lane = 0; lane < count; lane++)
-            lanes[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + lane) * view->along);
+INLINE void map_load(const struct view *view, const uint8_t *from, int at, int columns, u32v *lanes) {
+    const enum element type = view->operand.encoding.type;
+    if (view->along == 1) return load_block(type, from + at * size_of(type), columns, lanes);
+    EACH_VECTOR(columns) {
+        u32v x = {0};
+        if (view->along == 0) x += (uint32_t)load_code(type, from, 0);
+        else {
+            UNROLL for (int lane = 0; lane < lanes_of(vector, columns); lane++)
+                x[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + vector * LANES + lane) * view->along);
+        }
+        lanes[vector] = x;
     }
-    return centre(&view->encoding, lanes) * view->encoding.scale;
 }
 
 INLINE f32v map_step(enum arithmetic step, f32v a, f32v b) {
@@ -65,30 +77,49 @@ INLINE f32v map_step(enum arithmetic step, f32v a, f32v b) {
     }
 }
 
-INLINE f32v map_finish(const struct map *s, const struct map_part *part, f32v x) {
-    if (part->divisor != 0) {
-        x /= part->divisor;
-        x = s->output.floors ? round_down(x + 0.5f) : x + 0x1.8p23f - 0x1.8p23f;
-    }
-    x = finish(&s->output, x, splat(part->multiplier));
-    return s->output.type == FLOAT32 ? x : choose(x >= s->output.low, x, splat(s->output.low)); /* NaN has no code */
+INLINE f32v map_scaled(const struct map_part *part, int operand, u32v lanes) {
+    return centre(&part->inputs[operand].operand.encoding, lanes) * part->scales[operand];
 }
 
-INLINE void map_run(const struct map *s, const struct map_part *part, const uint8_t *const *inputs, uint8_t *output) {
-    ROLLED for (int block = 0; block < part->run; block += part->columns) {
-        const int at = part->run % part->columns ? min(block, part->run - part->columns) : block;
-        uint8_t *to = output + at * size_of(s->output.type);
-        f32v values[MAX_TILE];
-        UNROLL for (int vector = 0; vector < ceil_div(part->columns, LANES); vector++) {
-            const int first = at + vector * LANES, count = lanes_of(vector, part->columns);
-            f32v x = map_load(&part->inputs[0], inputs[0], first, count);
-            if (part->operands > 1)
-                x = map_step(part->steps[0], x, map_load(&part->inputs[1], inputs[1], first, count));
-            if (part->operands > 2)
-                x = map_step(part->steps[1], x, map_load(&part->inputs[2], inputs[2], first, count));
-            values[vector] = map_finish(s, part, x);
-        }
-        store_rows(s->output.type, values, 1, part->columns, &to);
+INLINE f32v map_value(const struct map *s, const struct map_part *part, u32v a, u32v b, u32v c) {
+    if (part->method == AFFINE) {
+        const f32v second = vfma(to_float(b), splat(part->scales[1]), splat(part->offset));
+        return rescale(&s->output, vfma(to_float(a), splat(part->scales[0]), second), splat(1));
+    }
+    f32v x = map_scaled(part, 0, a);
+    if (part->operands > 1) x = map_step(part->steps[0], x, map_scaled(part, 1, b));
+    if (part->operands > 2) x = map_step(part->steps[1], x, map_scaled(part, 2, c));
+    if (part->method == CONVERT && s->output.type != FLOAT32)
+        x = s->output.floors ? round_down(x / part->divisor + 0.5f) : round_to_whole(x / part->divisor);
+    x = finish(&s->output, x, splat(part->multiplier));
+    return part->may_be_nan ? choose(x >= s->output.low, x, splat(s->output.low)) : x; /* NaN is the lowest code */
+}
+
+INLINE void map_block(const struct map *s, const struct map_part *part, const uint8_t *const *inputs, uint8_t *output,
+                      int at) {
+    uint8_t *to = output + at * size_of(s->output.type);
+    u32v a[BLOCK_VECTORS], b[BLOCK_VECTORS] = {0}, c[BLOCK_VECTORS] = {0};
+    f32v values[BLOCK_VECTORS];
+    map_load(&part->inputs[0], inputs[0], at, part->columns, a);
+    if (part->operands > 1) map_load(&part->inputs[1], inputs[1], at, part->columns, b);
+    if (part->operands > 2) map_load(&part->inputs[2], inputs[2], at, part->columns, c);
+    EACH_VECTOR(part->columns) values[vector] = map_value(s, part, a[vector], b[vector], c[vector]);
+    store_rows(s->output.type, values, 1, part->columns, &to);
+}
+
+INLINE void map_run(const struct map *s, const struct map_part *part, const uint8_t *weights,
+                    const uint8_t *const *inputs, uint8_t *restrict output) {
+    const ptrdiff_t size = size_of(s->output.type), along = part->inputs[0].along;
+    if (part->method == COPY && along == 1) copy_bytes(output, inputs[0], (size_t)(part->run * size));
+    else if (part->method == COPY) {
+        for (ptrdiff_t i = 0; i < part->run; i++)
+            copy_bytes(output + i * size, inputs[0] + i * along * size, (size_t)size);
+    } else if (part->method == LOOK_UP) {
+        for (ptrdiff_t i = 0; i < part->run; i++) output[i] = weights[part->table + inputs[0][i * along]];
+    } else {
+        ROLLED for (int block = 0; block < part->run; block += part->columns)
+            map_block(s, part, inputs, output,
+                      part->run % part->columns ? min(block, part->run - part->columns) : block);
     }
 }
 
@@ -98,14 +129,14 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
             ((type *)output)[i * part->across + plane] = ((const type *)planes[plane])[i];                             \
     }
 
-INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t **inputs,
-                            uint8_t *restrict output) {
+INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t *weights,
+                            const uint8_t **inputs, uint8_t *restrict output) {
     u32v planes[MAX_INTERLEAVED][INTERLEAVED_RUN / LANES];
     ROLLED for (int plane = 0; plane < part->across; plane++) {
         const uint8_t *moved[MAX_OPERANDS];
         UNROLL for (int i = 0; i < part->operands; i++)
-            moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].encoding.type);
-        map_run(s, part, moved, (uint8_t *)planes[plane]);
+            moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].operand.encoding.type);
+        map_run(s, part, weights, moved, (uint8_t *)planes[plane]);
     }
     switch (size_of(s->output.type)) {
     case 1: INTERLEAVE(uint8_t); break;
@@ -118,16 +149,14 @@ INLINE void map_interleaved(const struct map *s, const struct map_part *part, co
 INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view, const struct job *job,
                            unsigned index) {
     const unsigned runs = (unsigned)ceil_div(part->length, part->run);
-    ptrdiff_t at =
-        view->offset + (ptrdiff_t)min((int)(index % runs) * part->run, part->length - part->run) * view->along;
+    ptrdiff_t at = (ptrdiff_t)min((int)(index % runs) * part->run, part->length - part->run) * view->along;
     index /= runs;
     UNROLL for (int i = 0; i < part->axes; i++) {
         const int axis = part->axes - 1 - i;
         at += (ptrdiff_t)(axis ? index % (unsigned)part->outer[axis] : index) * view->outer[axis];
         index /= (unsigned)part->outer[axis];
     }
-    return (view->tensor < 0 ? (uint8_t *)job->weights : job->tensors[view->tensor]) +
-           at * size_of(view->encoding.type);
+    return element_at(&view->operand, job, at);
 }
 
 /* A job's items stand for the same fraction of every part. */
@@ -141,9 +170,8 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
         UNROLL for (int i = 0; i < part->operands; i++)
             inputs[i] = map_locate(part, &part->inputs[i], job, index);
         uint8_t *output = map_locate(part, &part->to, job, index);
-        if (part->copies) copy_bytes(output, inputs[0], (size_t)(part->run * size_of(s->output.type)));
-        else if (part->across > 1) map_interleaved(s, part, inputs, output);
-        else map_run(s, part, inputs, output);
+        if (part->across > 1) map_interleaved(s, part, job->weights, inputs, output);
+        else map_run(s, part, job->weights, inputs, output);
     }
 }
 
@@ -152,6 +180,7 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
     if (s->count > (index)) map_part(s, &s->parts[index], job)
 
 INLINE void map(const struct map *s, const struct job *job) {
+    _Static_assert(MAX_PARTS == 8, "each part needs its line below");
     MAP_PART(0);
     MAP_PART(1);
     MAP_PART(2);

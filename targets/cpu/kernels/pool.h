@@ -3,14 +3,16 @@
 #define OFFRAMP_POOL_H
 
 #include "launch.h"
-#include "output.h"
+#include "rows.h"
 
 struct pool {
     struct encoding input;
     struct output output;
     float multiplier;
     int averages;
-    int picks_bytes; /* a max pool that keeps its 8-bit codes needs no widening */
+    int is_global;    /* an average of the whole map, whose divisor is in the multiplier */
+    int rounds_first; /* it is rounded before the zero point is added */
+    int picks_bytes;  /* a max pool that keeps its 8-bit codes needs no widening */
     int height, width, channels, out_height, out_width;
     int kernel[2], strides[2], dilations[2], top, left;
     int columns; /* channels at once; the last block steps back to stay whole */
@@ -37,6 +39,21 @@ INLINE u32v pool_combine(const struct pool *s, u32v so_far, const uint8_t *from,
     return s->input.type == FLOAT32 ? (u32v)((f32v)so_far + (f32v)x) : so_far + x;
 }
 
+#define LONGEST_RUN 1024 /* floats that are added before their sum moves to a double, so that it cannot drift */
+
+typedef double f64v __attribute__((vector_size(2 * VECTOR_BYTES)));
+
+INLINE int pool_sums_doubles(const struct pool *s) {
+    return s->averages && s->input.type == FLOAT32 && s->kernel[0] * s->kernel[1] > LONGEST_RUN;
+}
+
+INLINE void pool_carry(int vectors, u32v *folded, f64v *carried) {
+    UNROLL for (int vector = 0; vector < vectors; vector++) {
+        carried[vector] += __builtin_convertvector((f32v)folded[vector], f64v);
+        folded[vector] = (u32v){0};
+    }
+}
+
 INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t corner, struct range rows,
                        struct range columns, float multiplier, uint8_t *to) {
     const int vectors = ceil_div(s->columns, s->picks_bytes ? VECTOR_BYTES : LANES);
@@ -44,14 +61,19 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
         s->picks_bytes ? (u32v){0} + (s->input.type == INT8 ? 0x80808080u : 0) : (u32v)splat(-__builtin_inff());
     u32v folded[MAX_TILE];
     f32v values[MAX_TILE];
-    UNROLL for (int vector = 0; vector < vectors; vector++)
+    f64v carried[MAX_TILE];
+    int run = 0;
+    UNROLL for (int vector = 0; vector < vectors; vector++) {
         folded[vector] = s->averages ? (u32v){0} : lowest;
+        carried[vector] = (f64v){0};
+    }
     for (int y = rows.begin; y < rows.end; y++) {
         for (int x = columns.begin; x < columns.end; x++) {
             const ptrdiff_t tap =
                 corner + ((ptrdiff_t)y * s->dilations[0] * s->width + x * s->dilations[1]) * s->channels;
             UNROLL for (int vector = 0; vector < vectors; vector++)
                 folded[vector] = pool_combine(s, folded[vector], input + tap * size_of(s->input.type), vector);
+            if (pool_sums_doubles(s) && ++run % LONGEST_RUN == 0) pool_carry(vectors, folded, carried);
         }
     }
     if (s->picks_bytes) {
@@ -61,9 +83,10 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
     const uint32_t zeros =
         (uint32_t)s->input.zero_point * (uint32_t)(max(rows.end - rows.begin, 0) * max(columns.end - columns.begin, 0));
     UNROLL for (int vector = 0; vector < vectors; vector++) {
-        const f32v x =
-            s->averages && s->input.type != FLOAT32 ? to_float(folded[vector] - zeros) : (f32v)folded[vector];
-        values[vector] = finish(&s->output, x, splat(multiplier));
+        f32v x = s->averages && s->input.type != FLOAT32 ? to_float(folded[vector] - zeros) : (f32v)folded[vector];
+        if (pool_sums_doubles(s)) x += __builtin_convertvector(carried[vector], f32v);
+        values[vector] = s->rounds_first ? finish(&s->output, round_to_whole(x * multiplier), splat(1))
+                                         : finish(&s->output, x, splat(multiplier));
     }
     store_rows(s->output.type, values, 1, s->columns, &to);
 }
@@ -79,8 +102,9 @@ INLINE void pool(const struct pool *s, const struct job *job) {
         ROLLED for (int x = 0; x < s->out_width; x++) {
             const int left = x * s->strides[1] - s->left;
             const struct range columns = pool_taps(s, 1, left, s->width);
-            const float multiplier =
-                s->averages ? s->multiplier / (float)max(counts[y] * counts[s->out_height + x], 1) : s->multiplier;
+            const float multiplier = s->averages && !s->is_global
+                                         ? s->multiplier / (float)max(counts[y] * counts[s->out_height + x], 1)
+                                         : s->multiplier;
             const ptrdiff_t corner =
                 (((ptrdiff_t)(item / s->out_height) * s->height + top) * s->width + left) * s->channels;
             const int whole = s->kernel[0] * s->kernel[1] <= 9 && rows.end - rows.begin == s->kernel[0] &&

@@ -1,4 +1,5 @@
-/* Any function of one code, by looking it up. The weights are the table, from the lowest code on. */
+/* Any function of one code, by looking it up; `map.h` does those from byte to byte.
+ * The weights are the table, from the lowest code on. */
 #ifndef OFFRAMP_TABLE_H
 #define OFFRAMP_TABLE_H
 

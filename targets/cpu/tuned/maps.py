@@ -1,60 +1,42 @@
-"""Plans `kernels/map.h`: elementwise arithmetic and rearrangements, fused with the rearrangements before them."""
+"""Plans `kernels/map.h`: arithmetic, tables of bytes and rearrangements, fused with the rearrangements before them."""
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from offramp.ir import Function, Node, Value, constant
-from offramp.targets.cpu.kernel import aligned
+from offramp.ir import Function, Node, TensorType, constant
+from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import views
+from offramp.targets.cpu.tuned.operands import Operands, Planned
 from offramp.targets.cpu.tuned.shape import (
     Fields,
     KernelPlan,
     ceil_div,
-    encoding,
     even_block,
     initializer,
     item_size,
     output_fields,
+    round_up,
 )
 from offramp.targets.cpu.tuned.views import Piece, Reading
-from offramp.targets.layers.arithmetic import OutputStage
-from offramp.targets.layers.definitions import Elementwise, Rearrangement
+from offramp.targets.layers.arithmetic import OutputStage, all_codes, scale_of
+from offramp.targets.layers.definitions import Elementwise, Rearrangement, Table
 from offramp.targets.layers.lowering import lower
+from offramp.targets.layers.tables import TableChain
 
-MAX_AXES, MAX_INTERLEAVED, INTERLEAVED_RUN = 6, 8, 256
-_RUN = 2048
-_ITEMS = 64
+_MAX_AXES, _MAX_INTERLEAVED, _INTERLEAVED_RUN = (
+    header_constant("map.h", name) for name in ("MAX_AXES", "MAX_INTERLEAVED", "INTERLEAVED_RUN")
+)
+_BLOCK_VECTORS = header_constant("elements.h", "BLOCK_VECTORS")
+_RUN = 2048  # elements between two computations of an address
+_ITEMS = 64  # shares of the work, for the threads to divide
 _SHORT_AXIS = 32
 _LARGEST_TILED_CONSTANT = 1 << 14
 
 Axis = tuple[int, tuple[int, ...]]  # an extent, and the stride of each view along it
-
-
-@dataclass(frozen=True)
-class Mapped:
-    plan: KernelPlan
-    nodes: tuple[Node, ...]
-    inputs: tuple[Value, ...]
-
-
-@dataclass
-class _Storage:
-    """Gives live tensors their slots, and constants their places among the weights."""
-
-    live: dict[Value, int] = field(default_factory=dict)
-    constants: dict[Value, int] = field(default_factory=dict)
-    weights: bytearray = field(default_factory=bytearray)
-
-    def locate(self, value: Value) -> tuple[int, int]:
-        if value.data is None:
-            return self.live.setdefault(value, len(self.live)), 0
-        if value not in self.constants:
-            self.constants[value] = len(self.weights) // item_size(value.type)
-            self.weights += value.data.tobytes().ljust(aligned(value.type.nbytes), b"\0")
-        return -1, self.constants[value]
+Method = Callable[[Sequence[TensorType], Operands], Fields]  # how a part makes its results from sources of these types
 
 
 def _merged_axes(pieces: list[Piece]) -> list[Axis]:
@@ -80,46 +62,84 @@ def _tiled(piece: Piece) -> Piece:
     return replace(piece, source=source, offset=0, strides=(*strides[:-2], shape[-1], 1))
 
 
-def _part(
-    pieces: list[Piece], steps: list[str], stage: OutputStage, exact: bool, storage: _Storage, lanes: int
-) -> Fields | None:
-    """`pieces` are the operands and then the output, over one box."""
+def _loops(pieces: list[Piece], operands: Operands, lanes: int) -> Fields | None:
+    """The loop nest of one part. `pieces` are the operands and then the output, over one box."""
     axes, tiled = _merged_axes(pieces), [_tiled(piece) for piece in pieces]
     if len(_merged_axes(tiled)) < len(axes):
         pieces, axes = tiled, _merged_axes(tiled)
     across: Axis = (1, (0,) * len(pieces))
     if not axes or axes[-1][1][-1] != 1:
         axes.append((1, (1,) * len(pieces)))
-    elif len(axes) > 1 and axes[-2][1][-1] == axes[-1][0] <= MAX_INTERLEAVED and axes[-2][0] >= lanes:
+    elif len(axes) > 1 and axes[-2][1][-1] == axes[-1][0] <= _MAX_INTERLEAVED and axes[-2][0] >= lanes:
+        # The output's last axis is short, as an image's channels are: vectorize the one before it instead.
         gathers = any(stride not in (0, 1) for stride in axes[-1][1])
         across = axes.pop() if gathers or axes[-1][0] < lanes // 2 else across
     length, along = axes.pop()
-    if len(axes) > MAX_AXES:
+    if len(axes) > _MAX_AXES:
         return None
-    longest = INTERLEAVED_RUN if across[0] > 1 else _RUN
-    run = min(length, -(-ceil_div(length, ceil_div(length, longest)) // 64) * 64)
-
-    def view(index: int, tensor: int | str, start: int) -> Fields:
-        piece, outer = pieces[index], [strides[index] for _, strides in axes]
-        placed = {"offset": start + piece.offset, "outer": outer, "along": along[index], "across": across[1][index]}
-        return {"tensor": tensor, "encoding": encoding(piece.source.type), **placed}
-
-    quant = stage.type.quant
+    longest = _INTERLEAVED_RUN if across[0] > 1 else _RUN
+    run = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 64))
+    *inputs, to = (
+        {
+            "operand": operands.place(piece.source, piece.offset),
+            "outer": [strides[index] for _, strides in axes],
+            "along": along[index],
+            "across": across[1][index],
+        }
+        for index, piece in enumerate(pieces)
+    )
     return {
         "axes": len(axes),
         "outer": [extent for extent, _ in axes],
         "length": length,
         "run": run,
         "across": across[0],
-        "columns": even_block(run, lanes, 4),
-        "operands": len(pieces) - 1,
-        "inputs": [view(index, *storage.locate(piece.source)) for index, piece in enumerate(pieces[:-1])],
-        "to": view(-1, 0, 0),
-        "steps": [step.upper() for step in steps],
-        "copies": exact and pieces[0].source.quant == quant and along[0] == 1 and across[0] == 1,
-        "divisor": quant.scale if exact and quant else 0,
-        "multiplier": 1.0 if exact else float(stage.multiplier(1)),
+        "columns": even_block(run, lanes, _BLOCK_VECTORS),
+        "operands": len(inputs),
+        "inputs": inputs,
+        "to": to,
     }
+
+
+def _plan(
+    readings: Sequence[Reading], applied: Sequence[Node], method: Method, output: Fields, target: Target
+) -> Planned | None:
+    """At most one of the readings has several pieces, and each of those is a part."""
+    result = applied[-1].output
+    operands, parts = Operands((piece.source for reading in readings for piece in reading.pieces), result), []
+    for box in max((reading.pieces for reading in readings), key=len):
+        pieces = [box if box in reading.pieces else reading.pieces[0] for reading in readings]
+        boxed = [piece.within(box.corner, box.shape) for piece in (*pieces, Piece.whole(result))]
+        if not (loops := _loops(boxed, operands, target.lanes)):
+            return None
+        parts.append({**loops, **method([piece.source.type for piece in pieces], operands)})
+    listed = "(const struct map_part[]){\n" + "".join(f"        {initializer(part)},\n" for part in parts) + "    }"
+    shape = {"output": output, "items": _ITEMS, "count": len(parts), "parts": listed}
+    copies = all(part["method"] == "COPY" for part in parts)
+    cycles = result.type.nbytes / 16 if copies else result.size * 3 / target.lanes
+    plan = KernelPlan("map", shape, _ITEMS, cycles, operands.weights.pack())
+    return operands.planned(plan, [*applied, *(node for reading in readings for node in reading.absorbed)])
+
+
+def _look_up(table: Table, operands: Operands) -> Fields:
+    return {"method": "LOOK_UP", "table": operands.weights.add(table.by_byte.tobytes())}
+
+
+def _plan_rearrangement(function: Function, node: Node, target: Target) -> Planned | None:
+    stage, quant = OutputStage(node.output.type), node.output.quant
+
+    def method(sources: Sequence[TensorType], operands: Operands) -> Fields:
+        (source,) = sources
+        if source.quant == quant:
+            return {"method": "COPY"}
+        if source.quant and quant and source.quant.bits == quant.bits == 8:
+            return _look_up(Table(source, quant.encode(source.quant.decode(all_codes(source.quant)))), operands)
+        scaling = {"scales": [scale_of(source)], "divisor": scale_of(stage.type), "multiplier": 1.0}
+        return {"method": "CONVERT", **scaling, "may_be_nan": quant is not None and not source.quant}
+
+    reading = views.rearranged(function, node)
+    output = {**output_fields(stage), "offset": stage.zero_point}
+    return _plan([reading], [node], method, output, target) if reading else None
 
 
 def _operands(function: Function, node: Node, shape: tuple[int, ...], chains: bool) -> tuple[list[Reading], list[Node]]:
@@ -140,29 +160,37 @@ def _operands(function: Function, node: Node, shape: tuple[int, ...], chains: bo
     return readings, [*before, node]
 
 
-def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement, target: Target) -> Mapped | None:
-    result, exact = node.output, isinstance(layer, Rearrangement)
+def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target: Target) -> Planned | None:
+    (readings, applied), stage = _operands(function, node, node.output.shape, chains=True), layer.output
+    if affine := layer.affine:
+        fields = {"method": "AFFINE", "scales": affine[:2], "offset": affine[2]}
+        # The layer has made sure that the sum is small, and its own offset holds the output's.
+        return _plan(readings, applied, lambda *_: fields, {**output_fields(stage, 0), "offset": 0}, target)
+
+    def method(sources: Sequence[TensorType], operands: Operands) -> Fields:
+        unit = layer.product_unit
+        return {
+            "method": "EVALUATE",
+            "steps": [step.op.upper() for step in applied if len(step.inputs) == 2],
+            "scales": [1.0 if unit else scale_of(source) for source in sources],
+            "multiplier": float(stage.multiplier(unit or 1)),
+            "may_be_nan": stage.type.quant is not None and not unit,
+        }
+
+    return _plan(readings, applied, method, output_fields(stage), target)
+
+
+def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement, target: Target) -> Planned | None:
     if isinstance(layer, Elementwise):
-        (readings, applied), stage = _operands(function, node, result.shape, chains=True), layer.output
-        steps = [step.op for step in applied if len(step.inputs) == 2]
-    elif reading := views.rearranged(function, node):
-        readings, applied, stage, steps = [reading], [node], OutputStage(result.type), []
-    else:
+        return _plan_arithmetic(function, node, layer, target)
+    return _plan_rearrangement(function, node, target)
+
+
+def plan_byte_table(function: Function, chain: TableChain, target: Target) -> Planned | None:
+    """None unless the results are bytes."""
+    source, result = chain.source, chain.nodes[-1].output
+    if item_size(result.type) != 1:
         return None
-    storage, parts = _Storage(), []
-    for box in max((reading.pieces for reading in readings), key=len):
-        pieces = [box if box in reading.pieces else reading.pieces[0] for reading in readings] + [Piece.whole(result)]
-        part = _part(
-            [piece.within(box.corner, box.shape) for piece in pieces], steps, stage, exact, storage, target.lanes
-        )
-        if part is None:
-            return None
-        parts.append(part)
-    parts = [{**part, "to": {**part["to"], "tensor": len(storage.live)}} for part in parts]
-    output = {**output_fields(stage), **({"offset": stage.zero_point} if exact else {})}
-    listed = "(const struct map_part[]){\n" + "".join(f"        {initializer(part)},\n" for part in parts) + "    }"
-    shape = {"output": output, "items": _ITEMS, "count": len(parts), "parts": listed}
-    copies = all(part["copies"] for part in parts)
-    cycles = result.type.nbytes / 16 if copies else math.prod(result.shape) * 3 / target.lanes
-    nodes = sorted([*applied, *(absorbed for r in readings for absorbed in r.absorbed)], key=lambda item: item.serial)
-    return Mapped(KernelPlan("map", shape, _ITEMS, cycles, bytes(storage.weights)), tuple(nodes), tuple(storage.live))
+    reading = views.read(function, source, chain.nodes[0])
+    output = {"type": result.type.storage.upper()}
+    return _plan([reading], chain.nodes, lambda _, operands: _look_up(chain.layer, operands), output, target)

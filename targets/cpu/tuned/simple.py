@@ -1,14 +1,16 @@
-"""Plans the kernels that have little to choose: pools, resize, matmul, tables and statistics."""
+"""Gives each layer but a convolution its kernel, and plans the kernels that have little to choose."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from offramp.ir import Value
-from offramp.ir.ops.layers import neighbours
+from offramp.ir import Function, Node, Value
+from offramp.ir.ops.layers import grid_to_pixels, neighbours
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
+from offramp.targets.cpu.tuned.maps import plan_byte_table, plan_map
+from offramp.targets.cpu.tuned.operands import Operands, Planned
 from offramp.targets.cpu.tuned.shape import (
     KernelPlan,
     ceil_div,
@@ -19,9 +21,13 @@ from offramp.targets.cpu.tuned.shape import (
     output_fields,
     window_fields,
 )
+from offramp.targets.cpu.tuned.softmax import plan_softmax
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import scale_of
-from offramp.targets.layers.lowering import NARROW_LIMIT
+from offramp.targets.layers.lowering import NARROW_LIMIT, layer_operands
+from offramp.targets.layers.tables import find_table
+
+_REDUCTIONS = {"sum": "REDUCE_SUM", "mean": "REDUCE_SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
 
 
 def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
@@ -39,7 +45,9 @@ def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
         "columns": even_block(channels, lanes, 8 if window.taps > 9 else 4),
     }
     counts = b""
-    if (pads := layer.counted_pads) is not None:
+    if mean := layer.global_mean:
+        shape |= {"is_global": True, "multiplier": mean.multiplier, "rounds_first": mean.rounds_first}
+    elif (pads := layer.counted_pads) is not None:
         counts = np.concatenate([window.counts(0, height, pads), window.counts(1, width, pads)]).astype("i4").tobytes()
     return KernelPlan("pool", shape, batch * out_height, output.type.size * (window.taps + 3) / lanes, counts)
 
@@ -107,20 +115,78 @@ def plan_table(layer: layers.Table) -> KernelPlan:
     return KernelPlan("table", shape, layer.input.size, layer.input.size, layer.entries.tobytes())
 
 
-def plan_statistics(layer: layers.Softmax | layers.Normalize | layers.ArgReduce) -> KernelPlan:
-    source, weights = layer.input, b""
+def plan_statistics(layer: layers.Statistic, target: Target) -> KernelPlan:
+    source = layer.input
     fields: dict[str, object]
     if isinstance(layer, layers.ArgReduce):
-        kernel, fields = "arg_reduce", {"smallest": layer.smallest}
-        items, count, inner = layers.split_at(source, layer.axis, layer.axis)
+        kernel, extents = "arg_reduce", layers.split_at(source, layer.axis, layer.axis)
+        fields, workspace = {"reduction": _REDUCTIONS["min" if layer.smallest else "max"]}, 0
+    elif isinstance(layer, layers.Reduce):
+        kernel, extents, workspace = "reduce", layer.extents, 4 * layer.extents[2]
+        fields = {"reduction": _REDUCTIONS[layer.kind], "output": output_fields(layer.output)}
+        fields |= {"multiplier": layer.scaling.multiplier, "rounds_first": layer.scaling.rounds_first}
     else:
-        fields = {"output": output_fields(layer.output), "multiplier": float(layer.output.multiplier(1))}
-        if isinstance(layer, layers.Softmax):
-            kernel, weights = "softmax", layer.powers.tobytes()
-            items, count, inner = layers.split_at(source, source.rank - 1, source.rank - 1)
-        else:
-            kernel, fields["epsilon"] = "normalize", layer.epsilon
-            items, count, inner = layer.extents
+        kernel, extents, workspace = "normalize", layer.extents, 24 * layer.extents[2]
+        fields = {"epsilon": layer.epsilon, "output": output_fields(layer.output)}
+        fields["multiplier"] = float(layer.output.multiplier(1))
+    items, count, inner = extents
     shape = {"input": encoding(source), "count": count, "inner": inner, **fields}
-    workspace = 0 if kernel == "arg_reduce" else 4 * count * inner + 24 * inner
-    return KernelPlan(kernel, shape, items, 3 * source.size, weights, workspace, header="statistics")
+    return KernelPlan(kernel, shape, items, 8 * source.size / target.lanes, b"", workspace, header="statistics")
+
+
+def plan_grid_sample(node: Node, layer: layers.GridSample, target: Target) -> Planned:
+    operands, (batch, *size, channels) = Operands(node.inputs, node.output), layer.input.shape
+    rows, columns = ([extent, *grid_to_pixels(extent, layer.align_corners)] for extent in size)
+    points = layer.grid.size // 2
+    shape = {
+        "input": operands.place(node.inputs[0]),
+        "grid": operands.place(node.inputs[1]),
+        "result": operands.place(node.output),
+        "output": output_fields(layer.output),
+        "multiplier": float(layer.output.multiplier(scale_of(layer.input))),
+        "rows": rows,
+        "columns": columns,
+        "channels": channels,
+        "points": points // batch,
+    }
+    cycles = points * (30 + 10 * ceil_div(channels, target.lanes))
+    return operands.planned(KernelPlan("grid_sample", shape, points, cycles, operands.weights.pack()), [node])
+
+
+def plan_layer(function: Function, node: Node, layer: layers.Layer, target: Target) -> Planned | None:
+    """The kernel of one layer, with the rearrangements that it can read through. None for a convolution."""
+    chain = find_table(function, node, most_nodes=1)
+    if (
+        chain
+        and not isinstance(layer, layers.Rearrangement)
+        and (looked_up := plan_byte_table(function, chain, target))
+    ):
+        return looked_up
+    match layer:
+        case layers.Elementwise() | layers.Rearrangement():
+            return plan_map(function, node, layer, target) if _is_worth_a_map(node) else None
+        case layers.Softmax():
+            return plan_softmax(node, layer, target)
+        case layers.GridSample():
+            return plan_grid_sample(node, layer, target)
+        case layers.MatMul():
+            plan = plan_matmul(layer, node.inputs, target)
+        case layers.Pool():
+            plan = plan_pool(layer, target)
+        case layers.Resize():
+            plan = plan_resize(layer, target)
+        case layers.Table():
+            plan = plan_table(layer)
+        case layers.Convolution():
+            return None
+        case _:
+            plan = plan_statistics(layer, target)
+    return Planned(plan, (node,), tuple(value for value in layer_operands(node) if not value.is_constant))
+
+
+def _is_worth_a_map(node: Node) -> bool:
+    """Reshapes are free, and arithmetic on floats alone fuses better as tensor expressions."""
+    quants = {value.quant for value in (*node.inputs, node.output)}
+    if node.op == "reshape":
+        return len(quants) > 1
+    return quants != {None} or node.op in ("concat", "pad", "transpose")

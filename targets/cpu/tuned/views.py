@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from offramp.ir import Function, Node, Shape, Value, constant
+from offramp.targets.cpu.headers import header_constant
 
-MAX_PIECES = 8  # parts of one `map` kernel
-_MAX_DEPTH = 4
+MAX_PIECES = header_constant("map.h", "MAX_PARTS")
+_MAX_DEPTH = 4  # rearrangements in a row that one kernel reads through
 
 
 def dense_strides(shape: Shape) -> Shape:
@@ -115,7 +116,8 @@ def _concatenated(function: Function, node: Node, most: int, depth: int) -> Read
 
 def _borders(node: Node) -> list[Piece]:
     """A pad's filling, as slabs that do not overlap."""
-    filling, inner = constant(np.float32(node.attrs["value"])), node.inputs[0].shape
+    real, quant, inner = np.array(node.attrs["value"], np.float32), node.output.quant, node.inputs[0].shape
+    filling = constant(quant.encode(real), quant=quant) if quant else constant(real)
     corner, shape, slabs = [0] * len(inner), list(node.output.shape), []
     for axis, (before, after) in enumerate(node.attrs["pads"]):
         for start, extent in ((0, before), (before + inner[axis], after)):

@@ -1,0 +1,98 @@
+"""Layers in compiled models: against ONNX Runtime's own codes, across instruction sets, and on long sums."""
+
+import platform
+
+import numpy as np
+import pytest
+
+import offramp
+from offramp import ir
+from offramp.deploy.bundle import read_bundle
+from offramp.deploy.emulation import emulator_command, load_anywhere
+from offramp.frontends import import_model
+from offramp.ir import builder as b
+from offramp.ir.passes import simplify
+from offramp.targets.layers.lowering import simulate
+from support.native import compile_all, trace
+from support.onnx_models import Net, run_onnxruntime, sqnr_db
+from support.tools import require
+
+
+def quantization(rng, scale=0.04):
+    return np.float32(scale * rng.uniform(0.5, 1.5)), np.uint8(rng.integers(90, 160))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="ONNX Runtime's Arm kernels round in another order")
+def test_adds_products_and_means_give_the_codes_of_onnx_runtime(tmp_path):
+    net, rng, outputs = Net(), np.random.default_rng(0), []
+    x, y = (net.input(name, (1, 256, 256), "uint8") for name in "xy")
+    image = net.input("image", (1, 4096, 2, 3), "uint8")
+    for _ in range(12):
+        first, second = quantization(rng), quantization(rng)
+        outputs += [
+            net.QLinearAdd(x, *first, y, *second, *quantization(rng), domain="com.microsoft"),
+            net.QLinearMul(x, *first, y, *second, *quantization(rng, 0.15), domain="com.microsoft"),
+            net.QLinearGlobalAveragePool(image, *first, *first, domain="com.microsoft"),
+        ]
+    path = net.save(tmp_path / "model.onnx", *outputs)
+    feed = net.feed() | dict(zip("xy", np.mgrid[:256, :256].astype(np.uint8)[:, None], strict=True))
+    found = simulate(simplify(import_model(path)).main, list(feed.values()))
+    assert [int((a != b).sum()) for a, b in zip(found, run_onnxruntime(path, feed), strict=True)] == [0] * len(outputs)
+
+
+def small_transformer(net):
+    """A stem, an attention block and a head, so that each kind of kernel has a part in the result."""
+    x = net.Conv(net.input("x", (1, 3, 20, 20)), net.weights(32, 3, 3, 3), pads=[1] * 4, strides=[2, 2])
+    x = net.Mul(x, net.Sigmoid(x))
+    x = net.Add(x, net.Relu(net.Conv(x, net.weights(32, 1, 3, 3), pads=[1] * 4, group=32)))
+    tokens = net.Transpose(
+        net.Reshape(net.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), [1, 32, 25]), perm=[0, 2, 1]
+    )
+    normed = net.LayerNormalization(tokens, np.ones(32, np.float32))
+    q, k, v = (
+        net.Transpose(net.Reshape(net.MatMul(normed, net.weights(32, 32)), [1, 25, 2, 16]), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    blended = net.MatMul(net.Softmax(net.Mul(net.MatMul(q, k), 0.25), axis=-1), v)
+    tokens = net.Add(tokens, net.Reshape(net.Transpose(blended, perm=[0, 2, 1, 3]), [1, 25, 32]))
+    return net.Tanh(net.MatMul(tokens, net.weights(32, 10))), net.GlobalAveragePool(x)
+
+
+@pytest.mark.parametrize(("soc", "target"), [("cpu", "aarch64-dotprod"), ("tda4vm", "aarch64")])
+def test_a_model_gives_equal_integers_on_the_host_and_on_another_machine(tmp_path, soc, target):
+    net = Net()
+    path, feed = net.save(tmp_path / "model.onnx", *small_transformer(net)), net.feed()
+    options = {"soc": soc, "policy": "coverage"}
+    report = offramp.compile(
+        path, tmp_path / "host", calibration=[net.feed() for _ in range(8)], effort="minmax", **options
+    )
+    assert not report.fallbacks
+    saved, target = (
+        tmp_path / "host/tempDir/calibration.json",
+        target if platform.machine() == "x86_64" else "x86-64-avx2",
+    )
+    offramp.compile(path, tmp_path / "other", saved_calibration=saved, target=target, **options)
+    try:
+        emulator_command(read_bundle(tmp_path / "other").metadata["target"])
+    except offramp.OfframpError:
+        require(False, "qemu-user with a C library for the target")
+    with offramp.load(tmp_path / "host") as host, load_anywhere(tmp_path / "other") as other:
+        here, there = host.run(feed), other.run(feed)
+    assert [x.tobytes() for x in here] == [x.tobytes() for x in there]
+    assert sqnr_db(run_onnxruntime(path, feed), here) > 10
+
+
+def test_long_float_sums_do_not_drift():
+    rng = np.random.default_rng(0)
+    image = rng.normal(200, 3, (1, 1080, 1920, 2)).round().astype(np.float32)
+    row = image[0, ..., 0].reshape(1, -1)
+    cases = [
+        (lambda x: b.avg_pool2d(x, ir.Window((1080, 1920))), [image], image.mean((1, 2), "float64")),
+        (lambda x: b.avg_pool2d(x, ir.Window((1, row.size))), [row[None, ..., None]], row.mean(dtype="float64")),
+        (lambda x: b.reduce("mean", x, (1, 2)), [image], image.mean((1, 2), "float64")),
+    ]
+    functions = [trace(build, *arrays) for build, arrays, _ in cases]
+    for native, (_, arrays, exact) in zip(compile_all(functions), cases, strict=True):
+        np.testing.assert_allclose(native(*arrays)[0].ravel(), np.ravel(exact), rtol=1e-5)
+    for function, (_, arrays, exact) in list(zip(functions, cases, strict=True))[:3]:
+        np.testing.assert_allclose(ir.evaluate(function, arrays)[0].ravel(), np.ravel(exact), rtol=1e-5)

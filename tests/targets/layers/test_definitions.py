@@ -1,0 +1,68 @@
+"""The layers against the IR evaluator. Kernels are planned from the same lowering, so only this shows its mistakes."""
+
+import numpy as np
+import pytest
+
+from offramp import ir
+from offramp.ir import Quant
+from offramp.ir import builder as b
+from offramp.targets.layers.arithmetic import all_codes
+from offramp.targets.layers.lowering import lower, simulate
+from offramp.targets.layers.tables import find_table
+from support.graphs import tensor
+from support.random_layers import KINDS, random_layer
+
+
+def bias_rounding(function):
+    """How far a layer's result moves because its bias is a whole number of the sum's units."""
+    layers = [node.inputs[:2] for node in function.nodes if node.op in ("conv2d", "dense")]
+    return sum(x.quant.scale * max(weights.quant.scales) for x, weights in layers if x.quant)
+
+
+@pytest.mark.parametrize("kind", sorted(set(KINDS)))
+def test_layers_compute_what_their_nodes_mean(kind):
+    for draw in range(12):
+        function, arguments = random_layer(draw * len(KINDS) + KINDS.index(kind))
+        assert lower(function.nodes[-1]), function.name
+        (found,), (wanted,) = simulate(function, arguments), ir.evaluate(function, arguments)
+        slack, quant = 2 * bias_rounding(function), function.results[0].quant
+        if quant:
+            errors = found.astype(float) - wanted
+            assert np.abs(errors).max() <= 1 + slack / quant.scale, function.name
+            if errors.size > 500 and quant.bits == 8:  # a wrong rounding or zero point is within one code, but biased
+                assert abs(errors.mean()) < 0.05 + slack / quant.scale, function.name
+        else:
+            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4 + slack, err_msg=function.name)
+
+
+@pytest.mark.parametrize("count", [3, 70_000, 1 << 20])
+def test_a_softmax_of_codes_keeps_a_long_faint_tail(count):
+    x = tensor(1, count, quant=Quant.of("uint8", 0.05))
+    codes = np.random.default_rng(0).integers(0, 30, x.shape).astype(np.uint8)
+    codes[0, 1] = 255
+    function = ir.Function("main", [x], [b.softmax(x)])
+    np.testing.assert_allclose(simulate(function, [codes])[0], ir.evaluate(function, [codes])[0], rtol=2e-3)
+
+
+def rounded(op, *operands, scale, **attrs):
+    return ir.apply_all(op, operands, attrs, Quant.of("int8", scale, -100))[0]
+
+
+def test_a_sigmoid_and_its_product_are_one_table_of_the_same_codes():
+    x = tensor(256, quant=Quant.of("int8", 0.07, 5))
+    gate = rounded("activation", x, scale=1 / 256, activation=ir.Activation("sigmoid"))
+    y = rounded("mul", x, gate, scale=0.04)
+    function = ir.Function("main", [x], [y])
+    chain = find_table(function, y.node)
+    assert (chain.source, chain.nodes, chain.private) == (x, function.nodes, True)
+    assert np.array_equal(chain.layer.entries, simulate(function, [all_codes(x.quant)])[0])
+    assert chain.layer.by_byte[255] == chain.layer.run(np.int8([-1]))[0]
+    assert find_table(ir.Function("main", [x], [y, gate]), y.node) is None
+
+
+def test_a_table_reads_one_tensor_only():
+    x, other = (tensor(4, quant=Quant.of("int8", 0.07, 5)) for _ in range(2))
+    for operand in (other, ir.constant([1.0, 2, 3, 4])):
+        total = rounded("add", x, operand, scale=0.1)
+        y = rounded("exp", total, scale=0.1)
+        assert find_table(ir.Function("main", [x, other], [y]), y.node).source is total
