@@ -12,6 +12,23 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
+class Weights:
+    """Constant data, each piece aligned and stored once."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[bytes, int] = {}
+        self._size = 0
+
+    def add(self, data: bytes) -> int:
+        if data not in self._offsets:
+            self._offsets[data] = self._size
+            self._size += aligned(len(data))
+        return self._offsets[data]
+
+    def pack(self) -> bytes:
+        return b"".join(data.ljust(aligned(len(data)), b"\0") for data in self._offsets)
+
+
 @dataclass(frozen=True)
 class Kernel:
     """`source` defines `void KERNEL(run)`, an `ofr_routine`, and names its own statics with the same macro.

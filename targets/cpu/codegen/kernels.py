@@ -15,24 +15,7 @@ from offramp.ir.te.tensor import Buffer, Tensor, buffers_behind, indices_of, res
 from offramp.ir.types import FLOATS
 from offramp.targets.c.scalars import c_type
 from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
-from offramp.targets.cpu.kernel import Kernel, aligned
-
-
-class Weights:
-    """Constant data, each piece aligned and stored once."""
-
-    def __init__(self) -> None:
-        self._offsets: dict[bytes, int] = {}
-        self._size = 0
-
-    def add(self, data: bytes) -> int:
-        if data not in self._offsets:
-            self._offsets[data] = self._size
-            self._size += aligned(len(data))
-        return self._offsets[data]
-
-    def pack(self) -> bytes:
-        return b"".join(data.ljust(aligned(len(data)), b"\0") for data in self._offsets)
+from offramp.targets.cpu.kernel import Kernel, Weights, aligned
 
 
 def group_kernel(group: Group, in_place: bool = False) -> Kernel:

@@ -54,7 +54,7 @@ INLINE u32v integer_sum_of_lanes(u32v x) {
 }
 
 /* To the nearest whole number, ties to even. Beyond 2^22, where any code saturates, it is only close. */
-INLINE f32v round_to_whole(f32v x) { return x + 0x1.8p23f - 0x1.8p23f; }
+INLINE f32v round_to_whole(f32v x) { return x + ROUNDING_SHIFTER - ROUNDING_SHIFTER; }
 
 /* Finishes a block of values in place, and stores them from element `at` of a row. */
 INLINE void finish_block(const struct output *output, f32v *values, f32v multiplier, uint8_t *row, int at,

@@ -43,7 +43,7 @@ struct softmax_sums {
 INLINE void softmax_powers(const struct softmax_row *s, f32v *x, f32v peak, struct softmax_sums *sums, int columns) {
     static const float SERIES[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
     const float bias = (float)(127 + 2 * s->half_bits);
-    const f32v shifter = splat(0x1.8p23f + bias);
+    const f32v shifter = splat(ROUNDING_SHIFTER + bias);
     f32v power[BLOCK_VECTORS], shifted[BLOCK_VECTORS], series[BLOCK_VECTORS];
     EACH_VECTOR(columns) power[vector] = vmax(splat(-bias), (x[vector] - peak) * s->factor);
     EACH_VECTOR(columns) shifted[vector] = power[vector] + shifter;

@@ -7,9 +7,10 @@ import numpy as np
 
 from offramp.ir import Function, Node, TensorType, constant
 from offramp.targets.cpu.headers import header_constant
+from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import views
-from offramp.targets.cpu.tuned.operands import Operands, Planned
+from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import (
     Fields,
     KernelPlan,
@@ -103,7 +104,7 @@ def _loops(pieces: list[Piece], operands: Operands, lanes: int) -> Fields | None
 
 def _plan(
     readings: Sequence[Reading], applied: Sequence[Node], method: Method, output: Fields, target: Target
-) -> Planned | None:
+) -> Kernel | None:
     """At most one of the readings has several pieces, and each of those is a part."""
     result = applied[-1].output
     operands, parts = Operands((piece.source for reading in readings for piece in reading.pieces), result), []
@@ -117,15 +118,15 @@ def _plan(
     shape = {"output": output, "items": _ITEMS, "count": len(parts), "parts": listed}
     copies = all(part["method"] == "COPY" for part in parts)
     cycles = result.type.nbytes / 16 if copies else result.size * 3 / target.lanes
-    plan = KernelPlan("map", shape, _ITEMS, cycles, operands.weights.pack())
-    return operands.planned(plan, [*applied, *(node for reading in readings for node in reading.absorbed)])
+    plan = KernelPlan("map", shape, _ITEMS, cycles)
+    return operands.kernel(plan, [*applied, *(node for reading in readings for node in reading.absorbed)])
 
 
 def _look_up(table: Table, operands: Operands) -> Fields:
     return {"method": "LOOK_UP", "table": operands.weights.add(table.by_byte.tobytes())}
 
 
-def _plan_rearrangement(function: Function, node: Node, target: Target) -> Planned | None:
+def _plan_rearrangement(function: Function, node: Node, target: Target) -> Kernel | None:
     stage, quant = OutputStage(node.output.type), node.output.quant
 
     def method(sources: Sequence[TensorType], operands: Operands) -> Fields:
@@ -160,7 +161,7 @@ def _operands(function: Function, node: Node, shape: tuple[int, ...], chains: bo
     return readings, [*before, node]
 
 
-def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target: Target) -> Planned | None:
+def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target: Target) -> Kernel | None:
     (readings, applied), stage = _operands(function, node, node.output.shape, chains=True), layer.output
     if affine := layer.affine:
         fields = {"method": "AFFINE", "scales": affine[:2], "offset": affine[2]}
@@ -180,13 +181,13 @@ def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target:
     return _plan(readings, applied, method, output_fields(stage), target)
 
 
-def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement, target: Target) -> Planned | None:
+def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement, target: Target) -> Kernel | None:
     if isinstance(layer, Elementwise):
         return _plan_arithmetic(function, node, layer, target)
     return _plan_rearrangement(function, node, target)
 
 
-def plan_byte_table(function: Function, chain: TableChain, target: Target) -> Planned | None:
+def plan_byte_table(function: Function, chain: TableChain, target: Target) -> Kernel | None:
     """None unless the results are bytes."""
     source, result = chain.source, chain.nodes[-1].output
     if item_size(result.type) != 1:

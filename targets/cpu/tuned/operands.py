@@ -1,23 +1,15 @@
 """Places the operands of a kernel that takes live tensors and constants alike: see `kernels/operands.h`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from offramp.ir import Node, Shape, Value
-from offramp.targets.cpu.kernel import Weights
+from offramp.targets.cpu.kernel import Kernel, Weights
+from offramp.targets.cpu.tuned.context import kernel_of
 from offramp.targets.cpu.tuned.shape import Fields, KernelPlan, encoding, item_size
 from offramp.targets.cpu.tuned.views import Piece
-
-
-@dataclass(frozen=True)
-class Planned:
-    """A kernel's plan, the nodes that it stands for, in order, and the live values that it reads."""
-
-    plan: KernelPlan
-    nodes: tuple[Node, ...]
-    inputs: tuple[Value, ...]
 
 
 class Operands:
@@ -45,5 +37,7 @@ class Operands:
             "column_stride": column_stride,
         }
 
-    def planned(self, plan: KernelPlan, nodes: Iterable[Node]) -> Planned:
-        return Planned(plan, tuple(sorted(nodes, key=lambda node: node.serial)), self.live)
+    def kernel(self, plan: KernelPlan, nodes: Iterable[Node]) -> Kernel:
+        """`plan` gets the weights that have been placed."""
+        ordered = sorted(nodes, key=lambda node: node.serial)
+        return kernel_of(replace(plan, weights=self.weights.pack()), ordered, self.live)

@@ -8,10 +8,7 @@ from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import convolutions, simple
-from offramp.targets.cpu.tuned.context import Context, KernelOptions, kernel_of
-from offramp.targets.cpu.tuned.maps import plan_map
-from offramp.targets.layers import definitions as layers
-from offramp.targets.layers.lowering import layer_operands, lower
+from offramp.targets.cpu.tuned.context import Context, KernelOptions
 
 
 @dataclass(frozen=True)
@@ -23,42 +20,14 @@ class Pattern:
     hides_codes: bool = False  # a quantized layer's result is never stored
 
 
-def _map(context: Context, node: Node) -> Kernel | None:
-    """Reshapes are free, and arithmetic on floats alone fuses better as tensor expressions."""
-    layer, quants = lower(node), {value.quant for value in (*node.inputs, node.output)}
-    if not isinstance(layer, layers.Elementwise | layers.Rearrangement) or (node.op == "reshape" and len(quants) == 1):
-        return None
-    if quants == {None} and node.op not in ("concat", "pad", "transpose"):
-        return None
-    mapped = plan_map(context.function, node, layer, context.target)
-    return kernel_of(mapped.plan, mapped.nodes, mapped.inputs) if mapped else None
-
-
-def _simple(context: Context, node: Node) -> Kernel | None:
-    match layer := lower(node):
-        case layers.MatMul():
-            plan = simple.plan_matmul(layer, node.inputs, context.target)
-        case layers.Pool():
-            plan = simple.plan_pool(layer, context.target)
-        case layers.Resize():
-            plan = simple.plan_resize(layer, context.target)
-        case layers.Table():
-            plan = simple.plan_table(layer)
-        case layers.Softmax() | layers.Normalize() | layers.ArgReduce():
-            plan = simple.plan_statistics(layer)
-        case _:
-            return None
-    return kernel_of(plan, [node], [value for value in layer_operands(node) if not value.is_constant])
-
-
 # The first that matches wins, so longer patterns come first.
 PATTERNS = (
     Pattern(convolutions.with_float_residual, ("add",)),
     Pattern(convolutions.with_gains, ("mul",)),
     Pattern(convolutions.into_depthwise, ("conv2d",)),
     Pattern(convolutions.alone, WEIGHTED),
-    Pattern(_map),
-    Pattern(_simple),
+    Pattern(simple.table_chain, hides_codes=True),
+    Pattern(simple.alone),
 )
 
 

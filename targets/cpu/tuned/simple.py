@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from offramp.ir import Function, Node, Value
+from offramp.ir import Node, Value
 from offramp.ir.ops.layers import grid_to_pixels, neighbours
+from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
+from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.maps import plan_byte_table, plan_map
-from offramp.targets.cpu.tuned.operands import Operands, Planned
+from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import (
     KernelPlan,
     ceil_div,
@@ -24,7 +26,7 @@ from offramp.targets.cpu.tuned.shape import (
 from offramp.targets.cpu.tuned.softmax import plan_softmax
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import scale_of
-from offramp.targets.layers.lowering import NARROW_LIMIT, layer_operands
+from offramp.targets.layers.lowering import NARROW_LIMIT, layer_operands, lower
 from offramp.targets.layers.tables import find_table
 
 _REDUCTIONS = {"sum": "REDUCE_SUM", "mean": "REDUCE_SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
@@ -134,7 +136,7 @@ def plan_statistics(layer: layers.Statistic, target: Target) -> KernelPlan:
     return KernelPlan(kernel, shape, items, 8 * source.size / target.lanes, b"", workspace, header="statistics")
 
 
-def plan_grid_sample(node: Node, layer: layers.GridSample, target: Target) -> Planned:
+def plan_grid_sample(node: Node, layer: layers.GridSample, target: Target) -> Kernel:
     operands, (batch, *size, channels) = Operands(node.inputs, node.output), layer.input.shape
     rows, columns = ([extent, *grid_to_pixels(extent, layer.align_corners)] for extent in size)
     points = layer.grid.size // 2
@@ -150,17 +152,20 @@ def plan_grid_sample(node: Node, layer: layers.GridSample, target: Target) -> Pl
         "points": points // batch,
     }
     cycles = points * (30 + 10 * ceil_div(channels, target.lanes))
-    return operands.planned(KernelPlan("grid_sample", shape, points, cycles, operands.weights.pack()), [node])
+    return operands.kernel(KernelPlan("grid_sample", shape, points, cycles), [node])
 
 
-def plan_layer(function: Function, node: Node, layer: layers.Layer, target: Target) -> Planned | None:
-    """The kernel of one layer, with the rearrangements that it can read through. None for a convolution."""
-    chain = find_table(function, node, most_nodes=1)
-    if (
-        chain
-        and not isinstance(layer, layers.Rearrangement)
-        and (looked_up := plan_byte_table(function, chain, target))
-    ):
+def table_chain(context: Context, node: Node) -> Kernel | None:
+    """Several layers that are one table of bytes."""
+    chain = find_table(context.function, node)
+    return plan_byte_table(context.function, chain, context.target) if chain and len(chain.nodes) > 1 else None
+
+
+def alone(context: Context, node: Node) -> Kernel | None:
+    """One layer, with the rearrangements that it can read through."""
+    function, target, layer = context.function, context.target, lower(node)
+    chain = find_table(function, node, most_nodes=1) if node.op != "convert" else None
+    if chain and (looked_up := plan_byte_table(function, chain, target)):
         return looked_up
     match layer:
         case layers.Elementwise() | layers.Rearrangement():
@@ -177,11 +182,11 @@ def plan_layer(function: Function, node: Node, layer: layers.Layer, target: Targ
             plan = plan_resize(layer, target)
         case layers.Table():
             plan = plan_table(layer)
-        case layers.Convolution():
+        case layers.Convolution() | None:
             return None
         case _:
             plan = plan_statistics(layer, target)
-    return Planned(plan, (node,), tuple(value for value in layer_operands(node) if not value.is_constant))
+    return kernel_of(plan, [node], [value for value in layer_operands(node) if not value.is_constant])
 
 
 def _is_worth_a_map(node: Node) -> bool:

@@ -1,8 +1,9 @@
 """Plans `kernels/softmax.h`, on its own and as the middle of attention."""
 
 from offramp.ir import Node
+from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned.operands import Operands, Planned
+from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import Fields, KernelPlan, encoding, output_fields, round_up
 from offramp.targets.cpu.tuned.views import Piece
 from offramp.targets.layers.definitions import Softmax
@@ -33,7 +34,7 @@ def powers_bytes(layer: Softmax, target: Target) -> int:
     return 4 * round_up(layer.input.shape[-1], target.lanes)
 
 
-def plan_softmax(node: Node, layer: Softmax, target: Target) -> Planned:
+def plan_softmax(node: Node, layer: Softmax, target: Target) -> Kernel:
     operands, (rows, count) = Operands(node.inputs, node.output), (1, *layer.input.shape)[-2:]
     shape = {
         "row": row_fields(node, layer, operands),
@@ -42,5 +43,5 @@ def plan_softmax(node: Node, layer: Softmax, target: Target) -> Planned:
         "rows": rows,
     }
     items, cycles = layer.input.size // count, layer.input.size * CYCLES_PER_VECTOR / target.lanes
-    plan = KernelPlan("softmax", shape, items, cycles, operands.weights.pack(), powers_bytes(layer, target))
-    return operands.planned(plan, [node])
+    plan = KernelPlan("softmax", shape, items, cycles, workspace=powers_bytes(layer, target))
+    return operands.kernel(plan, [node])

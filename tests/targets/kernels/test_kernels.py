@@ -49,7 +49,8 @@ def write_cases(folder, target, cases):
 
 
 def sums_floats(function):
-    return any(n.op in ("conv2d", "dense", "matmul", "avg_pool2d") and not n.inputs[0].quant for n in function.nodes)
+    summing = ("conv2d", "dense", "matmul", "avg_pool2d", "softmax", "masked_softmax", "normalize")
+    return any(n.op in summing and not n.inputs[0].quant for n in function.nodes)
 
 
 def check(folder, target, build, seeds, launcher=()):
