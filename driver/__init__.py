@@ -20,6 +20,7 @@ __all__ = [
     "check",
     "compare",
     "compile",
+    "evaluate",
     "export",
     "load",
     "register_operator",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from offramp.comparing import compare
     from offramp.compiler import compile
     from offramp.deploy.model import Model, load
+    from offramp.evaluation import evaluate
     from offramp.exporting import export
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
@@ -48,6 +50,7 @@ else:
         "check": "checker",
         "compare": "comparing",
         "compile": "compiler",
+        "evaluate": "evaluation",
         "export": "exporting",
         "load": "deploy.model",
         "register_operator": "frontends.plugins",

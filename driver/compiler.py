@@ -24,8 +24,8 @@ from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.quantizer import Quantized
 from offramp.targets.cpu.codegen import generate
-from offramp.tasks.data.labels import LabelSource, class_count, read_labels
-from offramp.tasks.data.ports import input_ports, output_ports
+from offramp.tasks.data.labels import LabelSource
+from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Preprocess, recipe_for
 from offramp.tasks.data.samples import Samples, SampleSource
 
@@ -37,6 +37,9 @@ def compile(
     calibration: SampleSource | None = None,
     preprocess: Preprocess | None = None,
     labels: LabelSource | None = None,
+    task: str | None = None,
+    head: str | None = None,
+    max_length: int | None = None,
     soc: str | os.PathLike[str] = "am68a",
     target: str = "host",
     bits: int = 8,
@@ -87,8 +90,11 @@ class Compilation:
 
         self.progress("importing", 0, 1)
         imported = pipeline.import_source(self.source, options, self._notify)
+        task = pipeline.choose_task(self.source, imported, options, self._notify)
+        imported = task.with_defaults(imported)
+        options = self.options = pipeline.with_own_preprocess(self.source, imported, options, self._notify)
         samples = pipeline.load_samples(imported, options, self._notify)
-        metadata = self._metadata(imported, samples)
+        metadata = self._metadata(imported, samples) | task.metadata
         debug.finished("import", imported)
 
         self.progress("partitioning", 0, 1)
@@ -100,7 +106,7 @@ class Compilation:
         debug.finished("quantize", quantized.module)
 
         self.progress("compiling C", 0, 1)
-        program = generate(quantized.module, options.cpu)
+        program = generate(task.attach(quantized.module), options.cpu)
         debug.finished("generate")
         reports = []
 
@@ -133,8 +139,6 @@ class Compilation:
             metadata["preprocess"] = recipe_for(options.preprocess, input_ports(module), self._notify)
         elif samples and samples.recipe:
             metadata["preprocess"] = samples.recipe
-        if options.labels is not None:
-            metadata["labels"] = read_labels(options.labels, class_count(output_ports(module)), self._notify)
         return metadata
 
     def _check_and_report(
@@ -148,7 +152,8 @@ class Compilation:
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
         by_layer = (quantized.module.is_quantized and samples is not None) or self.options.verbosity >= LAYERS
-        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, by_layer, None)
+        is_embedding = {"embed": True, "classify": False}.get(self.options.task or "")
+        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, by_layer, is_embedding)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 

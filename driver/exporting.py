@@ -18,7 +18,7 @@ from offramp.options import CompileOptions
 from offramp.quantizer import Quantized
 
 _KEYWORDS = (
-    *("input_shapes", "outputs", "soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
+    *("input_shapes", "outputs", "max_length", "soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
     *("calibration", "preprocess", "effort", "latency_budget", "widen", "saved_calibration"),
 )
 
@@ -82,6 +82,7 @@ def _check_destination(model: Source, folder: str | os.PathLike[str], names: Map
 def _contents(model: Source, options: CompileOptions, notify: Notify, progress: Progress) -> dict[str, bytes]:
     """A SoC with several exporters gets the files of those that can take the model, and a notice for each other."""
     module = pipeline.load_source(model, options, notify)
+    options = pipeline.with_own_preprocess(model, module, options, notify)
     samples = pipeline.load_samples(module, options, notify)
 
     def calibrate(options: CompileOptions) -> Quantized:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 from typing import Callable  # noqa: UP035 (a device's Python 3.8 cannot subscript the other)
 
@@ -14,6 +15,11 @@ _OUT_OF_MEMORY = "out of memory; try a smaller input shape or a lower effort"
 
 def silent(*_: object) -> None:
     """Stands for a `Notify` or a `Progress` that nobody listens to."""
+
+
+def once(notify: Notify) -> Notify:
+    """Passes on each notice the first time only."""
+    return functools.lru_cache(maxsize=None)(notify)
 
 
 def describe_cause(error: OSError) -> str:

@@ -28,6 +28,9 @@ class CompileOptions:
     calibration: SampleSource | None = None
     preprocess: Preprocess | None = None
     labels: LabelSource | None = None
+    task: str | None = None
+    head: str | None = None
+    max_length: int | None = None
     soc: str | os.PathLike[str] | Soc = "am68a"
     target: str = "host"
     bits: int = 8
@@ -59,6 +62,10 @@ class CompileOptions:
             "target": (isinstance(self.target, str), "the name of a target"),
             "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
             "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
+            "max_length": (
+                self.max_length is None or (_is_whole(self.max_length) and self.max_length > 0),
+                "a whole number, 1 or more",
+            ),
             "input_shapes": (isinstance(self.input_shapes, Mapping | None), "a mapping from input name to shape"),
             "signature": (isinstance(self.signature, str | None), "the name of a signature"),
             "saved_calibration": (isinstance(self.saved_calibration, str | os.PathLike | None), "a file's path"),

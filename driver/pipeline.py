@@ -7,6 +7,7 @@ from dataclasses import replace
 from offramp import frontends
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source
+from offramp.frontends.metadata import read_metadata
 from offramp.ir import Module
 from offramp.ir.passes import simplify
 from offramp.messages import Notify, Progress, silent
@@ -14,11 +15,15 @@ from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
 from offramp.quantizer import Quantized, quantize
 from offramp.tasks.data.ports import input_ports
+from offramp.tasks.data.preprocess import with_own_normalisation
 from offramp.tasks.data.samples import Feed, Samples, for_calibration, open_samples
+from offramp.tasks.planning import AnyTask, plan_task
 
 
 def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
-    return ImportOptions(options.input_shapes, options.outputs, notify, signature=options.signature)
+    return ImportOptions(
+        options.input_shapes, options.outputs, notify, signature=options.signature, max_length=options.max_length
+    )
 
 
 def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
@@ -27,6 +32,17 @@ def import_source(source: Source, options: CompileOptions, notify: Notify = sile
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
     return simplify(import_source(source, options, notify))
+
+
+def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
+    """The options, with the mean and std of the model's metadata if the user gave none."""
+    stated = with_own_normalisation(options.preprocess, read_metadata(source), input_ports(module), notify)
+    return options if stated is options.preprocess else replace(options, preprocess=stated)
+
+
+def choose_task(source: Source, module: Module, options: CompileOptions, notify: Notify = silent) -> AnyTask:
+    own = () if options.labels is not None else read_metadata(source, from_onnx=options.task is not None).labels
+    return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify)
 
 
 def load_samples(module: Module, options: CompileOptions, notify: Notify = silent) -> Samples | None:

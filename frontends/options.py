@@ -21,6 +21,7 @@ class ImportOptions:
     outputs: Sequence[str] | None = None
     notify: Notify = silent
     signature: str | None = None  # which of a TFLite model's entry points
+    max_length: int | None = None  # the bound of results whose length depends on the data
 
     def bind_shapes(self, declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
         """A static shape for each input. A symbol bound on one input holds for the rest, and an open batch is 1."""

@@ -1,52 +1,99 @@
-"""Top-1 and top-5 accuracy, and the matching of a data set's classes to a model's."""
+"""Classification: one vector of class scores, judged by top-1 and top-5 accuracy."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
+from PIL import Image
 
 from offramp.errors import OfframpError
 from offramp.ir import Array
+from offramp.messages import Notify
+from offramp.tasks.data.labels import class_count, indices_by_name, plain_name, read_labels
+from offramp.tasks.data.ports import real_values
 from offramp.tasks.data.samples import Sample
 from offramp.tasks.data.text import whole_number
+from offramp.tasks.drawing import Pen, colour_of
+from offramp.tasks.predictions import View, label_of, top_classes
+from offramp.tasks.task import PLAIN, Display, Json, Labelling, Outputs, Subject, Task, require_head
+
+_CLASSES_DRAWN = 3
 
 
-@dataclass
-class Accuracy:
-    ranks: list[int] = field(default_factory=list)  # how many classes come before the true one
-    misses_by: list[int] = field(default_factory=list)  # the predicted index less the true one
+class Classify(Task[Array, int]):
+    """A prediction has a row of scores for each item of the batch. The first row is the one that is scored."""
 
-    def add(self, scores: Array, truth: int) -> None:
-        order = np.argsort(-scores.ravel().astype(np.float64), kind="stable")
-        self.ranks.append(int(np.flatnonzero(order == truth)[0]))
-        self.misses_by.append(int(order[0]) - truth)
+    name = "classify"
+    metrics: ClassVar = {"top1": "top-1", "top5": "top-5"}
+    agreement_title = "top-1 agreement with the source model"
 
-    def top(self, count: int) -> float:
-        return float(np.mean(np.less(self.ranks, count)))
+    @classmethod
+    def recognise(cls, subject: Subject, head: str | None) -> Json:
+        require_head(cls.name, head, ())
+        if (classes := class_count(subject.outputs[:1])) is None:
+            raise subject.misfit(
+                "a classifier's first output is one vector of scores", "Choose another --task, or cut it with --outputs"
+            )
+        return {"classes": classes}
 
     @property
-    def likely_offset(self) -> int:
-        """1 or -1 where most predictions are off by just that, as with a background class; else 0."""
-        return next(
-            (
-                by
-                for by in (1, -1)
-                if self.misses_by.count(by) > max(len(self.misses_by) / 3, 2 * self.misses_by.count(0))
-            ),
-            0,
-        )
+    def _classes(self) -> int:
+        return class_count(self.ports[:1]) or 1
+
+    def read(self, outputs: Outputs, view: View | None) -> Array:
+        return real_values(outputs[self.ports[0].name], self.ports[0]).reshape(-1, self._classes)
+
+    def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, int] | None:
+        names = read_labels(labelling.labels, self._classes, labelling.notify) if labelling.labels else self.labels
+        found = true_classes(samples, names, self._classes, labelling.offset, labelling.notify)
+        return None if found is None else dict(enumerate(found))
+
+    def figures(self, truths: Sequence[int], predictions: Sequence[Array]) -> dict[str, float]:
+        best = [[index for index, _ in top_classes(scores[0], 5)] for scores in predictions]
+        pairs = list(zip(truths, best, strict=True))
+        return {f"top{k}": float(np.mean([truth in ranked[:k] for truth, ranked in pairs])) for k in (1, 5)}
+
+    def review(self, truths: Sequence[int], predictions: Sequence[Array], labelling: Labelling) -> None:
+        """A background class that only one side has puts most predictions one off."""
+        misses = Counter(int(scores[0].argmax()) - truth for truth, scores in zip(truths, predictions, strict=True))
+        for by in (1, -1):
+            if misses[by] > max(len(truths) / 3, 2 * misses[0]):
+                return labelling.notify(
+                    f"most predictions are one class off; try --label-offset {labelling.offset + by}"
+                )
+
+    def agreement(self, reference: Sequence[Array], predictions: Sequence[Array]) -> float:
+        return float(np.mean(np.argmax(reference, -1) == np.argmax(predictions, -1)))
+
+    def _best(self, prediction: Array, count: int) -> list[tuple[int, str, float]]:
+        return [(index, label_of(self.labels, index), score) for index, score in top_classes(prediction[0], count)]
+
+    def lines(self, prediction: Array, display: Display = PLAIN) -> list[str]:
+        best = self._best(prediction, display.top)
+        width = max(len(name) for _, name, _ in best)
+        return [
+            f"{name:{width}}  {score:9.4f}" + (f"  (class {at})" if self.labels else "") for at, name, score in best
+        ]
+
+    def to_json(self, prediction: Array, display: Display) -> Json:
+        best = self._best(prediction, display.top)
+        return {"classes": [{"score": score, "class": index, "label": name} for index, name, score in best]}
+
+    def paint(self, picture: Image.Image, prediction: Array) -> Image.Image:
+        best = self._best(prediction, _CLASSES_DRAWN)
+        Pen(picture).legend([(f"{name} {score:.2f}", colour_of(index)) for index, name, score in best])
+        return picture
 
 
 def true_classes(
-    samples: Sequence[Sample], names: Sequence[str], classes: int, offset: int, notify: Callable[[str], None]
+    samples: Sequence[Sample], names: Sequence[str], classes: int, offset: int, notify: Notify
 ) -> list[int] | None:
     """Each sample's class as an index into the model's scores, or None if the data has no labels."""
     labels = sorted({sample.label for sample in samples if sample.label is not None})
-    by_name = _indices_by_name(names)
+    by_name = indices_by_name(names)
     by_number = {label: number + offset for label in labels if (number := whole_number(label)) is not None}
-    known = {label: by_name[_plain(label)] for label in labels if _plain(label) in by_name}
+    known = {label: by_name[plain_name(label)] for label in labels if plain_name(label) in by_name}
     folders = all(sample.in_subfolder or sample.label is None for sample in samples)
     indices = by_number | known if folders else known | by_number
     if folders and not indices:
@@ -70,17 +117,3 @@ def true_classes(
                 f"{sample.name}: class {indices[sample.label]} is outside the model's 0 to {classes - 1}"
             )
     return [indices[sample.label or ""] for sample in samples]
-
-
-def _indices_by_name(names: Sequence[str]) -> dict[str, int]:
-    """`n01440764 tench, Tinca tinca` is also known by each of its parts, unless another class shares that part."""
-    owners: dict[str, set[int]] = {}
-    for index, name in enumerate(names):
-        for part in re.split(r",|(?<=^n\d{8})\s", name):
-            owners.setdefault(_plain(part), set()).add(index)
-    parts = {part: indices.pop() for part, indices in owners.items() if len(indices) == 1}
-    return parts | {_plain(name): index for index, name in enumerate(names)}
-
-
-def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

@@ -10,7 +10,7 @@ from offramp.ir import Array, Function, Module, Value
 from offramp.ir.probes import find_probes, output_parts, reordered
 from offramp.ir.traits import WEIGHTED
 from offramp.tasks.data.labels import class_count
-from offramp.tasks.data.ports import output_ports, real_values
+from offramp.tasks.data.ports import output_ports, padded, real_values
 
 _MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale
 
@@ -42,9 +42,9 @@ class OutputComparison:
         self._agreed: list[bool] = []
 
     def add(self, expected: Sequence[Array], actual: Sequence[Array]) -> None:
-        """One sample's outputs, padded to their bounds. Any that follow the source's own are left out."""
+        """One sample's outputs, trimmed or not. Any that follow the source's own are left out."""
         for slot, port in enumerate(self.ports):
-            wanted, got = real_values(expected[slot], port), real_values(actual[slot], port)
+            wanted, got = (real_values(padded(side[slot], port), port) for side in (expected, actual))
             self.differences[slot].add(wanted, got)
             for elements, difference in self._parts.get(slot, ()):
                 difference.add(wanted[elements], got[elements])

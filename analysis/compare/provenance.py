@@ -13,6 +13,7 @@ from offramp.ir.text import format_module
 from offramp.tasks.data.arrays import save_arrays
 from offramp.tasks.data.ports import input_ports, output_ports
 from offramp.tasks.data.samples import KEPT_SAMPLE, Feed
+from offramp.tasks.planning import task_of
 
 FORMAT_VERSION = 1
 CALIBRATION = "tempDir/calibration.json"
@@ -25,6 +26,7 @@ def record_source(folder: Path, source: Source, options: ImportOptions, sample: 
         "format_version": FORMAT_VERSION,
         "outputs": options.outputs,
         "signature": options.signature,
+        "max_length": options.max_length,
     }
     if isinstance(source, Module):
         (folder / _BUILT).write_text(format_module(source, constants=True), "utf-8")
@@ -46,16 +48,20 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
             fate = "has changed since" if path.is_file() else "is gone"
             raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
         model = str(path)
-    shapes = {port.name: port.shape for port in bundle.inputs}
-    options = ImportOptions(shapes, record.get("outputs"), signature=record.get("signature"))
+    task = task_of(bundle)
+    inputs = [port for port in bundle.inputs if port.name not in task.spec.get("inputs", {}).values()]
+    shapes = {port.name: port.shape for port in inputs}
+    options = ImportOptions(
+        shapes, record.get("outputs"), signature=record.get("signature"), max_length=record.get("max_length")
+    )
     try:
         module = import_source(model, options)
     except OfframpError as error:
         raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
-    ours, theirs = (*bundle.inputs, *bundle.outputs), (*input_ports(module), *output_ports(module))
+    ours, theirs = (*inputs, *task.ports), (*input_ports(module), *output_ports(module))
     if [(port.shape, port.dtype) for port in ours] != [(port.shape, port.dtype) for port in theirs]:
         raise OfframpError(f"{model} does not have the inputs and outputs of {bundle.folder}")
-    return module
+    return task.with_defaults(module)
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -15,6 +15,9 @@ from offramp.targets.cpu.target import TARGET_NAMES
 @click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for the bundle.")
 @click.option("--target", metavar="CPU", help=f"What runs the bundle: {', '.join(TARGET_NAMES)}.")
 @click.option("--labels", metavar="FILE", help="Class names, to store in the bundle.")
+@click.option("--task", metavar="TASK", help="classify, detect, segment or embed: decode the outputs in the bundle.")
+@click.option("--head", metavar="HEAD", help="How to decode them, where the model does not show it.")
+@click.option("--max-length", type=int, metavar="N", help="Room for detections, and other results whose length varies.")
 @model_options
 @partition_options
 @calibration_options

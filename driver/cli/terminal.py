@@ -1,6 +1,7 @@
 """Results go to standard output; notices and progress go to standard error."""
 
 import contextlib
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -20,6 +21,11 @@ errors = Console(markup=False, emoji=False, highlight=False, stderr=True)
 def say(line: str = "", style: str | None = None) -> None:
     """One line, never wrapped, so that it can be pasted or searched."""
     console.print(printable(line), style=style, soft_wrap=True)
+
+
+def print_json(data: object) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None), indent=2))
 
 
 def notify(message: str) -> None:

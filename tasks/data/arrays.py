@@ -16,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from offramp.atomic import replacing_file
 from offramp.errors import OfframpError
 from offramp.ir import Array, Shape
 
@@ -95,7 +96,7 @@ def open_arrays(path: Path) -> dict[str, StoredArray] | StoredArray:
 
 def save_arrays(path: Path, arrays: dict[str, Array]) -> None:
     """An .npz at exactly this path, under any names: `numpy.savez` takes some of them for its own arguments."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with replacing_file(path) as new, zipfile.ZipFile(new, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)

@@ -136,10 +136,3 @@ def prepare(
     values = np.broadcast_to(values, (height, width, channels))
     values = values.transpose(2, 0, 1) if layout == "NCHW" else values
     return np.array(np.broadcast_to(values if len(shape) > 2 else values[0], shape), dtype, order="C")
-
-
-def top_classes(scores: NDArray[Any], labels: Sequence[str] | None, count: int = 5) -> list[tuple[int, str, float]]:
-    """The index, name and score of the best classes."""
-    flat = np.ravel(scores).astype(np.float64)
-    best = np.argsort(-flat, kind="stable")[:count].tolist()
-    return [(at, labels[at] if labels and at < len(labels) else f"class {at}", float(flat[at])) for at in best]

@@ -1,14 +1,24 @@
 """Class names, from a file with one per line, a table of indices and names, or JSON."""
 
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from offramp.errors import OfframpError
+from offramp.messages import Notify
 from offramp.tasks.data.ports import Port
-from offramp.tasks.data.text import SEPARATORS, numbered_lines, read_text, split_cells, whole_number
+from offramp.tasks.data.text import (
+    SEPARATORS,
+    numbered_lines,
+    parse_json,
+    read_text,
+    split_cells,
+    split_lines,
+    whole_number,
+)
 
 LabelSource = str | os.PathLike[str] | Iterable[str]
 _HEADING = re.compile(r"((class|label|category|display)[ _-]?)?(names?|labels?|class(es)?|categor(y|ies))", re.I)
@@ -23,12 +33,14 @@ def class_count(outputs: Sequence[Port], names: Sequence[str] = ()) -> int | Non
     return extents[0] if len(extents) == 1 and (len(outputs) == 1 or extents[0] == len(names)) else None
 
 
-def read_labels(source: LabelSource, classes: int | None, notify: Callable[[str], None]) -> list[str]:
+def read_labels(source: LabelSource, classes: int | None, notify: Notify) -> list[str]:
     """The name of each class, by index. `classes` is how many the model scores, where that is known."""
     if isinstance(source, str | os.PathLike):
-        where, names = str(source), _read_file(Path(source), classes)
+        where, text = str(source), read_text(Path(source), notify)
+        is_json = where.lower().endswith(".json")
+        names = _from_json(where, parse_json(text, where), classes) if is_json else _from_text(where, text, classes)
     else:
-        where, names = "labels", [str(name) for name in source]
+        where, names = "labels", _checked_names("labels", source)
     if not names:
         raise OfframpError(f"{where} holds no class names")
     if (len(names), classes) == (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
@@ -41,37 +53,69 @@ def read_labels(source: LabelSource, classes: int | None, notify: Callable[[str]
     return names
 
 
-def _read_file(path: Path, classes: int | None) -> list[str]:
-    text = read_text(path)
-    if path.suffix.lower() == ".json":
-        return _from_json(path, text)
-    lines = numbered_lines(text.replace("\N{NO-BREAK SPACE}", " "))
-    if indexed := _indexed([line for _, line in lines]):
-        return _by_index(path, indexed, classes)
-    names = [_unquoted(line) for _, line in lines]
+def indices_by_name(names: Sequence[str]) -> dict[str, int]:
+    """Keyed by `plain_name`. `n01440764 tench, Tinca tinca` is also known by each part that no other class shares."""
+    owners: dict[str, set[int]] = {}
+    for index, name in enumerate(names):
+        for part in re.split(r",|(?<=^n\d{8})\s", name):
+            owners.setdefault(plain_name(part), set()).add(index)
+    parts = {part: indices.pop() for part, indices in owners.items() if len(indices) == 1}
+    return parts | {plain_name(name): index for index, name in enumerate(names)}
+
+
+def plain_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+
+
+def _from_text(where: str, text: str, classes: int | None) -> list[str]:
+    """Where there is a line for each class, every line counts: an OCR alphabet has ",", "#" and a space."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    lines, filled = list(filter(None, split_lines(text))), [line for _, line in numbered_lines(text)]
+    if indexed := _indexed(filled, complete=classes in (len(lines), len(filled))):
+        return _by_index(where, indexed, classes)
+    readings = (lines, list(filter(str.strip, lines)))
+    names = _only_column(next((reading for reading in readings if len(reading) == classes), filled))
     return names[1:] if len(names) != classes and names and _HEADING.fullmatch(names[0]) else names
 
 
-def _unquoted(line: str) -> str:
-    """Commas belong to a name such as `tench, Tinca tinca`, unless a spreadsheet left them at its ends."""
-    line = line.strip(SEPARATORS + " ")
-    return line[1:-1].replace('""', '"') if len(line) > 1 and line[0] == line[-1] == '"' else line
+def _only_column(lines: list[str]) -> list[str]:
+    """The lines, or their cells if a spreadsheet saved them. The comma in `tench, Tinca tinca` separates nothing."""
+    padding = next((mark for mark in SEPARATORS if all(mark in (line[0], line[-1]) for line in lines)), None)
+
+    def name(line: str) -> str:
+        is_row = padding or re.fullmatch(r'".+"', line.strip())
+        cells = split_cells(line, padding or ",") if is_row else []
+        return cells[0] if len(cells) == 1 else line.strip() or line
+
+    return list(map(name, lines))
 
 
-def _indexed(lines: list[str]) -> list[tuple[int, str]] | None:
-    """Reads the lines as `index name` or `name,index`, if all do so below a title and a header."""
+def _indexed(lines: list[str], complete: bool) -> list[tuple[int, str]] | None:
+    """Reads the lines as `index name` or `name,index`, if all do so below a title and a header.
+
+    If the lines are `complete`, as many as the classes, their indices can have no gaps.
+    """
     for separator in (*SEPARATORS, ":", " "):
         rows = [split_cells(line, separator) for line in lines]
         for column in (0, -1) if separator in SEPARATORS else (0,):
             indices = [whole_number(row[column]) if len(row) > 1 else None for row in rows]
             start = next((at for at, index in enumerate(indices) if index is not None), len(rows))
-            # Names such as "1 euro" follow no header, and are told from indices by not counting from 0.
-            plausible = start < min(4, len(rows) / 2) and (separator != " " or 0 in indices)
-            if plausible and None not in indices[start:]:
-                headings = rows[start - 1] if start else []
-                names = [_name_in(row, column, headings, separator) for row in rows]
-                return [(index, name) for index, name in zip(indices, names, strict=True) if index is not None]
+            if start >= min(4, len(rows) / 2) or None in indices[start:]:
+                continue
+            headings = rows[start - 1] if start else []
+            names = [_name_in(row, column, headings, separator) for row in rows]
+            entries = [(index, name) for index, name in zip(indices, names, strict=True) if index is not None]
+            if _is_table(entries, complete and not start, spaced=separator == " "):
+                return entries
     return None
+
+
+def _is_table(entries: list[tuple[int, str]], gapless: bool, spaced: bool) -> bool:
+    """Tells indices from the numbers in names such as "1 euro", "30 km" and "4:3"."""
+    indices, names = sorted(index for index, _ in entries), {name for _, name in entries}
+    if gapless and indices[-1] > len(indices):
+        return False
+    return not spaced or (indices[0] == 0 and (len(names) > 1 or len(entries) == 1))
 
 
 def _name_in(row: list[str], index_column: int, headings: list[str], separator: str) -> str:
@@ -83,28 +127,42 @@ def _name_in(row: list[str], index_column: int, headings: list[str], separator: 
     return (" " if separator == " " else f"{separator} ").join(row[at] for at in others)
 
 
-def _by_index(path: Path, entries: list[tuple[int, str]], classes: int | None) -> list[str]:
+def _by_index(where: str, entries: list[tuple[int, str]], classes: int | None) -> list[str]:
     names: dict[int, str] = {}
     for index, name in entries:
         if names.setdefault(index, name) != name:
-            raise OfframpError(f"{path} names class {index} twice: {names[index]!r} and {name!r}")
+            raise OfframpError(f"{where} names class {index} twice: {names[index]!r} and {name!r}")
     if max(names) > _MAX_INDEX:
-        raise OfframpError(f"{path} names class {max(names)}; the limit is {_MAX_INDEX}")
+        raise OfframpError(f"{where} names class {max(names)}; the limit is {_MAX_INDEX}")
     first = int(min(names) == 1 and len(names) == max(names) == classes)  # counted from 1
     return [names.get(index, f"class {index}") for index in range(first, max(names) + 1)]
 
 
-def _from_json(path: Path, text: str) -> list[str]:
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise OfframpError(f"{path} is not valid JSON: {error}") from None
-    if isinstance(data, list) and all(isinstance(name, str) for name in data):
-        return data
+def _from_json(where: str, data: Any, classes: int | None) -> list[str]:
+    """A list of names; an object from index to name, as Keras and Hugging Face write it; or COCO's categories."""
+    if isinstance(data, list):
+        return _checked_names(where, data)
+    if isinstance(data, dict) and "categories" in data:
+        return list(coco_categories(where, data).values())
     table = data.get("id2label", data) if isinstance(data, dict) else None
     if not table or not isinstance(table, dict) or any(whole_number(key) is None for key in table):
-        raise OfframpError(f"{path} must hold a list of class names, or an object from index to name")
-    entries = [
-        (whole_number(key) or 0, name[-1] if name and isinstance(name, list) else name) for key, name in table.items()
-    ]
-    return _by_index(path, [(index, str(name)) for index, name in entries], None)
+        raise OfframpError(f"{where} must hold a list of class names, or an object from index to name")
+    names = _checked_names(where, (name[-1] if name and isinstance(name, list) else name for name in table.values()))
+    return _by_index(where, [(whole_number(key) or 0, name) for key, name in zip(table, names, strict=True)], classes)
+
+
+def coco_categories(where: str, data: Any) -> dict[int, str]:
+    """Names by id, in the order of the ids."""
+    try:
+        pairs = sorted((int(category["id"]), category["name"]) for category in data["categories"])
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise OfframpError(f"{where} must list its categories, each with an id and a name, as COCO does") from None
+    return dict(zip(dict(pairs), _checked_names(where, dict(pairs).values()), strict=True))
+
+
+def _checked_names(where: str, given: Iterable[Any]) -> list[str]:
+    names = list(given)
+    for at, name in enumerate(names):
+        if name is None or isinstance(name, dict | list):
+            raise OfframpError(f"{where}: entry {at} is {'null' if name is None else 'not text'}; give it a name")
+    return list(map(str, names))

@@ -3,11 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.errors import OfframpError
+from offramp.messages import Notify, silent
 from offramp.tasks.data.text import SEPARATORS, numbered_lines, read_text, split_cells
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -25,7 +25,7 @@ class Entry:
     in_subfolder: bool = False  # the label is only the name of the folder that holds the file
 
 
-def list_folder(folder: Path, notify: Callable[[str], None]) -> list[Entry]:
+def list_folder(folder: Path, notify: Notify) -> list[Entry]:
     """Every image and array under the folder, in an order that does not depend on the file system."""
     entries, strays, visited = [], [], set()
     for parent, subfolders, files in os.walk(folder, onerror=_raise, followlinks=True):
@@ -52,11 +52,11 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def read_list(path: Path) -> list[Entry]:
+def read_list(path: Path, notify: Notify = silent) -> list[Entry]:
     """Each line names a file, relative to the list, and may give its class. A title and a header may come first."""
     entries: list[Entry] = []
     header = ""
-    for count, (number, line) in enumerate(numbered_lines(read_text(path))):
+    for count, (number, line) in enumerate(numbered_lines(read_text(path, notify))):
         if not re.search(rf"({_ANY_SUFFIX})\b", line, re.I):
             if entries or count >= _MOST_HEADING_LINES:
                 raise OfframpError(f"{path}, line {number}: {line[:80]!r} names no image or array file")

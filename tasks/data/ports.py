@@ -1,37 +1,50 @@
 """A model's inputs and outputs, and how an array is made to fit an input."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from offramp.deploy.bundle import Port
+from offramp.deploy.bundle import Length, Port
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Quant, Shape, Value
 
-__all__ = ["Port", "conform", "describe", "input_ports", "output_ports", "real_values", "rows_per_sample"]
+__all__ = ["Port", "conform", "describe", "input_ports", "output_ports", "padded", "real_values", "rows_per_sample"]
 
 
 def input_ports(module: Module) -> list[Port]:
-    return _ports(module.input_names, module.main.params)
-
-
-def output_ports(module: Module) -> list[Port]:
-    return _ports(module.output_names, module.outputs)
-
-
-def _ports(names: Sequence[str], values: Sequence[Value]) -> list[Port]:
+    defaults = {name: tuple(array.ravel().tolist()) for name, array in module.defaults.items()}
+    aliases = {name: alias for alias, name in module.aliases.items()}
     return [
-        Port(
-            name, v.shape, np.dtype(v.type.storage), *((v.quant.scale, v.quant.zero_point) if v.quant else (None, None))
-        )
-        for name, v in zip(names, values, strict=False)
+        replace(_port(name, value), default=defaults.get(name), alias=aliases.get(name))
+        for name, value in module.inputs.items()
     ]
 
 
-def describe(port: Port) -> str:
+def output_ports(module: Module, bookkeeping: bool = False) -> list[Port]:
+    """Those that a run returns. With `bookkeeping`, the valid lengths and the overflow flag follow them."""
+    lengths = {name: Length(length.axis, length.output) for name, length in module.lengths.items()}
+    named = zip(module.output_names, module.outputs, strict=True)
+    ports = [replace(_port(name, value), length=lengths.get(name)) for name, value in named]
+    return ports if bookkeeping else ports[: module.visible_outputs]
+
+
+def _port(name: str, value: Value) -> Port:
+    codes = (value.quant.scale, value.quant.zero_point) if value.quant else (None, None)
+    return Port(name, value.shape, np.dtype(value.type.storage), *codes)
+
+
+def describe(port: Port, shape: Shape | None = None) -> str:
     quantized = "" if port.scale is None else f" (scale {port.scale:.6g}, zero point {port.zero_point})"
-    return f"{port.name} {port.dtype}{list(port.shape)}{quantized}"
+    return f"{port.name} {port.dtype}{list(port.shape if shape is None else shape)}{quantized}"
+
+
+def padded(array: Array, port: Port) -> Array:
+    """An output that was trimmed to its valid length, with the zeros that the bundle stores after it."""
+    if array.shape == port.shape:
+        return array
+    pads = [(0, bound - extent) for bound, extent in zip(port.shape, array.shape, strict=True)]
+    return np.pad(array, pads, constant_values=port.zero_point or 0)
 
 
 def real_values(array: Array, port: Port) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +13,20 @@ import numpy as np
 from offramp.errors import OfframpError
 
 if TYPE_CHECKING:
+    from offramp.frontends.metadata import Metadata
     from offramp.tasks.data.ports import Port
 
 Recipe = dict[str, Any]
 CHANNELS, LAYOUTS = ("RGB", "BGR", "L"), ("NCHW", "NHWC")
 FITS = ("stretch", "letterbox", "letterbox-centred")
 MAX_SIDE = 16384
+
+
+class _NotGiven(float):
+    """A default, which the same number from the user can be told from."""
+
+
+_NO_MEAN, _NO_STD = _NotGiven(0), _NotGiven(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +40,14 @@ class Preprocess:
 
     resize: int | tuple[int, int] | None = None
     crop: int | tuple[int, int] | None = None
-    mean: float | Sequence[float] = 0.0
-    std: float | Sequence[float] = 1.0
+    mean: float | Sequence[float] = _NO_MEAN
+    std: float | Sequence[float] = _NO_STD
     channels: str = "RGB"
     fit: str = "stretch"
     layout: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "_normalises", self.mean is not _NO_MEAN or self.std is not _NO_STD)
         for name in ("resize", "crop"):
             object.__setattr__(self, name, _size(name, getattr(self, name)))
         for name in ("mean", "std"):
@@ -53,10 +62,30 @@ class Preprocess:
             raise OfframpError("a letterbox keeps the whole image, so it takes no resize or crop")
 
 
+def with_own_normalisation(
+    given: Preprocess | None, own: Metadata, ports: Sequence[Port], notify: Callable[[str], None]
+) -> Preprocess | None:
+    """Fills in the mean and std that the model's file states, if the user gave neither.
+
+    An input of uint8 takes the pixels themselves, whatever they stand for.
+    """
+    if not (own.mean and own.std) or getattr(given, "_normalises", False) or any(p.dtype == np.uint8 for p in ports):
+        return given
+    try:
+        stated = replace(given or Preprocess(), mean=own.mean, std=own.std)
+        recipe_for(stated, ports, lambda _: None)
+    except OfframpError:  # the metadata is not that of an image, or is wrong
+        return given
+    mean, std = (", ".join(f"{number:g}" for number in numbers) for numbers in (own.mean, own.std))
+    notify(f"pixels are normalised as the model's metadata says: mean {mean}, std {std}; --mean and --std override it")
+    return stated
+
+
 def recipe_for(preprocess: Preprocess, ports: Sequence[Port], notify: Callable[[str], None]) -> Recipe:
     """What the bundle stores and `image.prepare` follows, checked against the model's input."""
     from offramp.tasks.data.image import geometry  # Pillow is not needed until there are images
 
+    ports = [port for port in ports if port.default is None]
     if len(ports) != 1:
         raise OfframpError(f"images feed a model with one input, and this one has {len(ports)}; give it arrays")
     (port,) = ports

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from offramp.deploy.bundle import Bundle
+from offramp.deploy.frames import RAW_SUFFIXES, decode_frame, encode_frame, read_frames
 from offramp.errors import OfframpError
 from offramp.ir import Array
+from offramp.messages import Notify, silent
 from offramp.tasks.data import image
 from offramp.tasks.data.arrays import Spool, StoredArray, open_arrays
 from offramp.tasks.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, Entry, list_folder, read_list
@@ -28,12 +31,33 @@ _CACHE_BYTES = 48 << 20
 _LABEL_KEYS = ("labels", "label", "targets", "y")
 
 
+class Photo:
+    """The picture behind a sample. `framed` says that the bundle takes it whole, as a camera frame."""
+
+    def __init__(self, name: str, read: Callable[[], Image.Image], path: Path | None, framed: bool) -> None:
+        self.path, self.framed, self._name, self._read = path, framed, name, read
+        self._size: tuple[int, int] | None = None
+
+    def open(self) -> Image.Image:
+        try:
+            picture = self._read()
+        except (OSError, ValueError) as error:
+            raise OfframpError(f"{self._name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        self._size = picture.size
+        return picture
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self._size or self.open().size
+
+
 @dataclass(frozen=True)
 class Sample:
     name: str  # what a message calls it
     load: Callable[[], Feed]
     label: str | None = None
     in_subfolder: bool = False  # the label is only a folder's name
+    photo: Photo | None = None
 
 
 class Samples(Sequence[Feed]):
@@ -64,7 +88,10 @@ class Samples(Sequence[Feed]):
         return (self[index] for index in range(len(self)))
 
     def spread(self, count: int) -> "Samples":
-        return Samples([self.items[at] for at in spread_indices(len(self), count)], self.recipe, self._screen)
+        return self.pick(spread_indices(len(self), count))
+
+    def pick(self, indices: Iterable[int]) -> "Samples":
+        return Samples([self.items[at] for at in indices], self.recipe, self._screen)
 
 
 def spread_indices(total: int, count: int) -> list[int]:
@@ -78,16 +105,36 @@ def open_samples(
     source: SampleSource,
     ports: Sequence[Port],
     preprocess: Preprocess | Recipe | None = None,
-    notify: Callable[[str], None] = lambda _: None,
+    notify: Notify = silent,
+    frame: Mapping[str, Any] | None = None,
 ) -> Samples:
-    """`source` is a folder, a list file, an image, an .npy or .npz, a feed, an array, or an iterable of these."""
+    """`source` is a folder, a list file, an image, an .npy or .npz, a feed, an array, or an iterable of these.
+
+    Optional inputs get their defaults where the data leaves them out. `frame` is the camera frame that the first
+    input takes, if it takes one.
+    """
     recipe = recipe_for(preprocess, ports, notify) if isinstance(preprocess, Preprocess) else preprocess
-    reader = _Reader(ports, recipe, notify)
+    reader = _Reader(ports, recipe, notify, frame)
     where = str(source) if isinstance(source, str | os.PathLike) else "the data"
     items = reader.read(source, where)
     if not items:
         raise OfframpError(f"{where} is empty: it holds no samples")
     return Samples(items, reader.recipe)
+
+
+def bundle_recipe(bundle: Bundle, preprocess: Preprocess | None) -> Preprocess | Recipe | None:
+    if preprocess and "frame" in bundle.metadata:
+        raise OfframpError(f"{bundle.folder} prepares camera frames itself; to change how, compile it again")
+    return preprocess or bundle.metadata.get("preprocess")
+
+
+def bundle_samples(bundle: Bundle, source: SampleSource, preprocess: Preprocess | None, notify: Notify) -> Samples:
+    """Images are prepared as at compile time, unless `preprocess` is given."""
+    return open_samples(source, bundle.inputs, bundle_recipe(bundle, preprocess), notify, bundle.metadata.get("frame"))
+
+
+def _defaults(ports: Sequence[Port]) -> Feed:
+    return {p.name: np.array(p.default, p.dtype).reshape(p.shape) for p in ports if p.default is not None}
 
 
 def made_up_feed(ports: Sequence[Port]) -> Feed:
@@ -101,7 +148,7 @@ def made_up_feed(ports: Sequence[Port]) -> Feed:
             return np.asarray(random.integers(np.iinfo(port.dtype).min, np.iinfo(port.dtype).max, port.shape))
         return np.asarray(random.integers(port.dtype.kind != "b", 2 if port.dtype.kind == "b" else 3, port.shape))
 
-    return {port.name: noise(port).astype(port.dtype) for port in ports}
+    return {port.name: noise(port).astype(port.dtype) for port in ports} | _defaults(ports)
 
 
 def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samples:
@@ -120,7 +167,10 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
     screened = Samples(samples.items, samples.recipe, require_finite)
     first = screened[0]
     if len(screened) * max((array.size for array in first.values()), default=0) > 1 and not any(
-        _varies(feed[port.name], first[port.name], samples.recipe) for feed in screened for port in ports
+        _varies(feed[port.name], first[port.name], samples.recipe)
+        for feed in screened
+        for port in ports
+        if port.default is None
     ):
         value = real_values(first[ports[0].name], ports[0]).flat[0]
         raise OfframpError(
@@ -138,8 +188,11 @@ def _varies(array: Array, first: Array, recipe: Recipe | None) -> bool:
 
 
 class _Reader:
-    def __init__(self, ports: Sequence[Port], recipe: Recipe | None, notify: Callable[[str], None]) -> None:
-        self.ports, self.recipe, self.notify = ports, recipe, notify
+    def __init__(
+        self, ports: Sequence[Port], recipe: Recipe | None, notify: Notify, frame: Mapping[str, Any] | None
+    ) -> None:
+        self.all_ports, self.recipe, self.notify, self.frame = ports, recipe, notify, frame
+        self.ports, self.defaults = [port for port in ports if port.default is None], _defaults(ports)
 
     def read(self, source: Any, where: str) -> list[Sample]:
         if isinstance(source, str | os.PathLike):
@@ -170,7 +223,7 @@ class _Reader:
         for at, item in enumerate(itertools.islice(items, MAX_STREAMED)):
             for sample in self._item(item, f"sample {at}"):
                 if not isinstance(item, str | os.PathLike):
-                    np.savez(spool.path / f"{len(kept)}.npz", *sample.load().values())
+                    np.savez(spool.path / f"{len(kept)}.npz", *map(sample.load().__getitem__, self._names))
                     sample = replace(sample, load=functools.partial(self._unspool, spool, len(kept)))
                 kept.append(sample)
         if next(items, None) is not None:
@@ -179,17 +232,23 @@ class _Reader:
 
     def _unspool(self, spool: Spool, index: int) -> Feed:
         with np.load(spool.path / f"{index}.npz") as stored:
-            return {port.name: stored[f"arr_{slot}"] for slot, port in enumerate(self.ports)}
+            return {name: stored[f"arr_{slot}"] for slot, name in enumerate(self._names)}
+
+    @property
+    def _names(self) -> list[str]:
+        return [port.name for port in self.all_ports]
 
     def _path(self, path: Path) -> list[Sample]:
         if not path.exists():
             raise OfframpError(f"{path} does not exist")
+        if path.suffix.lower() in RAW_SUFFIXES and path.is_file():
+            return self._raw_frames(path)
         if path.is_dir():
             entries = list_folder(path, self.notify)
         elif path.suffix.lower() in IMAGE_SUFFIXES + ARRAY_SUFFIXES or _starts_like_an_image(path):
             entries = [Entry(path)]
         else:
-            entries = read_list(path)
+            entries = read_list(path, self.notify)
         return [
             replace(sample, label=sample.label or entry.label, in_subfolder=entry.in_subfolder and not sample.label)
             for entry in entries
@@ -199,9 +258,16 @@ class _Reader:
     def _file(self, path: Path) -> list[Sample]:
         if path.suffix.lower() in ARRAY_SUFFIXES:
             return self._arrays(open_arrays(path), str(path))
-        return [self._picture(str(path), lambda: image.read_image(path))]
+        return [self._picture(str(path), lambda: image.read_image(path), path)]
 
-    def _picture(self, name: str, read: Callable[[], Image.Image]) -> Sample:
+    def _raw_frames(self, path: Path) -> list[Sample]:
+        if self.frame is None:
+            raise OfframpError(f"{path} holds raw camera frames, which only a bundle compiled with --frame can take")
+        frames, port = read_frames(path, self.frame), self.ports[0]
+        names = [str(path)] if len(frames) == 1 else [f"{path}[{at}]" for at in range(len(frames))]
+        return [self._tensors({port: array}, name)[0] for name, array in zip(names, frames, strict=True)]
+
+    def _picture(self, name: str, read: Callable[[], Image.Image], path: Path | None = None) -> Sample:
         if self.recipe is None:
             self.recipe = recipe_for(Preprocess(), self.ports, self.notify)
             if self.ports[0].dtype.itemsize > 1:
@@ -209,21 +275,25 @@ class _Reader:
                     "no preprocessing was given, so images are stretched to the input's size as RGB values from 0 to "
                     "255; if the model was trained on anything else, give --mean, --std, --resize and --channels"
                 )
-        (port,), recipe = self.ports, self.recipe
+        (port,), recipe, photo = self.ports, self.recipe, Photo(name, read, path, self.frame is not None)
 
         def load() -> Feed:
+            if self.frame is None:
+                array = image.prepare(photo.open(), recipe, port.shape, port.dtype.name, port.scale, port.zero_point)
+                return {port.name: array} | self.defaults
             try:
-                picture = read()
-            except (OSError, ValueError) as error:
-                raise OfframpError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}") from None
-            return {port.name: image.prepare(picture, recipe, port.shape, port.dtype.name, port.scale, port.zero_point)}
+                return {port.name: encode_frame(np.asarray(photo.open()), self.frame)} | self.defaults
+            except OfframpError as error:
+                raise OfframpError(f"{name}: {error}") from None
 
-        return Sample(name, load)
+        return Sample(name, load, photo=photo)
 
     def _arrays(self, given: Any, where: str) -> list[Sample]:
         named: dict[str, Array | StoredArray] = dict(given) if isinstance(given, Mapping) else {"arr_0": given}
+        own_names = {port.alias: port.name for port in self.ports if port.name not in named}
+        named = {own_names.get(name, name): array for name, array in named.items()}
         inputs = [port.name for port in self.ports]
-        labels = next((named.pop(key) for key in _LABEL_KEYS if key in named and key not in inputs), None)
+        labels = next((named.pop(key) for key in _LABEL_KEYS if key in named and key not in self._names), None)
         if len(named) == len(inputs) == 1 and self._holds_pictures(only := next(iter(named.values()))):
             samples = self._pictures(only, where)
         else:
@@ -232,7 +302,7 @@ class _Reader:
             if missing := [name for name in inputs if name not in named]:
                 held = f"it holds {', '.join(map(repr, named)) or 'nothing'}"
                 raise OfframpError(f"{where} has no array for the input {', '.join(map(repr, missing))}; {held}")
-            samples = self._tensors([named[name] for name in inputs], where)
+            samples = self._tensors({port: named[port.name] for port in self.all_ports if port.name in named}, where)
         if labels is None or math.prod(labels.shape) != len(samples):
             return samples
         return [replace(s, label=str(label)) for s, label in zip(samples, labels[...].ravel(), strict=True)]
@@ -242,7 +312,11 @@ class _Reader:
         (port,), shape = self.ports, array.shape
         fits = array.dtype == port.dtype and shape[-3:] == port.shape[-3:]
         return (
-            bool(self.recipe) and array.dtype == np.uint8 and not fits and (len(shape) in (2, 3) or shape[3:] == (3,))
+            bool(self.recipe)
+            and not self.frame
+            and array.dtype == np.uint8
+            and not fits
+            and (len(shape) in (2, 3) or shape[3:] == (3,))
         )
 
     def _pictures(self, array: Array | StoredArray, where: str) -> list[Sample]:
@@ -253,22 +327,31 @@ class _Reader:
             return [self._picture(where, functools.partial(read, None))]
         return [self._picture(f"{where}[{at}]", functools.partial(read, at)) for at in range(array.shape[0])]
 
-    def _tensors(self, arrays: Sequence[Array | StoredArray], where: str) -> list[Sample]:
+    def _tensors(self, arrays: Mapping[Port, Array | StoredArray], where: str) -> list[Sample]:
         """An input that has a single sample, beside stacks, keeps it throughout."""
-        rows = [rows_per_sample(array.shape, port, where) for array, port in zip(arrays, self.ports, strict=True)]
-        parts = list(zip(self.ports, arrays, rows, strict=True))
+        parts = [(port, array, rows_per_sample(array.shape, port, where)) for port, array in arrays.items()]
         counts = {port.name: array.shape[0] // step for port, array, step in parts if step}
         if len(set(counts.values())) > 1:
             raise OfframpError(f"{where}: the inputs have different numbers of samples: {counts}")
 
         def load(name: str, at: int) -> Feed:
-            return {
+            return self.defaults | {
                 port.name: conform(array[at * step : (at + 1) * step] if step else array[...], port, name)
                 for port, array, step in parts
             }
 
         names = [f"{where}[{at}]" for at in range(max(counts.values()))] if counts else [where]
-        return [Sample(name, functools.partial(load, name, at)) for at, name in enumerate(names)]
+        return [self._with_frame(Sample(name, functools.partial(load, name, at))) for at, name in enumerate(names)]
+
+    def _with_frame(self, sample: Sample) -> Sample:
+        """A camera frame is a photo too."""
+        if (frame := self.frame) is None:
+            return sample
+
+        def read() -> Image.Image:
+            return Image.fromarray(decode_frame(sample.load()[self.ports[0].name], frame))
+
+        return replace(sample, photo=Photo(sample.name, read, None, framed=True))
 
 
 def _as_array(value: Any, where: str) -> Array:

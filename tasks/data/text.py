@@ -1,35 +1,56 @@
 """Small tables as editors and spreadsheets save them: lists of files, and lists of class names."""
 
-import codecs
 import csv
+import json
 import re
 from pathlib import Path
+from typing import Any
+
+import charset_normalizer
 
 from offramp.errors import OfframpError
+from offramp.messages import Notify
 
 MAX_BYTES = 2**28
 SEPARATORS = "\t;,|"
+_UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
+# And what Windows saves as "ANSI" in the West and in Russia, Japan, China, Korea and Taiwan. A list of names is too
+# short to tell these from the library's other ninety encodings.
+_ENCODINGS = [*_UNICODE, "cp1252", "cp1251", "cp932", "gbk", "cp949", "big5"]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notify: Notify) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise OfframpError(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large for a list")
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")  # what Windows saves as "ANSI"
-    if "\0" in text:
-        raise OfframpError(f"{path} is not a text file")
-    return text.rstrip("\x1a")
+    return decode_text(path.read_bytes(), str(path), notify)
+
+
+def decode_text(data: bytes, where: str, notify: Notify) -> str:
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
+    # The library's best. Among equals, `best()` would go by the alphabet.
+    match = min(sorted(matches, key=lambda match: _ENCODINGS.index(match.encoding)), default=None)
+    if match is None or "\0" in str(match):
+        raise OfframpError(f"{where} is not a text file, or not in a known encoding; save it as UTF-8")
+    if match.encoding not in _UNICODE:
+        notify(f"{where} is not Unicode, and was read as {match.encoding}; if names look wrong, save it as UTF-8")
+    return str(match).rstrip("\x1a")  # DOS ends a file with this
+
+
+def parse_json(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OfframpError(f"{where} is not valid JSON: {error}") from None
+
+
+def split_lines(text: str) -> list[str]:
+    """`str.splitlines` also splits at characters that an OCR alphabet may hold."""
+    return re.split(r"\r\n|\r|\n", text)
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
     """The lines that hold something, but for comments, Markdown's fences and Excel's `sep=` hint."""
-    lines = (line.strip() for line in re.split(r"\r\n|\r|\n", text))
+    lines = (line.strip() for line in split_lines(text))
     return [
         (number, line)
         for number, line in enumerate(lines, 1)

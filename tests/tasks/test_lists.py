@@ -73,10 +73,44 @@ def test_labels_in_any_dress(tmp_path, name, text, encoding):
     assert read_labels(tmp_path / name, 3, print) == NAMES
 
 
-@pytest.mark.parametrize("names", [["0", "1", "2"], ["1 euro", "2 euros", "5 euros"], ["label", "box", "tape"]])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["0", "1", "2"],
+        ["1 euro", "2 euros", "5 euros"],
+        ["0 km", "30 km", "50 km"],
+        ["0 stars", "1 stars", "2 stars"],
+        ["4:3", "16:9", "21:9"],
+        ["label", "box", "tape"],
+        ["a", ",", "#"],
+        ['"', " ", ";"],
+    ],
+)
 def test_names_that_look_like_indices_or_a_header_are_kept(tmp_path, names):
     (tmp_path / "labels.txt").write_text("\n".join(names))
     assert read_labels(tmp_path / "labels.txt", 3, print) == names
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (["りんごの木", "みかんの箱", "ぶどうの房"], "shift_jis"),
+        (["красное яблоко", "спелая груша", "слива"], "cp1251"),
+    ],
+)
+def test_a_file_that_is_not_unicode_is_read_with_a_notice(tmp_path, names, encoding):
+    for saved_as, expected_notices in (("utf-8", 0), ("utf-16", 0), (encoding, 1)):
+        (tmp_path / "labels.txt").write_bytes("\n".join(names).encode(saved_as))
+        notices = []
+        assert read_labels(tmp_path / "labels.txt", 3, notices.append) == names
+        assert ["save it as UTF-8" in notice for notice in notices] == [True] * expected_notices
+
+
+@pytest.mark.parametrize("text", ['{"0": null, "1": "dog"}', '[null, "dog"]'])
+def test_a_null_is_no_name(tmp_path, text):
+    (tmp_path / "labels.json").write_text(text)
+    with pytest.raises(OfframpError, match="entry 0 is null"):
+        read_labels(tmp_path / "labels.json", 2, print)
 
 
 def test_labels_must_match_the_scores_but_for_a_background_class():

@@ -1,0 +1,70 @@
+"""Chooses a model's task at compile time, and finds it again in a bundle."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from offramp.deploy.bundle import Bundle
+from offramp.errors import OfframpError
+from offramp.ir import Module
+from offramp.messages import Notify, silent
+from offramp.tasks.classify import Classify
+from offramp.tasks.data.labels import LabelSource, class_count, read_labels
+from offramp.tasks.data.ports import Port
+from offramp.tasks.detect import Detect
+from offramp.tasks.embed import Embed
+from offramp.tasks.segment import Instances, Segment
+from offramp.tasks.task import Json, Subject, Task
+from offramp.tasks.tensors import Tensors
+
+AnyTask = Task[Any, Any]
+TASKS: dict[str, type[AnyTask]] = {task.name: task for task in (Classify, Detect, Segment, Embed)}
+
+
+def plan_task(
+    module: Module,
+    name: str | None = None,
+    head: str | None = None,
+    labels: LabelSource | None = None,
+    own_labels: Sequence[str] = (),
+    max_length: int | None = None,
+    notify: Notify = silent,
+) -> AnyTask:
+    """`own_labels` are those in the model's file, which serve where the user gives none and they fit."""
+    if name not in (None, *TASKS):
+        raise OfframpError(f"task must be one of {', '.join(TASKS)}, not {name!r}")
+    if name is None and head is not None:
+        raise OfframpError("a head belongs to a task; say which with --task (task=)")
+    if not isinstance(labels, str | os.PathLike | None):
+        labels = list(labels)  # they are read twice
+    named = own_labels if labels is None else read_labels(labels, None, silent)
+    subject = Subject(module, len(named) or None, max_length)
+    spec: Json = {"name": name} | TASKS[name].recognise(subject, head) if name else {}
+    classes = spec.get("classes") if name else class_count(subject.outputs)
+    # A single map of scores stands for two classes, and only the second may have a name.
+    lone = spec.get("variant") in ("probability", "logit") and len(named) == 1
+    if labels is not None:
+        named = read_labels(labels, 1 if lone else classes, notify)
+    elif named and (lone or len(named) == classes or (name in ("detect", "segment") and classes is None)):
+        notify(f"the names of the classes are taken from the model's metadata: {', '.join(named[:3])}, ...")
+    else:
+        named = []
+    task = _task(spec, subject.outputs, ["background", *named] if lone else named)
+    task.attach(module)  # names the ports that the task adds
+    return task
+
+
+def task_of(bundle: Bundle) -> AnyTask:
+    spec = bundle.metadata.get("task", {})
+    if spec and spec["name"] not in TASKS:
+        raise OfframpError(f"{bundle.folder} is for the task {spec['name']!r}, which needs a newer Offramp")
+    added = spec.get("outputs", {}).values()
+    ports = [port for port in bundle.visible_outputs if port.name not in added]
+    return _task(spec, ports, bundle.metadata.get("labels", []))
+
+
+def _task(spec: Json, ports: Sequence[Port], labels: Sequence[str]) -> AnyTask:
+    """With no task named, one vector of scores is taken for a classifier's."""
+    if not spec:
+        return (Classify if class_count(ports, labels) else Tensors)(spec, ports, labels)
+    return (Instances if "prototypes" in spec else TASKS[spec["name"]])(spec, ports, labels)

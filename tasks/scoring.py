@@ -1,0 +1,138 @@
+"""Runs anything that gives a model's outputs over a data set, and scores it by the task's metric."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from offramp.deploy.bundle import BoundReached, trimmed
+from offramp.errors import GraphError, OfframpError
+from offramp.ir import Array, Module, evaluate_module
+from offramp.messages import Notify, Progress, silent
+from offramp.tasks.data.annotations import locate
+from offramp.tasks.data.ports import Port, output_ports
+from offramp.tasks.data.preprocess import Preprocess, Recipe
+from offramp.tasks.data.samples import Feed, Samples, SampleSource, open_samples, spread_indices
+from offramp.tasks.planning import AnyTask
+from offramp.tasks.task import Labelling, Outputs
+
+Runner = Callable[[Feed], Outputs]
+
+
+class Loaded(Protocol):
+    """A bundle that runs here, natively or under QEMU."""
+
+    @property
+    def outputs(self) -> Sequence[Port]: ...
+    def run(self, inputs: Feed) -> list[Array]: ...
+    def reset(self) -> None: ...
+
+
+def model_runner(model: Loaded, keep_state: bool = False) -> Runner:
+    def run(feed: Feed) -> Outputs:
+        results = model.run(feed)
+        if not keep_state:
+            model.reset()
+        return {port.name: result for port, result in zip(model.outputs, results, strict=True)}
+
+    return run
+
+
+def module_runner(module: Module) -> Runner:
+    """The NumPy evaluator. The task must be attached to the module."""
+    ports = output_ports(module, bookkeeping=True)
+
+    def run(feed: Feed) -> Outputs:
+        try:
+            results = trimmed(ports, evaluate_module(module, feed), module.overflow)
+        except GraphError as error:
+            raise OfframpError(f"the source model fails on this data: {error}") from None
+        return dict(zip(module.output_names, results, strict=False))
+
+    return run
+
+
+def run_noting_bounds(runner: Runner, feed: Feed, name: str, notify: Notify) -> Outputs:
+    """The warning of an output that was cut at its bound becomes a notice."""
+    with warnings.catch_warnings(record=True, action="always", category=BoundReached) as caught:
+        outputs = runner(feed)
+    for warning in caught or ():
+        if issubclass(warning.category, BoundReached):
+            notify(f"{name}: {warning.message}")
+    return outputs
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples, with their labels if they have any."""
+
+    task: AnyTask
+    samples: Samples
+    truths: Sequence[Any] | None
+    labelling: Labelling
+
+    @property
+    def labelled(self) -> bool:
+        return self.truths is not None
+
+    @property
+    def metric(self) -> str:
+        """What `points` measures."""
+        return next(iter(self.task.titles(self.truths).values())) if self.truths else self.task.agreement_title
+
+    def feeds(self, settings: Mapping[str, float | None] | None = None) -> Iterator[Feed]:
+        """`settings` are those for scoring, such as a low threshold, unless they are given."""
+        changed = self.task.settings(self.task.scoring_settings if settings is None else settings)
+        return (feed | changed for feed in self.samples)
+
+    def read(self, index: int, outputs: Outputs) -> Any:
+        return self.task.read(outputs, self.task.view(self.samples.items[index], self.samples.recipe))
+
+    def predict(
+        self, runner: Runner, settings: Mapping[str, float | None] | None = None, progress: Progress = silent
+    ) -> list[Any]:
+        predictions = []
+        for at, (item, feed) in enumerate(zip(self.samples.items, self.feeds(settings), strict=True)):
+            progress("evaluating", at, len(self.samples))
+            predictions.append(self.read(at, run_noting_bounds(runner, feed, item.name, self.labelling.notify)))
+        return predictions
+
+    def figures(self, predictions: Sequence[Any]) -> dict[str, float]:
+        """The task's metrics as fractions, its own first. Empty without labels."""
+        return self.task.figures(self.truths, predictions) if self.truths else {}
+
+    def points(self, predictions: Sequence[Any], reference: Sequence[Any]) -> float:
+        """From 0 to 100: the task's own metric, or without labels the agreement with `reference`."""
+        if not self.truths:
+            return 100 * self.task.agreement(reference, predictions)
+        return 100 * next(iter(self.figures(predictions).values()))
+
+
+def open_dataset(
+    task: AnyTask,
+    data: SampleSource,
+    ports: Sequence[Port],
+    preprocess: Preprocess | Recipe | None = None,
+    *,
+    labels: Any = None,
+    label_offset: int = 0,
+    limit: int | None = None,
+    frame: Mapping[str, Any] | None = None,
+    notify: Notify = silent,
+) -> Dataset:
+    """`labels` is a classifier's names, or where the annotations are. `limit` takes samples spread over the data."""
+    if limit is not None and not (isinstance(limit, numbers.Integral) and limit > 0):
+        raise OfframpError(f"limit must be a whole number, 1 or more, not {limit!r}")
+    if not isinstance(label_offset, numbers.Integral):
+        raise OfframpError(f"label_offset must be a whole number, not {label_offset!r}")
+    if task.annotated:
+        data, labels = locate(data, labels)
+    samples, labelling = (
+        open_samples(data, ports, preprocess, notify, frame),
+        Labelling(data, labels, label_offset, notify),
+    )
+    truths = task.truths(samples.items, labelling)
+    scored = list(range(len(samples)) if truths is None else truths)
+    chosen = [scored[at] for at in spread_indices(len(scored), limit or len(scored))]
+    return Dataset(task, samples.pick(chosen), None if truths is None else [truths[at] for at in chosen], labelling)

@@ -1,0 +1,276 @@
+"""What every task provides. A task is one file with one subclass, and a row in `planning.TASKS`."""
+
+from __future__ import annotations
+
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from offramp import ir
+from offramp.errors import GraphError, OfframpError
+from offramp.ir import Array, Module, Value
+from offramp.ir import builder as b
+from offramp.messages import Notify, silent
+from offramp.tasks.data.image import geometry
+from offramp.tasks.data.ports import Port, describe, input_ports, output_ports, real_values
+from offramp.tasks.data.preprocess import Recipe
+from offramp.tasks.data.samples import Sample, made_up_feed
+from offramp.tasks.predictions import View
+
+Json = dict[str, Any]
+Outputs = Mapping[str, Array]  # by name, trimmed to their valid lengths
+Prediction = TypeVar("Prediction")
+Truth = TypeVar("Truth")
+
+COUNT = "count"  # the role of the valid length that all of a decoder's other results share, along their first axis
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A source model whose head is to be recognised."""
+
+    module: Module
+    classes: int | None = None  # how many names there are for its classes, if any
+    max_length: int | None = None  # the most detections to keep, if the user said
+
+    @cached_property
+    def outputs(self) -> list[Port]:
+        return output_ports(self.module)
+
+    @cached_property
+    def probe(self) -> list[Array]:
+        """The outputs for noise, as real values. They tell apart heads that have the same shapes."""
+        try:
+            results = ir.evaluate_module(self.module, made_up_feed(input_ports(self.module)))
+        except GraphError as error:
+            raise OfframpError(f"the model fails on a made-up input, so its head cannot be checked: {error}") from None
+        return [real_values(result, port) for result, port in zip(results, self.outputs, strict=False)]
+
+    @cached_property
+    def canvas(self) -> Json:
+        """The `size` (width, height) and `layout` of the one image that the model takes."""
+        for port in input_ports(self.module):
+            try:
+                layout, height, width, _ = geometry(port.shape)
+            except ValueError:
+                continue
+            if len(port.shape) == 4 and port.shape[0] > 1:
+                raise OfframpError(f"this task takes one image at a time, but the input is {describe(port)}")
+            if len(port.shape) > 2:
+                return {"size": [width, height], "layout": layout}
+        raise OfframpError("this task needs a model that takes an image, and none of its inputs has that shape")
+
+    def misfit(self, problem: str, remedy: str) -> OfframpError:
+        return OfframpError(f"{problem}: the model gives {', '.join(map(describe, self.outputs))}. {remedy}")
+
+
+class Decoder:
+    """The graph that a task adds to a model, while it is being built."""
+
+    def __init__(self, module: Module, view: View | None) -> None:
+        self.inputs, self.outputs = module.inputs, module.outputs
+        self.view = view  # of a camera frame, if the bundle takes those
+        self.settings: dict[str, tuple[Value, Array]] = {}
+
+    def setting(self, role: str, default: float) -> Value:
+        """A number that can change at run time. It becomes an optional input."""
+        self.settings[role] = ir.parameter(ir.TensorType((1,))), np.array([default], np.float32)
+        return b.reshape(self.settings[role][0], ())
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """Where a data set's labels may be."""
+
+    data: Any  # what the samples were read from
+    labels: Any = None
+    offset: int = 0  # added to the data's class numbers
+    notify: Notify = silent
+
+
+class Display(NamedTuple):
+    """What a sample's results are shown with."""
+
+    top: int = 5
+    first: Any = None  # the prediction for the first sample of this run
+
+
+PLAIN = Display()
+
+
+class Task(ABC, Generic[Prediction, Truth]):
+    """What a model's outputs mean: how they are decoded, scored and shown.
+
+    `spec` is the `task` entry of a bundle's metadata, and `ports` are the source model's outputs.
+    """
+
+    name: ClassVar[str]
+    metrics: ClassVar[Mapping[str, str]] = {}  # the title of each key of `figures`; the first is the task's own
+    agreement_title: ClassVar[str]
+    scoring_settings: ClassVar[Mapping[str, float]] = {}
+    annotated: ClassVar[bool] = False  # its labels are in files of their own, not in the samples' names
+
+    def __init__(self, spec: Json, ports: Sequence[Port], labels: Sequence[str] = ()) -> None:
+        self.spec, self.ports, self.labels = spec, ports, labels
+
+    # Decoding
+
+    @classmethod
+    @abstractmethod
+    def recognise(cls, subject: Subject, head: str | None) -> Json:
+        """The `spec` for a model: all that `decode` needs to know of it."""
+
+    def decode(self, decoder: Decoder) -> dict[str, Value]:
+        """The outputs to add to the bundle, by role."""
+        return {}
+
+    @abstractmethod
+    def read(self, outputs: Outputs, view: View | None) -> Prediction:
+        """Small enough to keep for a whole data set. `view` is None for a model that takes no image."""
+
+    # The metric
+
+    def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, Truth] | None:
+        """The labels, by sample. Those left out are not scored. None if the data has no labels."""
+        return None
+
+    def titles(self, truths: Sequence[Truth]) -> Mapping[str, str]:
+        """Those of `metrics` that these labels allow."""
+        return self.metrics
+
+    def figures(self, truths: Sequence[Truth], predictions: Sequence[Prediction]) -> dict[str, float]:
+        """Fractions, under the keys of `titles`."""
+        return {}
+
+    def review(self, truths: Sequence[Truth], predictions: Sequence[Prediction], labelling: Labelling) -> None:
+        """Tells the user if the labels seem not to be the model's."""
+        return
+
+    @abstractmethod
+    def agreement(self, reference: Sequence[Prediction], predictions: Sequence[Prediction]) -> float:
+        """A fraction that stands in for the metric on data with no labels. It is 1 if the two are the same."""
+
+    # Showing
+
+    @abstractmethod
+    def lines(self, prediction: Prediction, display: Display = PLAIN) -> list[str]:
+        """For a terminal."""
+
+    @abstractmethod
+    def to_json(self, prediction: Prediction, display: Display) -> Json: ...
+
+    def caveat(self, prediction: Prediction) -> str | None:
+        """What the user should know before trusting a prediction."""
+        return None
+
+    def paint(self, picture: Image.Image, prediction: Prediction) -> Image.Image:
+        """`picture` is the photo, at any scale."""
+        return picture
+
+    # What all tasks share
+
+    @property
+    def metadata(self) -> Json:
+        entries = {"task": self.spec, "labels": list(self.labels)}
+        return {key: value for key, value in entries.items() if value}
+
+    def output(self, outputs: Outputs, role: str) -> Array:
+        return outputs[self.spec["outputs"][role]]
+
+    def settings(self, wanted: Mapping[str, float | None], notify: Notify = silent) -> dict[str, Array]:
+        """The part of a feed that changes the `wanted` settings, each a fraction. None leaves one as it is."""
+        names = self.spec.get("inputs", {})
+        feed: dict[str, Array] = {}
+        for role, value in wanted.items():
+            if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+                raise OfframpError(f"{role} must be from 0 to 1, not {value!r}")
+            if value is not None and role in names:
+                feed[names[role]] = np.array([value], np.float32)
+            elif value is not None:
+                reason = "suppresses nothing" if names else "was not compiled with --task detect"
+                notify(f"--{role.replace('_', '-')} has no effect, since the bundle {reason}")
+        return feed
+
+    def view(self, sample: Sample, recipe: Recipe | None) -> View | None:
+        """An array stands for a photo of the input's own size."""
+        if (canvas := self.spec.get("size")) is None:
+            return None
+        if sample.photo is None:
+            return View.of({}, canvas, canvas)
+        return View.of(recipe or {}, sample.photo.size, canvas, sample.photo.framed)
+
+    def draw(self, sample: Sample, prediction: Prediction, longest_side: int | None = None) -> Image.Image | None:
+        """None if the sample is not a picture."""
+        if sample.photo is None:
+            return None
+        picture = sample.photo.open()
+        if longest_side:
+            picture.thumbnail((longest_side, longest_side))
+        return self.paint(picture, prediction)
+
+    def with_defaults(self, module: Module) -> Module:
+        """The model, with the inputs that the task fills in made optional."""
+        filled = {
+            name: np.full(module.inputs[name].shape, value, module.inputs[name].type.storage)
+            for name, value in self.spec.get("filled", {}).items()
+        }
+        return replace(module, defaults={**module.defaults, **filled})
+
+    def attach(self, module: Module, recipe: Recipe | None = None, frame_size: Sequence[int] | None = None) -> Module:
+        """The model with the decoder after it. Its own inputs and outputs stay, and stay first.
+
+        This comes after quantization, so the decoder is float CPU code that calibration never sees. With `frame_size`,
+        boxes are in the pixels of such a frame.
+        """
+        framed = frame_size is not None and "size" in self.spec
+        decoder = Decoder(module, View.of(recipe or {}, frame_size or (), self.spec["size"]) if framed else None)
+        with ir.originating_from(ir.Origin(f"{self.name} head", "Decode")):
+            results = self.decode(decoder)
+        if not results:
+            return module
+        names = _port_names([*decoder.settings, *results], module)
+        self.spec["inputs"] = {role: names[role] for role in decoder.settings}
+        self.spec["outputs"] = {role: names[role] for role in results if role != COUNT}
+        return _extended(self.with_defaults(module), decoder.settings, results, names)
+
+
+def _port_names(roles: Sequence[str], module: Module) -> dict[str, str]:
+    prefix = "task_"
+    while any(name.startswith(prefix) for name in (*module.input_names, *module.output_names)):
+        prefix += "_"
+    return {role: prefix + role for role in roles}
+
+
+def _extended(
+    module: Module, settings: Mapping[str, tuple[Value, Array]], results: Mapping[str, Value], names: Mapping[str, str]
+) -> Module:
+    """New inputs go before the state, and new outputs before the bookkeeping, of which the count becomes the first."""
+
+    def inserted(items: Sequence[Any], at: int, new: Sequence[Any]) -> tuple[Any, ...]:
+        return (*items[:at], *new, *items[at:])
+
+    roles = sorted(results, key=lambda role: role == COUNT)
+    params = [ir.set_label(param, names[role]) for role, (param, _) in settings.items()]
+    values = [ir.set_label(results[role], names[role]) for role in roles]
+    main, inputs, outputs = module.main, len(module.input_names), module.visible_outputs
+    lengths = {names[role]: ir.ValidLength(0, names[COUNT]) for role in roles[:-1] if COUNT in results}
+    return replace(
+        module,
+        main=ir.Function(main.name, inserted(main.params, inputs, params), inserted(main.results, outputs, values)),
+        input_names=(*module.input_names, *(names[role] for role in settings)),
+        output_names=inserted(module.output_names, outputs, [names[role] for role in roles]),
+        defaults={**module.defaults, **{names[role]: default for role, (_, default) in settings.items()}},
+        lengths={**module.lengths, **lengths},
+    )
+
+
+def require_head(task: str, head: str | None, heads: Sequence[str]) -> None:
+    if head is not None and head not in heads:
+        known = f"its heads are {', '.join(heads)}" if heads else "it takes none"
+        raise OfframpError(f"{head!r} is not a head of the task {task}; {known}")
