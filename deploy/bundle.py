@@ -21,6 +21,7 @@ from offramp.errors import OfframpError
 # The C runtime has these too. This file cannot read its headers on a device, so a test holds them equal.
 FORMAT_VERSION = 1
 GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE = "deploy_graph.json", "deploy_lib.so", "deploy_param.params"
+OTHER_PARAMS_FILE = "deploy_params.params"  # as some of TI's scripts name it; read where the other is missing
 STAMP_PREFIX = "offramp_build_"  # with the build id, marks the library and the params file
 
 _REMEDY = "copy all three files from one compile again"
@@ -79,6 +80,10 @@ class Bundle:
         return str(self.metadata["build_id"])
 
     @property
+    def machine(self) -> str:
+        return str(self.metadata["target"]["machine"])
+
+    @property
     def visible_outputs(self) -> tuple[Port, ...]:
         """Those before the valid lengths and the overflow flag."""
         return self.outputs[: _visible_count(self.outputs, self.metadata.get("overflow"))]
@@ -94,6 +99,8 @@ class Bundle:
     def read(self, name: str) -> bytes:
         """The library or the params file, if it is the one that the graph was compiled with."""
         path = self.folder / name
+        if name == PARAMS_FILE and not path.exists() and (self.folder / OTHER_PARAMS_FILE).exists():
+            path = self.folder / OTHER_PARAMS_FILE
         content = _read_file(path)
         size, crc = self.metadata["checksums"][name]
         if len(content) == size and zlib.crc32(content) == crc:

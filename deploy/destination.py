@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from offramp.atomic import check_folder, replacing_folder
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, OTHER_PARAMS_FILE, PARAMS_FILE
 from offramp.errors import OfframpError
 
 TEMP_DIR = "tempDir"
-_FILES = (LIBRARY_FILE, PARAMS_FILE, GRAPH_FILE)
+_FILES = (LIBRARY_FILE, PARAMS_FILE, OTHER_PARAMS_FILE, GRAPH_FILE)
 
 
 def check_destination(folder: str | os.PathLike[str]) -> None:

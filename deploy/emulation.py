@@ -14,20 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle, trimmed
-from offramp.deploy.device.build import build_runner
+from offramp.deploy.device.build import baseline_target, build_runner
 from offramp.deploy.feeds import checked_inputs
 from offramp.deploy.layers import LayerTensor, read_dump
 from offramp.deploy.model import Model, checked_threads
 from offramp.errors import OfframpError
 from offramp.host import host_machine, require_linux
-from offramp.targets.cpu.target import host_features
+from offramp.targets.cpu.target import TARGETS, host_features
 
-# For each architecture: its dynamic linker, and the Debian package that installs that for other hosts.
+# For each machine: its dynamic linker, and the Debian package that installs that for other hosts.
 _C_LIBRARIES = {
     "aarch64": ("lib/ld-linux-aarch64.so.1", "libc6-arm64-cross"),
+    "armv7l": ("lib/ld-linux-armhf.so.3", "libc6-armhf-cross"),
+    "riscv64": ("lib/ld-linux-riscv64-lp64d.so.1", "libc6-riscv64-cross"),
     "x86_64": ("lib64/ld-linux-x86-64.so.2", "libc6-amd64-cross"),
 }
-_CPUS = {"aarch64": "cortex-a72"}  # by target: a CPU that traps on any instruction that the target may not use
 
 
 def runs_natively(folder: str | os.PathLike[str]) -> bool:
@@ -40,18 +41,20 @@ def emulator_command(target: Mapping[str, Any]) -> list[str]:
     require_linux("running a bundle")
     machine = target["machine"]
     cannot_run = f"the bundle is for the target {target['name']}, which this CPU cannot run"
-    if machine not in _C_LIBRARIES or "avx512f" in target["features"]:
+    cpu = TARGETS[target["name"]].qemu_cpu if target["name"] in TARGETS else "max"
+    if machine not in _C_LIBRARIES or not cpu:
         raise OfframpError(f"{cannot_run} and QEMU cannot emulate; compile it again with the target host")
     linker, package = _C_LIBRARIES[machine]
-    program = shutil.which(f"qemu-{machine}") or shutil.which(f"qemu-{machine}-static")
-    roots = (os.environ.get("QEMU_LD_PREFIX"), "/", f"/usr/{machine}-linux-gnu")
+    architecture = baseline_target(machine).architecture
+    program = shutil.which(f"qemu-{architecture.qemu}") or shutil.which(f"qemu-{architecture.qemu}-static")
+    roots = (os.environ.get("QEMU_LD_PREFIX"), "/", f"/usr/{architecture.gnu_triple}")
     root = next((root for root in roots if root and Path(root, linker).exists()), None)
     if program is None or root is None:
         raise OfframpError(
             f"{cannot_run}. Copy it to the device, or install QEMU and a C library for {machine}: on Debian or Ubuntu, "
             f"`sudo apt install qemu-user {package}`; elsewhere, set QEMU_LD_PREFIX to the folder that holds {linker}"
         )
-    return [program, "-L", root, "-cpu", _CPUS.get(target["name"], "max")]
+    return [program, "-L", root, "-cpu", cpu]
 
 
 class EmulatedModel:

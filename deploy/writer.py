@@ -16,8 +16,9 @@ from offramp.deploy.graph import executor_graph, graph_file
 from offramp.deploy.layout import Layout, lay_out
 from offramp.deploy.table import BLOB_FILE, generate_table
 from offramp.deploy.weights import store_weights
+from offramp.targets.cpu.headers import INCLUDE_FOLDERS
 from offramp.targets.cpu.program import Program
-from offramp.targets.cpu.toolchain import INCLUDE_FOLDERS, Source, build_library, write_sources
+from offramp.targets.cpu.toolchain import Source, build_library, write_sources
 
 
 def write_bundle(

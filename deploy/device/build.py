@@ -14,7 +14,7 @@ RUNTIME_FOLDER = DEVICE_FOLDER.parent / "runtime"
 
 def build_runner(bundle: Bundle, output: Path) -> None:
     """`offramp-run`, for any CPU of the bundle's architecture."""
-    build_executable([_source("offramp_run.c")], _architecture(bundle), output)
+    build_executable([_source("offramp_run.c")], baseline_target(bundle.machine), output)
 
 
 def build_example(name: str, bundles: Sequence[Bundle], output: Path, library_folder: str) -> None:
@@ -22,16 +22,16 @@ def build_example(name: str, bundles: Sequence[Bundle], output: Path, library_fo
     macros = [f"-D{macro}={bundle.library_name}" for macro, bundle in zip(("FIRST", "SECOND"), bundles, strict=False)]
     link_flags = [*(str(bundle.folder / LIBRARY_FILE) for bundle in bundles), f"-Wl,-rpath,$ORIGIN/{library_folder}"]
     source = _source(f"{name}.c", macros if len(bundles) > 1 else ())
-    build_executable([source], _architecture(bundles[0]), output, link_flags)
+    build_executable([source], baseline_target(bundles[0].machine), output, link_flags)
 
 
 def _source(name: str, flags: Sequence[str] = ()) -> Source:
     return Source(DEVICE_FOLDER / name, (f"-I{RUNTIME_FOLDER}", *flags), baseline=True)
 
 
-def _architecture(bundle: Bundle) -> Target:
-    machine = bundle.metadata["target"]["machine"]
+def baseline_target(machine: str) -> Target:
+    """Any target of that machine will do for sources that are built for its baseline CPU."""
     for target in TARGETS.values():
         if target.machine == machine:
             return target
-    raise OfframpError(f"{bundle.folder} is for {machine}, which this Offramp cannot build for; use a newer Offramp")
+    raise OfframpError(f"the bundle is for {machine}, which this Offramp cannot build for; use a newer Offramp")

@@ -55,7 +55,7 @@ def write_device_kit(
         contents |= _write_examples(bundles, new)
         kept = _spare_users_files(new, destination)
     targets = {name: bundle.metadata["target"]["name"] for name, bundle in bundles.items()}
-    return Kit(next(iter(bundles.values())).metadata["target"]["machine"], targets, contents, kept)
+    return Kit(next(iter(bundles.values())).machine, targets, contents, kept)
 
 
 def _name_folders(bundles: Sequence[Bundle]) -> dict[str, Bundle]:
@@ -70,7 +70,7 @@ def _name_folders(bundles: Sequence[Bundle]) -> dict[str, Bundle]:
                 f"{bundle.folder} cannot share a kit: {problem}; compile each bundle with a --library-name of its own"
             )
         named[name] = bundle
-    machines = sorted({bundle.metadata["target"]["machine"] for bundle in bundles})
+    machines = sorted({bundle.machine for bundle in bundles})
     if len(machines) > 1:
         raise OfframpError(f"the bundles are for {' and '.join(machines)}; compile them for one --target")
     return named
@@ -114,7 +114,7 @@ def _write_examples(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
         examples["detect"] = [first]
     if others:
         examples["two_models"] = [first, others[0]]
-    contents = {}
+    contents: dict[str, str] = {}
     for name, linked in examples.items():
         (kit / f"{name}.c").write_bytes((DEVICE_FOLDER / f"{name}.c").read_bytes())
         build_example(name, linked, kit / name, "." if first.library_name else _ONLY_BUNDLE)

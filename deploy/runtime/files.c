@@ -122,6 +122,12 @@ int ofr_check_code(const char *folder, struct ofr_seal *seal) {
     return 0;
 }
 
+static bool has_file(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && !access(path, F_OK);
+}
+
 int ofr_map_params(const char *folder, const struct ofr_seal *seal, struct ofr_file *params) {
-    return map_checked(folder, OFR_PARAMS_FILE, seal->build_id, seal->params, params);
+    bool renamed = !has_file(folder, OFR_PARAMS_FILE) && has_file(folder, OFR_OTHER_PARAMS_FILE);
+    return map_checked(folder, renamed ? OFR_OTHER_PARAMS_FILE : OFR_PARAMS_FILE, seal->build_id, seal->params, params);
 }

@@ -9,6 +9,7 @@
 #define OFR_GRAPH_FILE "deploy_graph.json"
 #define OFR_LIBRARY_FILE "deploy_lib.so"
 #define OFR_PARAMS_FILE "deploy_param.params"
+#define OFR_OTHER_PARAMS_FILE "deploy_params.params" /* read where the other is missing */
 #define OFR_STAMP_PREFIX "offramp_build_"
 #define OFR_BUILD_ID_LENGTH 32
 

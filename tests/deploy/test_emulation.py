@@ -6,6 +6,7 @@ import pytest
 
 import offramp
 from offramp.deploy.bundle import read_bundle
+from offramp.deploy.device.build import build_runner
 from offramp.deploy.emulation import EmulatedModel, emulator_command, load_anywhere, runs_natively
 from offramp.deploy.kit import write_device_kit
 from offramp.deploy.writer import write_bundle
@@ -22,19 +23,19 @@ def emulator_for(folder):
         return require(False, "qemu-user with a C library for the target")
 
 
-@pytest.fixture(scope="module")
-def arm_bundle(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("arm")
-    write_bundle(split_program(target="aarch64"), folder)
+@pytest.fixture(scope="module", params=["aarch64", "armv7", "riscv64"])
+def board_bundle(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("board")
+    write_bundle(split_program(target=request.param), folder)
     return folder
 
 
-def test_an_arm_bundle_runs_under_qemu(arm_bundle, bundle):
-    assert "cortex-a72" in emulator_for(arm_bundle)
+def test_a_boards_bundle_runs_under_qemu(board_bundle, bundle):
+    assert "max" not in emulator_for(board_bundle)  # the emulated CPU has no more than the target promises
     feed, tiny = split_feed(), np.full(SIZE, 1e-40, np.float32)
-    with EmulatedModel(read_bundle(arm_bundle), threads=2) as model:
+    with EmulatedModel(read_bundle(board_bundle), threads=2) as model:
         assert_same(model.run(feed), split_result(feed))
-        assert not model.run({"x": tiny, "y": tiny})[1].any()
+        assert model.run({"x": tiny, "y": tiny})[1].any() == (model.metadata["target"]["name"] == "riscv64")
         with pytest.raises(offramp.OfframpError, match=r'^layer "3".*not a number$'):
             model.run(feed | {"x": feed["x"] * np.nan})
         assert_same(model.run(feed), split_result(feed))
@@ -56,9 +57,9 @@ def test_a_foreign_bundle_is_emulated_with_a_notice_or_refused_with_a_remedy(tmp
     assert len(notices) == 1 and "QEMU" in notices[0]
 
 
-def test_the_packaged_runner_and_example_pass_under_qemu(arm_bundle, tmp_path):
-    emulator = emulator_for(arm_bundle)
-    write_device_kit([arm_bundle], tmp_path, "offramp.tasks.image_script")
+def test_the_packaged_runner_and_example_pass_under_qemu(board_bundle, tmp_path):
+    emulator = emulator_for(board_bundle)
+    write_device_kit([board_bundle], tmp_path, "offramp.tasks.image_script")
     for name, array in split_feed().items():
         np.save(tmp_path / f"{name}.npy", array)
     subprocess.run([*emulator, "./offramp-run", "bundle", "x.npy", "y.npy", "-o", ".", "-p"], cwd=tmp_path, check=True)
@@ -67,3 +68,14 @@ def test_the_packaged_runner_and_example_pass_under_qemu(arm_bundle, tmp_path):
     shown = subprocess.check_output([*emulator, "./example", "bundle"], cwd=tmp_path, text=True).splitlines()
     frames = [dict.fromkeys("xy", np.full(SIZE, frame / 8, np.float32)) for frame in range(8)]
     assert [np.float32(line.split()[-1]) for line in shown] == [split_result(feed)[0][0] for feed in frames]
+
+
+def test_a_cpu_without_the_vector_unit_gets_an_error(board_bundle, tmp_path):
+    lacking = {"armv7": ("cortex-a9", "vfpv4"), "riscv64": ("rv64,v=false", "v"), "aarch64": ("cortex-a72", "i8mm")}
+    bundle = read_bundle(board_bundle)
+    cpu, feature = lacking[bundle.metadata["target"]["name"]]
+    if feature == "i8mm":
+        write_bundle(summing_program("aarch64-i8mm"), board_bundle := tmp_path / "newer")
+    build_runner(bundle, tmp_path / "run")
+    done = subprocess.run([*emulator_for(board_bundle)[:-1], cpu, tmp_path / "run", board_bundle], capture_output=True)
+    assert done.returncode == 1 and f"{feature}; compile it again".encode() in done.stderr

@@ -14,6 +14,7 @@ from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bu
 from offramp.deploy.device.build import build_runner
 from offramp.deploy.layers import read_dump
 from offramp.deploy.writer import write_bundle
+from offramp.messages import printable
 from support.programs import Assembler, assert_same, split_feed, split_program, split_result
 from support.tools import require
 
@@ -110,6 +111,33 @@ def test_damaged_files_are_named(run, bundle, bundle_copy, other_bundle, name, d
         assert name in message and re.search(cause, message)
     if earlier:
         assert_same(earlier.run(split_feed()), split_result(split_feed()))
+
+
+def test_the_params_file_may_have_tis_other_name_until_the_next_compile(run, bundle_copy):
+    (bundle_copy / PARAMS_FILE).rename(bundle_copy / "deploy_params.params")
+    read_bundle(bundle_copy).verify()
+    assert run(bundle_copy, "x.npy", "y.npy").returncode == 0
+    write_bundle(split_program(), bundle_copy)
+    assert [path.name for path in bundle_copy.glob("*.params")] == [PARAMS_FILE]
+
+
+def test_outputs_that_do_not_fit_leave_the_earlier_ones(run, runner, bundle, tmp_path):
+    """A limit on the size of files stands in for a full disk."""
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results" / "output_0.npy").write_text("earlier")
+    for folder in ("results", "new"):
+        limited = ["sh", "-c", 'ulimit -f 2 && exec "$@"', "sh", runner, bundle, "x.npy", "y.npy", "-o", folder]
+        done = subprocess.run(limited, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 1 and f"cannot write {folder}/output_0.npy: File too large; free" in done.stderr
+    assert [path.read_text() for path in (tmp_path / "results").iterdir()] == ["earlier"]
+    assert not (tmp_path / "new").exists()
+
+
+def test_names_stay_text(run, tmp_path):
+    assembler, name = Assembler(), "é\x1b[31m\x9b\u202e"
+    write_bundle(assembler.program({name: assembler.copy(assembler.input(name))}), tmp_path / "odd")
+    assert run("odd").stdout.count(printable(name)) == 2
+    assert f"input '{printable(name)}' is given twice" in run("odd", "x.npy", f"{name}=x.npy").stderr
 
 
 def test_a_newer_format_is_refused(run, bundle_copy):

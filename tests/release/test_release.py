@@ -141,6 +141,6 @@ def test_a_newer_library_is_refused(stored, monkeypatch, tmp_path):
 def test_the_python_loader_has_the_runtimes_constants():
     text = "".join((RUNTIME_FOLDER / header).read_text() for header in ("files.h", "program.h"))
     in_c = {name: json.loads(value) for name, value in re.findall(r'#define OFR_(\w+) (\d+|".*")', text)}
-    names = ("FORMAT_VERSION", "GRAPH_FILE", "LIBRARY_FILE", "PARAMS_FILE", "STAMP_PREFIX")
+    names = ("FORMAT_VERSION", "GRAPH_FILE", "LIBRARY_FILE", "PARAMS_FILE", "OTHER_PARAMS_FILE", "STAMP_PREFIX")
     in_python = {name: getattr(bundle_format, name) for name in names} | {"ABI_VERSION": library.ABI_VERSION}
     assert in_python.items() <= in_c.items()

@@ -7,7 +7,7 @@ from offramp.ir import Function, Node
 from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned import convolutions, simple
+from offramp.targets.cpu.tuned import camera, convolutions, simple
 from offramp.targets.cpu.tuned.context import Context, KernelOptions
 
 
@@ -26,6 +26,7 @@ PATTERNS = (
     Pattern(convolutions.with_gains, ("mul",)),
     Pattern(convolutions.into_depthwise, ("conv2d",)),
     Pattern(convolutions.alone, WEIGHTED),
+    Pattern(camera.resample_frame, ("resample_frame",)),
     Pattern(simple.table_chain, hides_codes=True),
     Pattern(simple.alone),
 )

@@ -33,7 +33,8 @@ def rng():
 
 
 def test_every_operator_has_an_expression():
-    assert {name for name, op in OPS.items() if op.kind not in ("elementwise", "control")} - set(RULES) == {"argsort"}
+    written_in_c = {"argsort", "resample_frame"}
+    assert {name for name, op in OPS.items() if op.kind not in ("elementwise", "control")} - set(RULES) == written_in_c
 
 
 def test_elementwise_operators_at_the_edges_of_every_dtype():
