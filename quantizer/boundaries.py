@@ -20,9 +20,13 @@ from offramp.targets.soc import Numerics
 from offramp.targets.soc.numerics import TRANSPOSED
 
 
-def open_boundaries(module: Module, numerics: Numerics) -> Network:
-    def split(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-        return None if numerics.fuses(node) else _unfused(node, inputs)
+def open_boundaries(module: Module, numerics: Numerics, decode_weights: bool = True) -> Network:
+    """With `decode_weights`, a layer of which only the weights are quantized is calibrated as a float layer."""
+
+    def split(node: Node, inputs: tuple[Value, ...]) -> Value:
+        if decode_weights and node.op in WEIGHTED and not inputs[0].quant:
+            inputs = tuple(b.convert(value, None) for value in inputs)
+        return clone(node, inputs)[0] if numerics.fuses(node) else _unfused(node, inputs)
 
     def transform(function: Function) -> Function:
         function = function if numerics.takes_prequantized else _without_scales(function)

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class Widened:
 
 @dataclass(frozen=True)
 class Calibration:
-    """`ranges` are of the tensors as stored, which is after `gains` and `offsets`."""
+    """docs/calibration-file.md explains each field. `ranges` are of the tensors as stored, after `gains`."""
 
     fingerprint: str
     numerics: Numerics
@@ -44,11 +44,21 @@ class Calibration:
     offsets: Mapping[str, Array]
     clamps: Mapping[str, float]
     weights: Mapping[str, Weights]
+    source: tuple[str, ...] = ()
+    gated: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    float_layers: Mapping[str, str] = field(default_factory=dict)
+    sketches: Mapping[str, Array] = field(default_factory=dict)
     version: int = VERSION
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One entry a line, with the part that people edit first."""
-        head = {"format": FORMAT, "version": self.version, "fingerprint": self.fingerprint, "bits": self.bits}
+        head: dict[str, Any] = {
+            "format": FORMAT,
+            "version": self.version,
+            "fingerprint": self.fingerprint,
+            "bits": self.bits,
+        }
         tables: dict[str, Mapping[str, Any]] = {
             "numerics": _without_defaults(self.numerics),
             "ranges": {name: _without_defaults(span) for name, span in self.ranges.items()},
@@ -58,6 +68,10 @@ class Calibration:
             "gains": {name: array.tolist() for name, array in self.gains.items()},
             "weights": {name: _weights_entry(weights) for name, weights in self.weights.items()},
         }
+        if self.version > 1:  # a file that was read as version 1 is written as it was
+            head |= {"source": self.source, "gated": self.gated, "adapters": self.adapters}
+            tables["float_layers"] = self.float_layers
+            tables["sketches"] = {name: array.tolist() for name, array in self.sketches.items()}
         lines = [f" {json.dumps(key)}: {json.dumps(entry)}" for key, entry in head.items()]
         for title, table in tables.items():
             rows = ",".join(f"\n  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in table.items())
@@ -124,8 +138,19 @@ def _parse(table: dict[str, Any]) -> Calibration:
         {name: _numbers(name, entry) for name, entry in table["offsets"].items()},
         {name: _numbers(name, [entry], positive=True).item() for name, entry in table["clamps"].items()},
         {name: _parse_weights(name, entry, numerics) for name, entry in table["weights"].items()},
+        source=_names("source", table.get("source", [])),
+        gated=_names("gated", table.get("gated", [])),
+        adapters=_names("adapters", table.get("adapters", [])),
+        float_layers={name: str(reason) for name, reason in table.get("float_layers", {}).items()},
+        sketches={name: _numbers(name, entry) for name, entry in table.get("sketches", {}).items()},
         version=int(table["version"]),
     )
+
+
+def _names(key: str, entry: object) -> tuple[str, ...]:
+    if not isinstance(entry, list) or not all(isinstance(name, str) for name in entry):
+        raise ValueError(f"{key!r} needs a list of names")
+    return tuple(entry)
 
 
 def _parse_range(name: str, entry: dict[str, Any]) -> Range:

@@ -1,16 +1,17 @@
 """The way in. A calibration, fresh or saved, holds every decision, and the quantized module is built from it alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from offramp.errors import OfframpError
 from offramp.ir import Module, Node, Value
 from offramp.ir.passes import expand_transposed_convolutions
 from offramp.quantizer.assembly import assemble
 from offramp.quantizer.boundaries import open_boundaries
 from offramp.quantizer.calibration import Calibration, Widened
 from offramp.quantizer.calibrator import Calibrator
-from offramp.quantizer.equalization import Gains
-from offramp.quantizer.network import Network, Samples, channels
+from offramp.quantizer.gates import with_gates
+from offramp.quantizer.gating import choose_gates, gating_notices
+from offramp.quantizer.matching import gains_of, match, require_same_settings, sketch
+from offramp.quantizer.network import Network, Samples
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.precision import widen_by_name
 from offramp.quantizer.rescale import rescale
@@ -26,6 +27,7 @@ class Quantized:
     equalized: Module
     widened: tuple[Widened, ...] = ()
     calibration: Calibration | None = None
+    notices: tuple[str, ...] = ()
 
 
 def quantize(
@@ -37,33 +39,53 @@ def quantize(
 ) -> Quantized:
     """Gives integer types and constants to the accelerator's subgraphs. Their boundaries keep their types."""
     options = options or QuantizeOptions()
-    numerics = options.calibration.numerics if options.calibration else soc.numerics
-    network = open_boundaries(module, numerics)
-    if options.bits != 32 and _has_floats(network, numerics):
-        if options.calibration:
-            _require_match(options.calibration, network, soc, options.bits)
-            return _realize(network, options.calibration)
+    saved = options.calibration
+    network = network_for(module, saved) if saved else open_boundaries(module, soc.numerics)
+    if options.bits != 32 and _has_floats(network, (saved or soc).numerics):
+        if saved:
+            return _reuse(network, saved, soc, options.bits)
         if samples:
-            return _realize(network, Calibrator(network, soc, samples, options, progress or (lambda *_: None)).run())
+            return _calibrate(network, soc, samples, options, progress or (lambda *_: None))
     widen_by_name(network, [], options.widen)  # refuses each name, since there is nothing to widen
     module = expand_transposed_convolutions(module)
     return Quantized(module, module)
+
+
+def network_for(module: Module, calibration: Calibration) -> Network:
+    """The float network whose tensors the calibration's entries name."""
+    network = open_boundaries(module, calibration.numerics, decode_weights=calibration.version > 1)
+    return with_gates(network, calibration.gated)
 
 
 def _has_floats(network: Network, numerics: Numerics) -> bool:
     return bool(find_sources(network, numerics)) or not all(node.inputs[1].quant for node in network.layers)
 
 
+def _calibrate(network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress) -> Quantized:
+    gated = choose_gates(network, soc, samples, progress) if options.recipe.equalize else ()
+    network = with_gates(network, gated)
+    calibration = Calibrator(network, soc, samples, options, progress).run()
+    layers = {network.names[node.output]: node for node in network.layers}
+    sketches = {name: sketch(layers[name]) for name in calibration.weights}
+    calibration = replace(calibration, source=network.module.digests, gated=gated, sketches=sketches)
+    return _realize(network, calibration)
+
+
+def _reuse(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantized:
+    require_same_settings(saved, soc, bits)
+    calibration, notices = match(saved, network)
+    if saved.numerics != soc.numerics:
+        notices.append(
+            f"the saved calibration keeps the arithmetic that it was made with, which is not the {soc.name}'s, so the "
+            f"bundle does not predict that SoC's accuracy; calibrate again from samples for one that does"
+        )
+    quantized = _realize(network, calibration)
+    return replace(quantized, notices=(*notices, *quantized.notices))
+
+
 def _realize(network: Network, calibration: Calibration) -> Quantized:
-    values = {name: value for value, name in network.names.items()}
-    gains = Gains(
-        {values[name]: gain for name, gain in calibration.gains.items()},
-        {values[name]: offsets for name, offsets in calibration.offsets.items()},
-        {values[name]: gain for name, gain in calibration.clamps.items()},
-    )
-    rescaled = rescale(network, gains)
-    spans = {values[name]: span for name, span in calibration.ranges.items()}
-    numerics = calibration.numerics
+    numerics, rescaled = calibration.numerics, rescale(network, gains_of(calibration, network))
+    spans = {value: calibration.ranges[name] for value, name in network.names.items() if name in calibration.ranges}
     formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
@@ -72,32 +94,9 @@ def _realize(network: Network, calibration: Calibration) -> Quantized:
         rescaled.network.rewrite(_skip_idle_convert)[0],
         calibration.widened,
         calibration,
+        tuple(gating_notices(calibration.gated)),
     )
 
 
 def _skip_idle_convert(node: Node, inputs: tuple[Value, ...]) -> Value | None:
     return inputs[0] if node.op == "convert" and node.output.type == inputs[0].type else None
-
-
-def _require_match(calibration: Calibration, network: Network, soc: Soc, bits: int) -> None:
-    def require(holds: bool, problem: str) -> None:
-        if not holds:
-            raise OfframpError(f"the saved calibration {problem}; calibrate again from samples")
-
-    require(
-        calibration.numerics.has_scales_of(soc.numerics), f"is for a SoC with other arithmetic than the {soc.name}'s"
-    )
-    require(calibration.bits == bits, f"was made with bits={calibration.bits}, not bits={bits}")
-    require(calibration.fingerprint == network.fingerprint, "is for another model, input shape or partition")
-    sources = find_sources(network, calibration.numerics)
-    widths = {network.names[value]: channels(value) for value in sources}
-    ranged = {network.names[value] for value, source in sources.items() if value is source}
-    for name in sorted(ranged):
-        require(name in calibration.ranges, f"has no range for {name!r}")
-    for name in [*calibration.ranges, *calibration.clamps]:
-        require(name in ranged, f"has an entry for the unknown tensor {name!r}")
-    for name, array in [*calibration.gains.items(), *calibration.offsets.items()]:
-        require(widths.get(name) == len(array), f"has gains that do not fit {name!r}")
-    shapes = {network.names[node.output]: (node.inputs[1].shape, node.inputs[2].shape) for node in network.layers}
-    for name, weights in calibration.weights.items():
-        require(shapes.get(name) == (weights.values.shape, weights.bias.shape), f"has weights that do not fit {name!r}")

@@ -1,12 +1,13 @@
 """Chooses the range of each group of tensors: all that was seen, or less where a finer step is worth some clipping."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from offramp.ir import Array, Value
+from offramp.ir import Activation, Array, Value
 from offramp.quantizer.equalization import Gains
 from offramp.quantizer.formats import Range, activation_format, range_of
+from offramp.quantizer.gates import activation_of
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
@@ -14,18 +15,45 @@ from offramp.quantizer.sensitivity import Sensitivity
 from offramp.quantizer.storage import Group
 from offramp.targets.soc import Numerics
 
-_WIDE_HEADROOM = 2.0
+_WIDE_HEADROOM = 2.0  # a 16-bit tensor can spare a bit for values that calibration did not see
 _BINS = 512
-_CANDIDATES = 96
-_UNSEEN = np.arange(0.5, 5)  # how many spreads past the extremes seen so far a later sample may go
-_CLUSTER = 3  # the elements of a map that share in an extreme
-_SHORTEST = 0.15  # of the observed range; only what lies beyond this goes into a histogram
+_CANDIDATES = 96  # limits tried on each side of zero
+_UNSEEN = np.arange(0.5, 5)  # how far past the extremes seen so far a later sample may go, in tail scales
+_CLUSTER = 3  # an extreme of a map comes with about this many neighbours as large
+_SHORTEST = 0.15  # of the observed range: no range is trimmed further, so smaller values need no histogram
+_FLAT = 0.25  # of a step of its result: an activation that varies by less than this is as good as constant
+_CURVE_POINTS = 4097
 
 
-def reached_range(group: Group, statistics: Statistics, gains: Gains, spreads: float) -> Range:
-    """With no `spreads`, just what the samples showed."""
-    reaches = [(statistics[value].expected_extremes(spreads) * gains.of(value)).max(1) for value in group.rounded]
-    below, above = np.max(reaches, 0) * (_WIDE_HEADROOM if group.bits == 16 else 1)
+def ignore_flat_tails(network: Network, statistics: Statistics, bits: Mapping[Value, int]) -> None:
+    """Bounds each tensor that only an activation reads to where that activation varies.
+
+    `bits` has the width of each tensor that is rounded.
+    """
+    for node in network.offloaded:
+        value = node.inputs[0]
+        if value in bits and node.output in bits and network.users[value] == [node] and (curve := activation_of(node)):
+            seen = statistics[value]
+            below, above = seen.expected_extremes(_UNSEEN[-1]).max(1)
+            low, high = _varying_part(curve, -below, above, bits[node.output])
+            if low < high:
+                seen.bounds = max(low, seen.bounds[0]), min(high, seen.bounds[1])
+
+
+def _varying_part(activation: Activation, low: float, high: float, bits: int) -> tuple[float, float]:
+    """Where the activation's flat tails begin. Infinite on a side that has none within `low` and `high`."""
+    x = np.linspace(low, high, _CURVE_POINTS)
+    y = activation(x)
+    # The bends of these curves are about one high, and a weak channel's step may be that fine whatever the range.
+    tolerance = _FLAT * min(float(np.ptp(y)), 1) / 2**bits
+    left, right = (int(np.argmax(np.abs(side - side[0]) > tolerance)) - 1 for side in (y, y[::-1]))
+    return float(x[left]) if left > 0 else -np.inf, float(x[-1 - right]) if right > 0 else np.inf
+
+
+def reached_range(group: Group, statistics: Statistics, gains: Gains, margin: float) -> Range:
+    """The range that covers the group's expected extremes. With no `margin`, those are what the samples showed."""
+    extremes = [(statistics[value].expected_extremes(margin) * gains.of(value)).max(1) for value in group.rounded]
+    below, above = np.max(extremes, 0) * (_WIDE_HEADROOM if group.bits == 16 else 1)
     return Range(-float(below), float(above), group.bits, group.symmetric)
 
 
@@ -96,17 +124,20 @@ def measure_tails(
         for group in groups
     }
     tails_of = {value: tails[group] for group in groups for value in group.rounded}
+    feeds_activation = {node.inputs[0] for node in network.offloaded if activation_of(node)}
 
     def add(value: Value, reals: Array, count: float = 1) -> None:
         places = len(samples) * value.size / channels(value)
+        if value in feeds_activation:
+            reals = reals.clip(*statistics[value].bounds)
         tails_of[value].add(reals.reshape(-1, channels(value)), gains.of(value), weights[value] * count / places)
 
-    # The gains were fitted to these samples' extremes. One more sample in as many would have gone beyond them.
+    # The gains fit these samples' extremes closely, so add the extremes that one unseen sample is expected to have.
     for value in tails_of:
-        for spreads, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
+        for margin, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
             add(
                 value,
-                statistics[value].expected_extremes(spreads) * [[-1], [1]],
+                statistics[value].expected_extremes(margin) * [[-1], [1]],
                 chance * min(value.size / channels(value), _CLUSTER),
             )
     for done, arguments in enumerate(network.arguments(samples), 1):

@@ -8,11 +8,13 @@ import networkx as nx
 from offramp.ir import Function, Node, Value
 from offramp.ir.traits import MATRIX_PRODUCTS
 from offramp.quantizer.formats import Range
+from offramp.quantizer.gates import activation_of
 from offramp.quantizer.network import Network, channels, rearranges
 from offramp.targets.soc import Numerics
-from offramp.targets.soc.numerics import BOUNDED, INPUT, layer_kind, lists
+from offramp.targets.soc.numerics import BOUNDED, CONSTANT, INPUT, layer_kind, lists
 
 _PICKING = ("max_pool2d", "gather", "gather_elements")
+_RAMPS = ("silu", "hard_swish", "gelu", "gelu_tanh", "mish")  # these tend to the identity for large inputs
 _TINY_CELLS = 4  # up to this many cells, a tensor is a gate or a vector of logits rather than a map
 _LARGEST_STRETCH = 2.0  # a tensor gives up at most one bit to share the format of a concat that is not its only reader
 
@@ -41,7 +43,9 @@ class Group:
     def conform(self, span: Range) -> Range:
         """The range nearest to `span` that the SoC's rules allow for this group."""
         if self.fixed:
-            low, high = self.fixed  # the codes stop one step short of `high`, which makes the step a power of two
+            low, high = self.fixed
+            low = -high if self.symmetric or self.bits == 16 else low
+            # The codes stop one step short of `high`, which makes the step a power of two.
             return Range(low, high - (high - low) / 2**self.bits, self.bits, self.symmetric)
         low = -span.high if self.signed and span.low >= 0 else span.low
         return replace(span, low=low, bits=self.bits, symmetric=span.symmetric or self.symmetric)
@@ -132,9 +136,18 @@ def _fixed_range(value: Value, numerics: Numerics) -> tuple[float, float] | None
 def _share_formats(
     network: Network, numerics: Numerics, sources: Mapping[Value, Value], extent: Callable[[Value], float]
 ) -> dict[Value, Value]:
-    """For each source, the one whose format it takes. A concat's operands take its own, so that it only copies."""
+    """For each source, the one whose format it takes.
+
+    A concat's operands take the concat's, so that it only copies. The operand of a SiLU or its like takes the result's
+    if both are symmetric, so that large values are not rounded twice.
+    """
     leaders = {value: value for value in sources.values()}
     for node in reversed(network.offloaded):
+        operand = node.inputs[0]
+        if operand in leaders and node.output in leaders and network.users[operand] == [node]:
+            activation = activation_of(node)
+            if activation and activation.kind in _RAMPS and not numerics.allows_zero_point(node):
+                leaders[operand] = leaders[node.output]
         if node.op == "concat" and node.output in sources:
             for part in filter(sources.__contains__, node.inputs):
                 source = sources[part]
@@ -169,8 +182,9 @@ def _apply_layer_rules(network: Network, numerics: Numerics, group_of: Mapping[V
         if rearranges(node) and not result:
             continue  # it is part of the conversion of a result to floats
         kind = INPUT if node.op == "convert" and not operands else layer_kind(node)
+        joins_constant = kind == "concat" and any(value.is_constant for value in node.inputs)  # it takes their format
         for group in operands + result:
-            group.symmetric |= not numerics.allows_zero_point(kind)
+            group.symmetric |= not numerics.allows_zero_point(CONSTANT if joins_constant else kind)
         for group in operands:
             group.signed |= lists(numerics.signed_operand_layers, kind)
         for group in result:

@@ -16,10 +16,9 @@ TRANSPOSED = "conv2d_transpose"
 # The functions whose results have a range that is known beforehand.
 BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 
+_SPECIAL_CASES = ("batch_norm", "instance_norm", "global_avg_pool2d")  # of conv2d, normalize and avg_pool2d
 _OPERATORS = [name for name, op in OPS.items() if op.kind != "control" and name != "activation"]
-LayerKinds = tuple[
-    Annotated[str, (ALL, INPUT, CONSTANT, "batch_norm", "global_avg_pool2d", *FORMULAS, *_OPERATORS)], ...
-]
+LayerKinds = tuple[Annotated[str, (ALL, INPUT, CONSTANT, *_SPECIAL_CASES, *FORMULAS, *_OPERATORS)], ...]
 
 
 def layer_kind(node: Node) -> str:
@@ -32,6 +31,8 @@ def layer_kind(node: Node) -> str:
         return TRANSPOSED  # expanded into an ordinary convolution, which the chip does not see
     if node.op == "conv2d" and node.attrs["groups"] == node.inputs[1].size > 1:
         return "batch_norm"
+    if node.op == "normalize" and node.output.rank - 1 not in node.attrs["axes"]:
+        return "instance_norm"
     return node.op
 
 

@@ -43,9 +43,8 @@ def test_an_edited_range_is_used(saved, tmp_path):
 def test_an_edited_width_widens_the_layer_that_reads_it(saved, tmp_path):
     calibration = edited(saved, tmp_path, lambda table: table["ranges"]["expand0_out"].update(bits=16))
     module = quantized(MODULE, [], calibration=calibration).module
-    (layer,) = (node for node in offloaded(module, "conv2d") if node.name == "depthwise0")
-    assert layer.inputs[0].quant.bits == 16
-    assert fidelity(MODULE, module, pictures(MODULE, 4, seed=1)) > 25
+    assert {node.inputs[0].quant.bits for node in offloaded(module, "conv2d") if node.name == "depthwise0"} == {16}
+    assert fidelity(MODULE, module, pictures(MODULE, 4, seed=1)) > 28
 
 
 @pytest.mark.parametrize(
