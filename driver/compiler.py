@@ -17,12 +17,12 @@ from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.ir import Module
-from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.quantizer import Quantized
+from offramp.reuse import simplify_for
 from offramp.targets.cpu.codegen import generate
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.ports import input_ports
@@ -98,11 +98,13 @@ class Compilation:
         debug.finished("import", imported)
 
         self.progress("partitioning", 0, 1)
-        module = simplify(imported)
+        module = simplify_for(imported, options.quantizing.calibration)
         debug.finished("simplify", module)
         parts = pipeline.partition_to_build(module, options, samples is not None)
         debug.finished("partition", parts.module)
         quantized = pipeline.quantize_model(parts, samples, options, self.progress)
+        for notice in quantized.notices:
+            self._notify(notice)
         debug.finished("quantize", quantized.module)
 
         self.progress("compiling C", 0, 1)

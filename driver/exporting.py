@@ -87,9 +87,10 @@ def _contents(model: Source, options: CompileOptions, notify: Notify, progress: 
 
     def calibrate(options: CompileOptions) -> Quantized:
         parts = pipeline.partition_to_build(module, options, samples is not None)
-        for notice in parts.notices:
+        quantized = pipeline.quantize_model(parts, samples, options, progress)
+        for notice in (*parts.notices, *quantized.notices):
             notify(notice)
-        return pipeline.quantize_model(parts, samples, options, progress)
+        return quantized
 
     def calibrate_for(exporter: Exporter) -> Quantized:
         rules, calibration = exporter.numerics, quantized.calibration

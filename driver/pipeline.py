@@ -3,17 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from offramp import frontends
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source
+from offramp.frontends.identity import identify
 from offramp.frontends.metadata import read_metadata
 from offramp.ir import Module
-from offramp.ir.passes import simplify
 from offramp.messages import Notify, Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
 from offramp.quantizer import Quantized, quantize
+from offramp.reuse import partition_for, simplify_for
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import with_own_normalisation
 from offramp.tasks.data.samples import Feed, Samples, for_calibration, open_samples
@@ -27,11 +29,14 @@ def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOp
 
 
 def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return frontends.import_source(source, import_options(options, notify))
+    module = frontends.import_source(source, chosen := import_options(options, notify))
+    if options.calibration is None and options.saved_calibration is None:
+        return module
+    return replace(module, digests=identify(source, module, chosen))
 
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return simplify(import_source(source, options, notify))
+    return simplify_for(import_source(source, options, notify), options.quantizing.calibration)
 
 
 def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
@@ -60,16 +65,18 @@ def load_samples(module: Module, options: CompileOptions, notify: Notify = silen
 
 def partition_model(module: Module, options: CompileOptions, calibrated: bool) -> Partition:
     """`calibrated` says whether float layers can be given scales."""
-    return partition(
+    place = partial(
+        partition,
         module,
-        options.chip,
-        policy=options.policy,
         max_subgraphs=options.max_subgraphs,
         deny=options.deny,
         bits=options.bits,
         offload=options.offload,
         calibrated=calibrated,
     )
+    if (saved := options.quantizing.calibration) and options.offload and options.bits != 32:
+        return partition_for(saved, options.chip, options.policy, options.bits, place)
+    return place(options.chip, policy=options.policy)
 
 
 def partition_to_build(module: Module, options: CompileOptions, has_samples: bool) -> Partition:

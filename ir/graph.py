@@ -226,6 +226,7 @@ class Module:
     lengths: Mapping[str, ValidLength] = field(default_factory=dict, hash=False)
     overflow: str | None = None  # not zero after a run in which an operator found more than its bound
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # from other names of inputs to their own
+    digests: tuple[str, ...] = field(default=(), compare=False)  # of the source model, for a saved calibration
 
     @property
     def visible_outputs(self) -> int:

@@ -16,7 +16,7 @@ from offramp.quantizer.observer import observe
 from offramp.quantizer.options import Progress, QuantizeOptions
 from offramp.quantizer.pixels import recover_pixels
 from offramp.quantizer.precision import widen_by_name, widen_within_budget
-from offramp.quantizer.ranges import measure_tails, reached_range
+from offramp.quantizer.ranges import ignore_flat_tails, measure_tails, reached_range
 from offramp.quantizer.rescale import rescale
 from offramp.quantizer.sensitivity import Sensitivity, find_probes, measure_sensitivity
 from offramp.quantizer.storage import find_groups, find_sources
@@ -38,6 +38,7 @@ class Calibrator:
             network, soc.numerics, options.bits, lambda value: self._statistics[value].extent, widen_small
         )
         self._widened = widen_by_name(network, self._groups, options.widen)
+        ignore_flat_tails(network, self._statistics, {v: group.bits for group in self._groups for v in group.members})
         candidates = self._groups if self._recipe.recover_pixels else []
         self._pixels = recover_pixels(network, samples, candidates, self._statistics, self._numerics)
         self._inexact = [group for group in self._groups if group not in self._pixels]
