@@ -101,6 +101,12 @@ class OutputStage:
         return self.type.quant is not None and self.type.quant.rounding == "half_up"
 
     @property
+    def rounds_first(self) -> bool:
+        """Whether sums are rounded before the zero point is added, as ONNX Runtime and XNNPACK do for 8-bit codes."""
+        quant = self.type.quant
+        return quant is not None and quant.bits == 8 and not self.rounds_half_up and not self.curve
+
+    @property
     def zero_point(self) -> int:
         return self.type.quant.zero_point if self.type.quant else 0
 
@@ -167,4 +173,6 @@ class OutputStage:
         if shift := self.shift(unit):
             codes = ((sums + (1 << (shift - 1))) >> shift) + self.zero_point
             return np.asarray(np.clip(codes, *self.bounds), self.type.storage)
+        if self.rounds_first:
+            return self.finish(np.rint(sum_as_float(sums) * self.multiplier(unit)), 1)
         return self.finish(sum_as_float(sums), self.multiplier(unit))

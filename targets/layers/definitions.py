@@ -24,7 +24,6 @@ from offramp.targets.layers.arithmetic import (
     fma,
     largest_step,
     scale_of,
-    sum_as_float,
 )
 
 _LARGEST_AFFINE_TERM = 2.0**18  # in output steps; float32 holds it to a 32nd of a step
@@ -51,17 +50,12 @@ class Convolution:
 
     @property
     def rounds_first(self) -> bool:
-        """Whether the zero point is added after rounding, as ONNX Runtime and XNNPACK do it for 8-bit codes."""
-        quant = self.output.type.quant
-        return quant is not None and quant.bits == 8 and not self.output.rounds_half_up and not self.output.curve
+        return self.output.rounds_first
 
     def run(self, x: Array) -> Array:
         steps = centred(x.reshape(self.input.shape), self.input)
         sums = convolve(steps.astype(float), self.weights.astype(float), self.window, self.groups)  # exact to 2**53
-        if self.input.quant and self.rounds_first:
-            scaled = sum_as_float(sums.astype(np.int64) + self.bias) * self.output.multiplier(self.unit)
-            result = self.output.finish(np.rint(scaled), 1)
-        elif self.input.quant:
+        if self.input.quant:
             result = self.output.requantize(sums.astype(np.int64) + self.bias, self.unit)
         else:
             result = self.output.finish((sums + self.bias).astype(f32), self.output.multiplier(1))

@@ -145,11 +145,34 @@ class Draw:
         filters = self.filters(y, (channels, *second.kernel, 1))
         return self.node("conv2d", y, *filters, quant=None, window=second, groups=channels)
 
+    def matrices(self, shape, quant):
+        """Perhaps behind a transpose, as the heads of attention are."""
+        order = self.pick(None, (0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 3, 2))
+        if order is None:
+            return self.live(shape, quant)
+        return b.transpose(self.live([shape[axis] for axis in np.argsort(order)], quant), order)
+
+    def heads_last(self, x):
+        return self.pick(x, b.transpose(x, (0, 2, 1, 3)))
+
     def matmul(self):
-        m, k, n = self.size(1, 20), self.size(1, 40), self.size(1, 70)
-        dtypes = self.pick((None,), ("uint8", "int8"), CODES)
-        left = self.live((self.pick(1, 2), 3, m, k), self.quant(*dtypes, span=2))
-        return self.node("matmul", left, self.operand((self.pick(1, 3), k, n), self.quant(*dtypes, span=2)))
+        m, k, n = self.size(1, 20), self.size(1, 40), self.size(1, 150)
+        dtypes = self.pick((None,), ("uint8", "int8"), ("uint8", "int8"), CODES)
+        shapes = (self.pick(1, 2), 3, m, k), (1, self.pick(1, 3), k, n)
+        make = self.operand if dtypes is CODES else self.matrices  # sums of 48 bits read through nothing
+        left = (self.live if dtypes is CODES else make)(shapes[0], self.quant(*dtypes, span=2))
+        right = self.pick(make, self.operand)(shapes[1], self.quant(*dtypes, span=2))
+        return self.heads_last(self.node("matmul", left, right))
+
+    def attention(self):
+        queries, keys, depth = self.size(1, 70), self.pick(16, 19, 64, 100, 257), self.pick(3, 8, 30, 64)
+        narrow, any_width = self.pick(((None,), (None,)), *[(("uint8", "int8"), CODES)] * 2)
+        query = self.matrices((self.pick(1, 2), 2, queries, depth), self.quant(*narrow, span=2))
+        key = self.matrices((1, self.pick(1, 2), depth, keys), self.quant(*narrow, span=2))
+        value = self.matrices((1, 2, keys, self.size(1, 70)), self.quant(*narrow))
+        scores = self.node("matmul", query, key, quant=self.quant(*any_width, span=30))
+        probabilities = self.masked(scores, self.quant(*any_width, span=1))
+        return self.heads_last(self.node("matmul", probabilities, value, quant=query.quant and self.quant()))
 
     def pool(self):
         window = self.window(4)
@@ -256,7 +279,7 @@ class Draw:
 KINDS = (
     *("conv", "dense", "three_by_three", "depthwise") * 2,
     *("bytewise", "expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
-    *("movement", "convert", "image_entry", "statistics", "rows", "function", "sampling"),
+    *("movement", "convert", "image_entry", "statistics", "rows", "attention", "function", "sampling"),
 )
 
 

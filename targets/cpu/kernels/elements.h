@@ -45,6 +45,16 @@ INLINE u32v load_lanes(enum element type, const uint8_t *from, int count) {
     }
 }
 
+/* The same, for elements that lie `stride` apart. With no stride, every lane holds the one element. */
+INLINE u32v load_strided(enum element type, const uint8_t *from, ptrdiff_t stride, int count) {
+    if (stride == 1) return load_lanes(type, from, count);
+    u32v x = {0};
+    if (stride == 0) return x + (uint32_t)load_code(type, from, 0);
+    UNROLL for (int lane = 0; lane < count; lane++)
+        x[lane] = (uint32_t)load_code(type, from, lane * stride);
+    return x;
+}
+
 /* `count` codes, at most 2 * LANES, in 16-bit lanes. */
 INLINE u32v load_halves(enum element type, const uint8_t *from, int count) {
     switch (type) {

@@ -56,13 +56,8 @@ INLINE void map_load(const struct view *view, const uint8_t *from, int at, int c
     const enum element type = view->operand.encoding.type;
     if (view->along == 1) return load_block(type, from + at * size_of(type), columns, lanes);
     EACH_VECTOR(columns) {
-        u32v x = {0};
-        if (view->along == 0) x += (uint32_t)load_code(type, from, 0);
-        else {
-            UNROLL for (int lane = 0; lane < lanes_of(vector, columns); lane++)
-                x[lane] = (uint32_t)load_code(type, from, (ptrdiff_t)(at + vector * LANES + lane) * view->along);
-        }
-        lanes[vector] = x;
+        const ptrdiff_t first = (ptrdiff_t)(at + vector * LANES) * view->along;
+        lanes[vector] = load_strided(type, from + first * size_of(type), view->along, lanes_of(vector, columns));
     }
 }
 

@@ -24,9 +24,8 @@ INLINE void softmax_scores(const struct softmax_row *s, const uint8_t *input, co
         const int count = lanes_of(vector, columns);
         f32v x = centre(&s->input, loaded[vector]);
         if (s->masked) {
-            x = x * s->input.scale + (s->mask.column_stride
-                                          ? (f32v)load_lanes(FLOAT32, mask + 4 * (at + vector * LANES), count)
-                                          : splat(*(const float *)mask));
+            const ptrdiff_t stride = s->mask.column_stride, first = (at + vector * LANES) * stride;
+            x = x * s->input.scale + (f32v)load_strided(FLOAT32, mask + 4 * first, stride, count);
             if (s->input.type != FLOAT32) x = choose(x < __builtin_inff(), x, splat(-__builtin_inff()));
         }
         scores[at / LANES + vector] = x = first_lanes(x, count, -__builtin_inff());

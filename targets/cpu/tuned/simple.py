@@ -1,15 +1,11 @@
-"""Gives each layer but a convolution its kernel, and plans the kernels that have little to choose."""
-
-import math
-from collections.abc import Sequence
+"""Gives each layer but the matrix products its kernel, and plans the kernels that have little to choose."""
 
 import numpy as np
 
-from offramp.ir import Node, Value
+from offramp.ir import Node
 from offramp.ir.ops.layers import grid_to_pixels, neighbours
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.maps import plan_byte_table, plan_map
 from offramp.targets.cpu.tuned.operands import Operands
@@ -26,7 +22,7 @@ from offramp.targets.cpu.tuned.shape import (
 from offramp.targets.cpu.tuned.softmax import plan_softmax
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import scale_of
-from offramp.targets.layers.lowering import NARROW_LIMIT, layer_operands, lower
+from offramp.targets.layers.lowering import layer_operands, lower
 from offramp.targets.layers.tables import find_table
 
 _REDUCTIONS = {"sum": "REDUCE_SUM", "mean": "REDUCE_SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
@@ -72,43 +68,6 @@ def plan_resize(layer: layers.Resize, target: Target) -> KernelPlan:
     samples = np.rec.fromarrays(neighbours((*layer.rows, *layer.columns)), formats=["i4", "i4", "f4"])
     cycles = output.type.nbytes / target.lanes
     return KernelPlan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 4 * width * channels)
-
-
-def plan_matmul(layer: layers.MatMul, values: Sequence[Value], target: Target) -> KernelPlan:
-    (*batch, m, n), k, output = layer.output.type.shape, layer.left.shape[-1], layer.output
-    operands = (layer.left, layer.right)
-    product = gemm.DOT2_I16 if layer.left.quant else gemm.FMA_F32
-    wide = product is gemm.DOT2_I16 and (max(map(item_size, operands)) > 1 or layer.largest_sum >= NARROW_LIMIT)
-    steps, shift = ceil_div(k, product.depth), output.shift(layer.unit) if product is gemm.DOT2_I16 else 0
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        panel = ceil_div(m, rows) * (steps * gemm.step_cycles(product, target, rows, vectors) + rows * vectors + 10)
-        return math.prod(batch) * ceil_div(n, vectors * target.lanes) * (panel + steps * vectors)
-
-    rows, vectors = min((t for t in gemm.tiles(product, target, m) if (t[1] - 1) * target.lanes < n), key=cycles)
-    matrices = [np.arange(math.prod(type.shape[:-2]), dtype="i4").reshape(type.shape[:-2]) for type in operands]
-    sources = np.stack([np.broadcast_to(indices, batch) for indices in matrices], -1).tobytes()
-    shape = {
-        "constant": sum(side for side, value in enumerate(values, 1) if value.is_constant),
-        "constant_offset": len(sources),
-        "left": encoding(layer.left),
-        "right": encoding(layer.right),
-        "output": output_fields(output, shifted=shift > 0),
-        "product": product.name,
-        "wide": wide,
-        "shift": shift,
-        "multiplier": float(output.multiplier(layer.unit)),
-        "m": m,
-        "k": k,
-        "n": n,
-        "rows": rows,
-        "vectors": vectors,
-    }
-    weights = sources + b"".join(value.data.tobytes() for value in values if value.data is not None)
-    workspace = steps * vectors * target.lanes * 4 + 2 * m * k * (product is gemm.DOT2_I16)
-    items = math.prod(batch) * ceil_div(n, vectors * target.lanes)
-    return KernelPlan("matmul", shape, items, cycles((rows, vectors)), weights, workspace)
 
 
 def plan_table(layer: layers.Table) -> KernelPlan:
@@ -174,15 +133,13 @@ def alone(context: Context, node: Node) -> Kernel | None:
             return plan_softmax(node, layer, target)
         case layers.GridSample():
             return plan_grid_sample(node, layer, target)
-        case layers.MatMul():
-            plan = plan_matmul(layer, node.inputs, target)
         case layers.Pool():
             plan = plan_pool(layer, target)
         case layers.Resize():
             plan = plan_resize(layer, target)
         case layers.Table():
             plan = plan_table(layer)
-        case layers.Convolution() | None:
+        case layers.Convolution() | layers.MatMul() | None:
             return None
         case _:
             plan = plan_statistics(layer, target)

@@ -85,11 +85,12 @@ def test_a_model_gives_equal_integers_on_the_host_and_on_another_machine(tmp_pat
 def test_long_float_sums_do_not_drift():
     rng = np.random.default_rng(0)
     image = rng.normal(200, 3, (1, 1080, 1920, 2)).round().astype(np.float32)
-    row = image[0, ..., 0].reshape(1, -1)
+    row, ones = image[0, ..., 0].reshape(1, -1), np.ones((1080 * 1920, 1), np.float32)
     cases = [
         (lambda x: b.avg_pool2d(x, ir.Window((1080, 1920))), [image], image.mean((1, 2), "float64")),
         (lambda x: b.avg_pool2d(x, ir.Window((1, row.size))), [row[None, ..., None]], row.mean(dtype="float64")),
         (lambda x: b.reduce("mean", x, (1, 2)), [image], image.mean((1, 2), "float64")),
+        (b.matmul, [row, ones], row.sum(dtype="float64")),
     ]
     functions = [trace(build, *arrays) for build, arrays, _ in cases]
     for native, (_, arrays, exact) in zip(compile_all(functions), cases, strict=True):
