@@ -77,7 +77,6 @@ class Target:
             f'-DOFR_ISA="isa/{self.isa.header}"',
             f"-DOFR_LANES={self.lanes}",
             f"-DOFR_VECTORS_PER_LOAD={self.core.vectors_per_load}",
-            *(["-DPAIRS_ARE_PLANAR"] if self.products[sets.DOT2_I16].planar else []),
         )
 
 
