@@ -111,21 +111,17 @@ def _contents(model: Source, options: CompileOptions, notify: Notify, progress: 
             failures[", ".join(exporter.files)] = error
     if not files:
         raise next(iter(failures.values()))
-    for notice in (
-        *(f"{names} could not be written: {why}" for names, why in failures.items()),
-        *_port_notices(module),
-    ):
-        notify(notice)
+    _describe_ports(module, notify)
+    for names, why in failures.items():
+        notify(f"{names} could not be written: {why}")
     return files
 
 
-def _port_notices(module: Module) -> list[str]:
-    """How the exported model's inputs and outputs differ from the source's."""
-    notices = []
+def _describe_ports(module: Module, notify: Notify) -> None:
+    """Says how the exported model's inputs and outputs differ from the source's."""
     if module.state:
-        notices.append(
+        notify(
             "the model's state became the inputs state_N and the outputs next_state_N; feed each back for the next run"
         )
     for name, length in module.lengths.items():
-        notices.append(f"the output {name} is padded along axis {length.axis}, and {length.output} holds its length")
-    return notices
+        notify(f"the output {name} is padded along axis {length.axis}, and {length.output} holds its length")

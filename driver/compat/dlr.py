@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from offramp import __version__
-from offramp.deploy.model import load
+from offramp.compat.running import as_input, load_contents, read_file, require_cpu
+from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
+from offramp.deploy.model import Model, load
 from offramp.errors import OfframpError
 
 __all__ = ["DLRModel"]
@@ -16,19 +18,20 @@ __all__ = ["DLRModel"]
 
 class DLRModel:
     def __init__(self, model_path: str | os.PathLike[str], dev_type: str = "cpu", dev_id: int = 0) -> None:
-        if (dev_type, dev_id) != ("cpu", 0):
-            raise OfframpError(f"a bundle runs on device 'cpu' 0, not {dev_type!r} {dev_id}")
-        self._model = load(model_path)
+        require_cpu(dev_type, dev_id)
+        self._model = _load_by_extension(Path(model_path))
         self._last_inputs: dict[str, NDArray[Any]] = {}
 
     def run(self, input_values: Mapping[str, Any] | NDArray[Any]) -> list[NDArray[Any]]:
-        """Takes arrays by name, or the array of the only input. Always returns a list."""
+        """Takes arrays by name, or the array of the only input, of any type and shape that fit. Returns a list."""
         if not isinstance(input_values, Mapping):
-            if len(names := self.get_input_names()) != 1:
+            names = [port.name for port in self._model.inputs if port.default is None]
+            if len(names) != 1:
                 raise OfframpError(f"the model has the inputs {names}; give a dict of arrays")
             input_values = {names[0]: input_values}
-        outputs = self._model.run(input_values)
-        self._last_inputs = {port.name: np.array(input_values[port.name], port.dtype) for port in self._model.inputs}
+        inputs = {name: as_input(self._model, name, value) for name, value in input_values.items()}
+        outputs = self._model.run(inputs)
+        self._last_inputs = inputs
         return outputs
 
     def get_input(self, name: str, shape: Sequence[int] | None = None) -> NDArray[Any]:
@@ -53,3 +56,17 @@ class DLRModel:
     def get_version(self) -> str:
         """Offramp's."""
         return __version__
+
+
+def _load_by_extension(folder: Path) -> Model:
+    """DLR takes the three files under any names, and TI's examples call one of them deploy_params.params."""
+    paths = []
+    for name in (GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE):
+        found = [folder / name] if (folder / name).exists() else sorted(folder.glob(f"*{Path(name).suffix}"))
+        if len(found) > 1:
+            raise OfframpError(f"{folder} has both {found[0].name} and {found[1].name}; keep only the bundle's")
+        paths += found
+    if len(paths) < 3 or {path.name for path in paths} == {GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE}:
+        return load(folder)
+    graph, library, params = map(read_file, paths)
+    return load_contents(graph, library, params, str(folder))

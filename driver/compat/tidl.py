@@ -1,18 +1,26 @@
-"""Stands for `tvm.relay.backend.contrib.tidl`."""
+"""Stands for `tvm.relay.backend.contrib.tidl`, and for release 11.2's `tvm.contrib.tidl`."""
 
 import contextlib
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from offramp import pipeline
-from offramp.compat.keywords import compile_options
+from offramp.analysis.compare.provenance import CALIBRATION
+from offramp.compat.keywords import compile_options, nested
 from offramp.compat.module import IRModule, require_module
 from offramp.compat.notices import check_keywords, warn
+from offramp.compat.relay.build_module import compile_with_warnings
 from offramp.errors import OfframpError
+from offramp.options import CompileOptions
 
-__all__ = ["TIDLCompiler", "build_config", "remove_tidl_params"]
+__all__ = ["TIDLCompiler", "build_config", "compile_model", "remove_tidl_params"]
+
+_RELEASE = "11.2"
+_REUSE_VARIABLE = "REUSE_TIDL_ARTIFACTS"
 
 
 class TIDLCompiler:
@@ -44,8 +52,7 @@ class TIDLCompiler:
             warn(f"nothing is offloaded, because {error}")
             return mod, -1
         if not parts.subgraph_of:
-            reasons = dict.fromkeys(fallback.reason for fallback in parts.fallbacks.values())
-            warn(f"nothing is offloaded: {'; '.join(list(reasons)[:3])}")
+            _warn_of_no_offload(fallback.reason for fallback in parts.fallbacks.values())
         # The data may be an iterator, and the script may reuse its arrays before it builds.
         copies = samples and [{name: array.copy() for name, array in feed.items()} for feed in samples]
         folder = None if self.artifacts_folder is None else Path(self.artifacts_folder)
@@ -61,3 +68,57 @@ def build_config(tidl_compiler: TIDLCompiler | None = None, **keywords: Any) -> 
 
 def remove_tidl_params(params: object) -> None:
     """The accelerator's weights are only ever in the library, so there are none to remove."""
+
+
+def compile_model(
+    platform: str,
+    compile_for_device: bool,
+    enable_tidl_offload: bool,
+    delegate_options: Mapping[str, Any],
+    calibration_input_list: Any,
+    model_path: str | os.PathLike[str] | None = None,
+    input_shape_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    mod: IRModule | None = None,
+    params: dict[str, Any] | None = None,
+) -> bool:
+    """Writes a bundle to the options' `artifacts_folder`. If the compile fails, it warns and returns False."""
+    keywords = nested(delegate_options)
+    if not (folder := keywords.pop("artifacts_folder", None)):
+        raise OfframpError("delegate_options needs an artifacts_folder")
+    source = model_path if mod is None else require_module(mod, params).source
+    if source is None:
+        raise OfframpError("compile_model needs a model_path, or a mod from relay.frontend")
+    options = compile_options(platform, _RELEASE, keywords)
+    if not enable_tidl_offload:
+        options = CompileOptions(soc=options.soc, offload=False, debug_level=options.debug_level)
+    target = "aarch64" if compile_for_device else "host"
+    try:
+        options = replace(options, target=target, input_shapes=_known_shapes(input_shape_dict))
+        if enable_tidl_offload:
+            options = _calibrated(options, calibration_input_list, Path(folder, CALIBRATION))
+        report = compile_with_warnings(source, options, folder)
+    except OfframpError as error:
+        warn(f"the compile failed: {error}")
+        return False
+    if enable_tidl_offload and not report.subgraphs:
+        _warn_of_no_offload(layer.reason for layer in report.fallbacks)
+    return True
+
+
+def _known_shapes(given: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> dict[str, Any] | None:
+    """TI's scripts hand on what ONNX Runtime says of an input, which has a name or None for an open extent."""
+    tables = [given] if isinstance(given, Mapping) else given or []
+    shapes = {name: shape for table in tables for name, shape in table.items()}
+    return {name: shape for name, shape in shapes.items() if all(isinstance(n, Integral) for n in shape)} or None
+
+
+def _calibrated(options: CompileOptions, samples: Any, saved: Path) -> CompileOptions:
+    """TI's scripts compile for the PC, and then set a variable so that the board's compile keeps those numbers."""
+    options = replace(options, calibration=None if isinstance(samples, list) and not samples else samples)
+    if os.environ.get(_REUSE_VARIABLE) and saved.exists():
+        return replace(options, saved_calibration=saved, widen=(), latency_budget=None)
+    return options
+
+
+def _warn_of_no_offload(reasons: Iterable[str | None]) -> None:
+    warn(f"nothing is offloaded: {'; '.join(map(str, list(dict.fromkeys(reasons))[:3]))}")

@@ -21,6 +21,7 @@ from offramp.ir.window import NO_PADS
 
 Rule = Callable[[Node], Value | None]
 RULES: dict[str, Rule] = {}
+_MOST_COMPARISONS = 2**24  # of rows with computed indices, in one scatter: a 64 MiB tensor
 _GATE_OF_HARD_SWISH = Activation("hard_sigmoid", 1 / 6, 0.5)
 
 
@@ -73,7 +74,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "asinh": lambda x: _unary("sign", x) * _unary("log", _unary("abs", x) + _unary("sqrt", x * x + 1)),
     "acosh": lambda x: _unary("log", x + _unary("sqrt", x * x - 1)),
     "atanh": lambda x: _unary("log", (1 + x) / (1 - x)) * 0.5,
-    "fmod": lambda x, y: _unary("sign", x) * (_unary("abs", x) % _unary("abs", y)),
 }
 
 
@@ -289,10 +289,36 @@ def _gather(node: Node) -> Value | None:
 
 @rule("scatter")
 def _scatter(node: Node) -> Value | None:
-    """Replacing known rows, as an assignment to a slice does, is picking rows from the tensor and its updates."""
-    x, indices, updates = node.inputs
-    if not indices.is_constant or node.attrs["reduction"] != "replace":
+    """Replacing rows is picking each from the tensor or its updates. The last update of a row wins."""
+    (x, indices, updates), count = node.inputs, node.inputs[0].shape[0]
+    if node.attrs["reduction"] != "replace":
         return None
-    rows = np.arange(x.shape[0], dtype=np.int32)
-    rows[indices.array] = x.shape[0] + np.arange(indices.size)
-    return b.gather(b.concat([x, updates], 0), ir.constant(rows))
+    rows = np.arange(count, dtype=np.int32)
+    appended = np.arange(count, count + indices.size, dtype=np.int32)
+    if indices.is_constant:
+        rows[indices.array] = appended
+        sources = ir.constant(rows)
+    elif count * indices.size <= _MOST_COMPARISONS:
+        hits = b.equal(b.cast(indices, "int32") % count, rows[:, None])
+        sources = b.reduce("max", b.where(hits, ir.constant(appended), rows[:, None]), 1)
+    else:
+        return None
+    return b.gather(b.concat([x, updates], 0), sources)
+
+
+@rule("div", "fmod")
+def _divide(node: Node) -> Value | None:
+    """LiteRT divides no int64. ONNX has that type for every index, and an index fits in 32 bits."""
+    x, y = node.inputs
+    if x.dtype == "int64" and _is_small(x) and _is_small(y):
+        return b.cast(b.elementwise(node.op, b.cast(x, "int32"), b.cast(y, "int32")), "int64")
+    return _unary("sign", x) * (_unary("abs", x) % _unary("abs", y)) if node.op == "fmod" else None
+
+
+def _is_small(value: Value) -> bool:
+    while step := value.producer("reshape", "transpose", "slice", "gather", "broadcast"):
+        value = step.inputs[0]
+    if value.is_constant:
+        return bool(np.abs(value.array).max() < 2**31)
+    widened = value.producer("cast")
+    return bool(value.producer("argsort", "arg_reduce") or (widened and widened.inputs[0].dtype == "int32"))

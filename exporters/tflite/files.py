@@ -8,6 +8,7 @@ from offramp.ir import Node
 from offramp.ir.traits import computes
 from offramp.messages import Notify
 from offramp.quantizer import Quantized
+from offramp.quantizer.network import subgraph_of
 from offramp.targets.soc import Soc, load_soc
 
 MODEL = "int8.tflite"
@@ -23,6 +24,9 @@ def _contents(quantized: Quantized, _soc: Soc, notify: Notify) -> dict[str, byte
     if floats := [name for name, port in zip(names, ports, strict=False) if port.type.storage == "float32"]:
         notify(f"{MODEL} has floats for {name_some(floats)}, since the layers next to them are not quantized")
     in_codes = {node.name for subgraph in subgraphs_of(module) for node in subgraph.nodes if node.output.quant}
+    in_codes -= {
+        node.name for node in module.main.nodes if not subgraph_of(node)
+    }  # a source node may fall back in part
     in_floats = dict.fromkeys(node.name for node in written.main.nodes if _computes_floats(node))
     if fallen_back := [name for name in in_floats if name in in_codes]:
         notify(

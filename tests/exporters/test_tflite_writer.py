@@ -93,6 +93,8 @@ def test_float_movement_and_reductions():
             *(b.reduce(kind, x, (0, 3)) for kind in ("sum", "prod", "min", "max", "mean")),
             *(b.reduce(kind, x > -1, 1) for kind in ("min", "max")),
             b.arg_reduce("max", x, 3),
+            b.scatter(b.reshape(x, (6, -1)), rows, b.broadcast(b.reshape(b.slice_axis(x, 1, 0, 1), (32, 1)), (32, 32))),
+            *(b.elementwise(op, b.argsort(x, 2), 3) for op in ("div", "fmod")),
             b.gather_elements(x, b.argsort(x, 2), 2),
             b.scatter(b.reshape(x, (6, -1)), [4, -1, 4], floats(3, 32)),
             ir.apply("grid_sample", x, b.slice_axis(x, 3, 0, 2) * 0.6, align_corners=False),

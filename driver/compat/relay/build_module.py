@@ -8,12 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from offramp.analysis.report import Report
+from offramp.atomic import replacing_folder, write_file
 from offramp.compat.module import IRModule, require_module
 from offramp.compat.notices import check_keywords, warn
 from offramp.compiler import Compilation
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
 from offramp.deploy.destination import TEMP_DIR
 from offramp.errors import OfframpError
+from offramp.frontends import Source
+from offramp.options import CompileOptions
 
 __all__ = ["build", "save_param_dict"]
 
@@ -30,8 +34,7 @@ class Library:
         path = Path(file_name)
         if path.suffix != ".so":
             raise OfframpError(f"the library is a shared object, so name it like {LIBRARY_FILE}, not {path.name}")
-        path.unlink(missing_ok=True)  # writing over a library that is loaded would crash its process
-        path.write_bytes(self.content)
+        write_file(path, self.content, "the library")
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,19 @@ def build(mod: IRModule, target: str = "llvm", target_host: str | None = None, p
         raise OfframpError(f"target {target!r} and target_host {target_host!r} are different CPUs; a bundle has one")
     with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
         bundle = Path(scratch, "bundle")
-        report = Compilation(mod.source, options, warn).write(bundle)
-        for warning in report.fidelity.warnings if report.fidelity else ():
-            warn(warning)
+        compile_with_warnings(mod.source, options, bundle)
         if mod.artifacts_folder:
-            shutil.copytree(bundle / TEMP_DIR, mod.artifacts_folder / TEMP_DIR, dirs_exist_ok=True)
+            with replacing_folder(mod.artifacts_folder / TEMP_DIR, "the report") as new:
+                shutil.copytree(bundle / TEMP_DIR, new, dirs_exist_ok=True)
         graph, library, weights = ((bundle / name).read_bytes() for name in (GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE))
     return Built(graph.decode(), Library(library), Params(weights))
+
+
+def compile_with_warnings(source: Source, options: CompileOptions, folder: str | os.PathLike[str]) -> Report:
+    report = Compilation(source, options, warn).write(folder)
+    for warning in report.fidelity.warnings if report.fidelity else ():
+        warn(warning)
+    return report
 
 
 def save_param_dict(params: Params) -> bytes:

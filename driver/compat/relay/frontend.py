@@ -46,6 +46,10 @@ def _checked(module: Module, dtypes: Dtypes) -> tuple[IRModule, dict[str, Any]]:
     if isinstance(dtypes, Mapping):
         require_known(dtypes, module.input_names, "the dtype dict", "an input")
         for name, dtype in dtypes.items():
-            if (own := module.inputs[name].type.storage) != (dtype if isinstance(dtype, str) else np.dtype(dtype).name):
+            own = module.inputs[name].type.storage
+            declared = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+            if (declared, own) in (("float32", "uint8"), ("float32", "int8")):  # as TI's own examples do
+                warn(f"the dtype dict gives {name!r} as float32, but the model takes {own}, and so will the bundle")
+            elif declared != own:
                 raise OfframpError(f"the dtype dict gives {name!r} as {dtype}, but the model takes {own}")
     return IRModule(module), {}

@@ -114,7 +114,7 @@ def test_each_generation_has_its_own_defaults_and_keywords():
         found = compile_options("J7", version, keywords)
         return found.max_subgraphs, found.bits, found.deny
 
-    assert (chosen((7, 1)), chosen("08.02")) == ((1, 16, ()), (16, 8, ()))
+    assert (chosen((7, 1)), chosen("08.02")) == ((1, 16, ()), (None, 8, ()))  # None is the SoC's limit, 16
     old = chosen((7, 1), num_tidl_subgraphs=3, tidl_tensor_bits=32, tidl_denylist=["nn.conv2d", "add"])
     assert (
         old
@@ -157,7 +157,7 @@ def test_an_option_that_is_not_acted_on_warns(keywords):
         ({"tensor_bit": 8}, "did you mean 'tensor_bits'"),
         ({"advanced_options": {"speed": 1}}, "advanced_options has no option 'speed'"),
         ({"tensor_bits": 8, "tidl_tensor_bits": 8}, "one option"),
-        ({"accuracy_level": 2}, "0, 1 or 9"),
+        ({"accuracy_level": 3}, "0, 1, 2 or 9"),
         ({"tidl_calibration_options": {"bias_calibration": "yes"}}, "'on', 'off'"),
         ({"platform": "AM57"}, "unknown platform"),
     ],
