@@ -8,7 +8,8 @@ from typing import Any
 
 from offramp import __version__, pipeline
 from offramp.analysis.compare.provenance import CALIBRATION, record_source
-from offramp.analysis.report import LayerError, Report, Widening, build_report, write_report
+from offramp.analysis.report import LayerError, Report, Validation, Widening, build_report, write_report
+from offramp.analysis.report.samples import show_samples
 from offramp.analysis.verification import verify_bundle
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
@@ -18,16 +19,19 @@ from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.ir.text import format_module
+from offramp.max_loss import search_within_loss
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions
-from offramp.partitioner import Partition
+from offramp.pipeline import Lowered
 from offramp.quantizer import Quantized
 from offramp.reuse import simplify_for
 from offramp.targets.cpu.codegen import generate
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.ports import input_ports
-from offramp.tasks.data.preprocess import Preprocess, recipe_for
+from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
 from offramp.tasks.data.samples import Samples, SampleSource
+from offramp.tasks.planning import AnyTask
+from offramp.tasks.scoring import open_dataset
 
 
 def compile(
@@ -54,6 +58,8 @@ def compile(
     effort: str = "full",
     widen: Sequence[str] = (),
     saved_calibration: str | os.PathLike[str] | None = None,
+    max_loss: float | None = None,
+    validation: SampleSource | None = None,
     debug_level: int | None = None,
 ) -> Report:
     """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
@@ -100,12 +106,11 @@ class Compilation:
         self.progress("partitioning", 0, 1)
         module = simplify_for(imported, options.quantizing.calibration)
         debug.finished("simplify", module)
-        parts = pipeline.partition_to_build(module, options, samples is not None)
-        debug.finished("partition", parts.module)
-        quantized = pipeline.quantize_model(parts, samples, options, self.progress)
+        lowered, validation = self._lower(module, imported, task, samples, metadata.get("preprocess"), debug)
+        quantized = lowered.quantized
+        metadata["bits"] = int(lowered.options.bits)
         for notice in quantized.notices:
             self._notify(notice)
-        debug.finished("quantize", quantized.module)
 
         self.progress("compiling C", 0, 1)
         program = generate(task.attach(quantized.module), options.cpu)
@@ -114,12 +119,31 @@ class Compilation:
 
         def finish(staged: Path) -> None:
             debug.finished("build")
-            reports.append(self._check_and_report(staged, imported, parts, quantized, samples, debug))
+            report = self._check_and_report(staged, imported, lowered, samples, validation, debug)
+            write_report(report, staged / TEMP_DIR, show_samples(staged, task, imported, quantized.module, samples))
+            reports.append(report)
             self._keep_for_people(staged, quantized, samples)
             debug.finished("report")
 
         write_bundle(program, folder, metadata, finish)
         return reports[0]
+
+    def _lower(
+        self,
+        module: Module,
+        imported: Module,
+        task: AnyTask,
+        samples: Samples | None,
+        recipe: Recipe | None,
+        debug: DebugLog,
+    ) -> tuple[Lowered, Validation | None]:
+        def lower(options: CompileOptions) -> Lowered:
+            return pipeline.lower(module, samples, options, self.progress, debug.finished)
+
+        if self.options.validation is None:
+            return lower(self.options), None
+        data = open_dataset(task, self.options.validation, input_ports(imported), recipe, notify=self._notify)
+        return search_within_loss(self.options, lower, data, imported, self.progress)
 
     @property
     def _name(self) -> str:
@@ -136,7 +160,7 @@ class Compilation:
     def _metadata(self, module: Module, samples: Samples | None) -> dict[str, Any]:
         options = self.options
         metadata: dict[str, Any] = {"model": self._name, "offramp_version": __version__}
-        metadata |= {"soc": options.chip.name, "bits": int(options.bits)}
+        metadata |= {"soc": options.chip.name}
         if options.preprocess:
             metadata["preprocess"] = recipe_for(options.preprocess, input_ports(module), self._notify)
         elif samples and samples.recipe:
@@ -147,12 +171,13 @@ class Compilation:
         self,
         staged: Path,
         imported: Module,
-        parts: Partition,
-        quantized: Quantized,
+        lowered: Lowered,
         samples: Samples | None,
+        validation: Validation | None,
         debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
+        quantized = lowered.quantized
         by_layer = (quantized.module.is_quantized and samples is not None) or self.options.verbosity >= LAYERS
         is_embedding = {"embed": True, "classify": False}.get(self.options.task or "")
         fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, by_layer, is_embedding)
@@ -161,18 +186,18 @@ class Compilation:
 
         self.progress("writing the report", 0, 1)
         report = build_report(
-            parts,
+            lowered.parts,
             model=self._name,
             notices=self._notices,
             target=self.options.cpu.name,
             quantized=quantized.module,
             widened=[Widening(one.layer, one.reason) for one in quantized.widened],
             fidelity=fidelity,
+            validation=validation,
             layer_errors=[LayerError(p.layer.tensor, p.layer.total.sqnr_db, p.layer.added.sqnr_db) for p in pairs],
             memory=read_bundle(staged).metadata["memory"],
             files={name: (staged / name).stat().st_size for name in (GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE)},
         )
-        write_report(report, staged / TEMP_DIR)
         for notice in report.notices:
             self._notify(notice)
         return report

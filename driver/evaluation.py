@@ -2,36 +2,27 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from offramp import pipeline
 from offramp.analysis.compare.metrics import format_db
 from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.provenance import find_source
 from offramp.deploy.bundle import Bundle, read_bundle
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.feeds import nan_notice
-from offramp.deploy.model import load
-from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.ir import Module
-from offramp.ir.cost import macs
-from offramp.ir.passes import simplify
 from offramp.messages import Notify, Progress, describe_failure, once, silent
-from offramp.options import CompileOptions
-from offramp.targets.cpu.codegen import generate
+from offramp.runners import source_runner
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import SampleSource, bundle_recipe
 from offramp.tasks.planning import task_of
-from offramp.tasks.scoring import Dataset, Runner, model_runner, module_runner, open_dataset, run_noting_bounds
+from offramp.tasks.scoring import Dataset, model_runner, open_dataset, run_noting_bounds
 
 PathLike = str | os.PathLike[str]
-_MACS_WORTH_COMPILING = 3e10  # NumPy takes about as long over these as the C compiler takes over a model
 
 
 def evaluate(
@@ -116,7 +107,9 @@ def run_evaluation(
     )
     with (
         load_anywhere(bundle, threads, notify) as loaded,
-        _source_runner(attached, dataset, threads, progress) as reference,
+        source_runner(attached, len(dataset.samples), threads, progress)
+        if attached
+        else contextlib.nullcontext() as reference,
     ):
         runner = model_runner(loaded)
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **given})):
@@ -159,20 +152,3 @@ def _source_to_compare(
             raise
         notify(f"the source model is not scored: {error}")
         return None
-
-
-@contextlib.contextmanager
-def _source_runner(source: Module | None, data: Dataset, threads: int, progress: Progress) -> Iterator[Runner | None]:
-    """NumPy evaluates the source model, unless compiling it as it is, for this CPU, is quicker."""
-    if source is None or len(data.samples) * sum(map(macs, source.main.nodes)) < _MACS_WORTH_COMPILING:
-        yield None if source is None else module_runner(source)
-        return
-    progress("compiling the source model", 0, 1)
-    options = CompileOptions(offload=False)
-    parts = pipeline.partition_model(simplify(source), options, calibrated=False)
-    with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
-        write_bundle(
-            generate(pipeline.quantize_model(parts, None, options).module, options.cpu), Path(scratch, "source")
-        )
-        with load(Path(scratch, "source"), threads) as model:
-            yield model_runner(model)

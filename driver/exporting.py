@@ -86,11 +86,10 @@ def _contents(model: Source, options: CompileOptions, notify: Notify, progress: 
     samples = pipeline.load_samples(module, options, notify)
 
     def calibrate(options: CompileOptions) -> Quantized:
-        parts = pipeline.partition_to_build(module, options, samples is not None)
-        quantized = pipeline.quantize_model(parts, samples, options, progress)
-        for notice in (*parts.notices, *quantized.notices):
+        lowered = pipeline.lower(module, samples, options, progress)
+        for notice in lowered.notices:
             notify(notice)
-        return quantized
+        return lowered.quantized
 
     def calibrate_for(exporter: Exporter) -> Quantized:
         rules, calibration = exporter.numerics, quantized.calibration

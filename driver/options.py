@@ -45,6 +45,8 @@ class CompileOptions:
     effort: str | Recipe = "full"
     widen: Sequence[str] = ()
     saved_calibration: str | os.PathLike[str] | None = None
+    max_loss: float | None = None
+    validation: SampleSource | None = None
     debug_level: int | None = None
 
     def __post_init__(self) -> None:
@@ -69,10 +71,16 @@ class CompileOptions:
             "input_shapes": (isinstance(self.input_shapes, Mapping | None), "a mapping from input name to shape"),
             "signature": (isinstance(self.signature, str | None), "the name of a signature"),
             "saved_calibration": (isinstance(self.saved_calibration, str | os.PathLike | None), "a file's path"),
+            "max_loss": (
+                self.max_loss is None or (isinstance(self.max_loss, numbers.Real) and 0 <= self.max_loss <= 100),
+                "a number of points from 0 to 100",
+            ),
             "debug_level": (self.debug_level is None or self.debug_level in DEBUG_LEVELS, "from 0 to 4"),
         }.items():
             if not holds:
                 raise OfframpError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+        if self.max_loss is not None and self.validation is None:
+            raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
         _ = self.chip, self.cpu, self.quantizing, self.verbosity  # each of them checks what it reads
 
     @cached_property

@@ -1,8 +1,8 @@
 """The compiler's stages, each a function of the one before. `compile`, `check` and `export` are made of these."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 from offramp import frontends
@@ -91,7 +91,29 @@ def partition_to_build(module: Module, options: CompileOptions, has_samples: boo
     return partition_model(module, options, calibrated)
 
 
-def quantize_model(
-    parts: Partition, samples: Sequence[Feed] | None, options: CompileOptions, progress: Progress = silent
-) -> Quantized:
-    return quantize(parts.module, options.chip, samples or (), options.quantizing, progress)
+@dataclass(frozen=True)
+class Lowered:
+    """A model that is partitioned and quantized: all that code generation and the exporters need."""
+
+    options: CompileOptions
+    parts: Partition
+    quantized: Quantized
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return (*self.parts.notices, *self.quantized.notices)
+
+
+def lower(
+    module: Module,
+    samples: Sequence[Feed] | None,
+    options: CompileOptions,
+    progress: Progress = silent,
+    finished: Callable[[str, Module], None] = silent,
+) -> Lowered:
+    """`module` is simplified. `finished` hears of each stage and its result."""
+    parts = partition_to_build(module, options, samples is not None)
+    finished("partition", parts.module)
+    quantized = quantize(parts.module, options.chip, samples or (), options.quantizing, progress)
+    finished("quantize", quantized.module)
+    return Lowered(options, parts, quantized)

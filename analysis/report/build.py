@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from offramp.analysis.report.layers import describe_layers, group_nodes
-from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Subgraph, Tensor, Widening
+from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Subgraph, Tensor, Validation, Widening
 from offramp.analysis.report.summary import Report
 from offramp.ir import Module, Node, Value
 from offramp.ir.cost import macs
@@ -23,6 +23,7 @@ def build_report(
     quantized: Module | None = None,
     widened: Iterable[Widening] = (),
     fidelity: Fidelity | None = None,
+    validation: Validation | None = None,
     layer_errors: Iterable[LayerError] = (),
     memory: Mapping[str, Any] | None = None,
     files: Mapping[str, int] | None = None,
@@ -79,6 +80,7 @@ def build_report(
         notices=tuple(dict.fromkeys((*notices, *parts.notices, *_caveats(parts)))),
         widened=widened,
         fidelity=fidelity,
+        validation=validation,
         files=dict(files or {}),
         layers=layers,
         memory=dict(memory or {}),

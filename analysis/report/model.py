@@ -96,6 +96,18 @@ class Fidelity:
 
 
 @dataclass(frozen=True)
+class Validation:
+    """The build's score on the user's validation data, from 0 to 100."""
+
+    metric: str
+    samples: int
+    source_points: float
+    points: float
+    trials: int  # how many builds were scored
+    flags: tuple[str, ...]  # what the search added to the user's own; with them, a compile needs no search
+
+
+@dataclass(frozen=True)
 class LayerError:
     """Signal-to-error ratios of one layer's result: in all, and for the error that the layer itself adds."""
 
@@ -132,6 +144,7 @@ class ReportData:
     notices: tuple[str, ...]
     widened: tuple[Widening, ...] = ()
     fidelity: Fidelity | None = None
+    validation: Validation | None = None
     files: Mapping[str, int] = field(default_factory=dict)  # the bundle's, with their sizes
     layers: tuple[Layer, ...]
     memory: Mapping[str, Any] = field(default_factory=dict)  # the bundle's own plan, on the CPU that runs it

@@ -1,5 +1,6 @@
 """The report as lines of text, for a terminal."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ def summary_lines(report: ReportData) -> Iterator[Line]:
         ("Widened to 16 bits", _capped([Line(f"{one.name}: {one.reason}") for one in report.widened])),
         ("What would gain most", list(_advice(report))),
         ("Against the source model", list(_fidelity(report))),
+        ("On the validation data", list(_validation(report))),
     ):
         if lines:
             yield from (Line(), Line(heading, "bold"), *(Line(f"  {text}", style) for text, style in lines))
@@ -142,6 +144,14 @@ def _fidelity(report: ReportData) -> Iterator[Line]:
         rows.append(Line(f"{output.name}: {closeness}" + (f" ({output.basis})" if output.basis else "")))
     yield from _capped(rows)
     yield from (Line(f"warning: {warning}", "bold red") for warning in report.fidelity.warnings)
+
+
+def _validation(report: ReportData) -> Iterator[Line]:
+    if found := report.validation:
+        scores = f"{found.points:.2f}, where the source model scores {found.source_points:.2f}"
+        yield Line(f"{found.metric} on {counted(found.samples, 'sample')}: {scores}")
+        if found.flags:
+            yield Line(f"the fastest of {found.trials} builds that is within max_loss adds {shlex.join(found.flags)}")
 
 
 def _names(names: Sequence[str]) -> str:

@@ -21,6 +21,8 @@ from offramp.targets.cpu.target import TARGET_NAMES
 @model_options
 @partition_options
 @calibration_options
+@click.option("--validation", metavar="PATH", help="Data to score the build on, with or without labels.")
+@click.option("--max-loss", type=float, metavar="POINTS", help="Find the fastest build that loses no more there.")
 @click.option("--debug-level", type=int, metavar="0..4", help="Log the stages, and keep more in tempDir/debug.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for scripts.")
 def command(model: str, folder: str, as_json: bool, **flags: Any) -> None:

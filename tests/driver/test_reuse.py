@@ -41,8 +41,8 @@ def build(model, **keywords):
     options = CompileOptions(**{"policy": "coverage", **keywords})
     module = pipeline.load_source(model, options)
     samples = pipeline.load_samples(module, options)
-    parts = pipeline.partition_to_build(module, options, samples is not None)
-    return parts, pipeline.quantize_model(parts, samples, options)
+    lowered = pipeline.lower(module, samples, options)
+    return lowered.parts, lowered.quantized
 
 
 def calibrate(model, version=2, **keywords):

@@ -106,6 +106,7 @@ function tiles() {
   const offloaded = layers.filter((layer) => layer.subgraph).length;
   const share = report.total_macs ? report.offloaded_macs / report.total_macs : offloaded / (layers.length || 1);
   const whole = report.total_macs ? quantity(report.total_macs, "MACs") : counted(layers.length, "layer");
+  const scored = report.validation;
   const ratios = (report.fidelity?.outputs ?? []).map((output) => output.sqnr_db);
   return [
     tile(report.has_accelerator ? "Offloaded" : "In integers", percent(share < 1 ? Math.min(share, 0.999) : 1), `of ${whole}; ${counted(report.subgraphs.length, "subgraph")}`),
@@ -113,7 +114,15 @@ function tiles() {
     tile("Estimated memory", quantity(report.estimated_weight_bytes + report.estimated_activation_bytes, "B"),
       `${quantity(report.estimated_weight_bytes, "B")} of it weights`),
     ratios.length ? tile("Measured signal to error", db(Math.min(...ratios)), "of the worst output") : [],
+    scored ? tile(`Measured ${scored.metric}`, scored.points.toFixed(1), `source model ${scored.source_points.toFixed(1)}; ${counted(scored.samples, "sample")}`) : [],
   ].flat();
+}
+
+function samples() {
+  const figure = (caption, { picture, lines }) =>
+    html("figure", {}, html("figcaption", {}, caption), html("img", { src: picture, alt: caption }), html("pre", {}, lines.join("\n")));
+  const figures = report.samples.flatMap(({ name, source, bundle }) => [figure(`${name}: source model`, source), figure("bundle", bundle)]);
+  return figures.length ? html("div", { class: "samples" }, figures) : null;
 }
 
 // A large network's picture draws a run of layers as one box, named after the first.
@@ -198,6 +207,7 @@ show("time-chart", layerChart((layer) => layer.estimated_ms, kind, ms));
 show("error-chart", layerChart(shareOf("added_db"), () => "error", percent, shareOf("sqnr_db")));
 show("live-chart", layerChart((layer) => layer.estimated_live_bytes, kind, (bytes) => quantity(bytes, "B")));
 byId("memory-chart").append(memoryChart(report.memory) ?? "");
+show("samples", samples());
 setUpTables();
 setUpPicture();
 document.addEventListener("click", ({ target }) => {
