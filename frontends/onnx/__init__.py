@@ -1,12 +1,14 @@
 """The ONNX importer."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from offramp.errors import OfframpError
+from offramp.frontends.bounded import Bounds, follow
 from offramp.frontends.limits import check_tensor
 from offramp.frontends.onnx import ops  # noqa: F401 (fills the table)
 from offramp.frontends.onnx.model import check_model, needed_tensors, opsets_of, parse_model
@@ -26,9 +28,8 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
     """`path` is the model's file, beside which its external data lies."""
     check_model(model)
     graph, refusals = model.graph, Refusals()
-    importer = Importer(
-        TensorReader(path), {(f.domain, f.name, f.overload): f for f in model.functions}, options.notify
-    )
+    functions, bounds = {(f.domain, f.name, f.overload): f for f in model.functions}, Bounds(options.max_length)
+    importer = Importer(TensorReader(path), functions, options.notify, bounds)
     scope = Scope(importer, opsets_of(model.opset_import), refusals)
     scope.add_initializers(graph)
     ports = [port for port in graph.input if port.name not in scope.initializers]
@@ -55,9 +56,9 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
     declared, results = _declared_types(model, names), []
     for name, item in zip(names, items, strict=True):
         with refusals.converting(Origin(name, "output")):
-            results.append(_result(item, declared.get(name)))
+            results += follow(bounds, partial(_result, item, declared.get(name)))
     refusals.raise_if_any()
-    return Module(Function("main", list(params.values()), results), tuple(params), tuple(names))
+    return bounds.finish(Module(Function("main", list(params.values()), results), tuple(params), tuple(names)))
 
 
 def _input_dtype(port: onnx.ValueInfoProto) -> str:
@@ -98,10 +99,10 @@ def _declared_types(model: onnx.ModelProto, names: list[str]) -> dict[str, int]:
     return types
 
 
-def _result(item: Item | None, declared: int | None) -> Value:
+def _result(item: Item | None, declared: int | None) -> list[Value]:
     if item is None:
         raise ValueError("it has no name")
     if not isinstance(item, Value):
         raise Unsupported("it is a sequence; only tensors can be outputs")
     narrow = declared and boundary_dtype(declared) == "float16" and item.dtype == "float32"
-    return b.cast(item, "float16") if narrow else plain(item)
+    return [b.cast(item, "float16") if narrow else plain(item)]

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from offramp.frontends.bounded import Bounds
 from offramp.ir import Value
 from offramp.ir.refusals import UNKNOWN_OPERATOR, known
 
@@ -42,6 +43,7 @@ class NodeInfo:
     outputs: int
     stored_types: Mapping[Value, int]  # the ONNX element type of each constant read from the file
     notify: Callable[[str], None]
+    bounds: Bounds
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Converter:
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
+LIVE_FORMS: dict[tuple[str, str], Callable[..., Any]] = {}
 REFUSED: dict[str, str] = {}  # standard operators that cannot be compiled, with the reason
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -82,6 +85,19 @@ def why_unknown(domain: str, op_type: str) -> str:
             "graph_optimization_level = ORT_ENABLE_EXTENDED"
         )
     return f"in the domain {domain!r}, {UNKNOWN_OPERATOR}" if domain else UNKNOWN_OPERATOR
+
+
+def when_live(name: str) -> Callable[[Function], Function]:
+    """Registers the form of an operator for padded operands or live shapes. It is tried first, and may give None.
+
+    It takes the `Bounds`, and then what the operator's converter takes.
+    """
+
+    def register(convert: Function) -> Function:
+        LIVE_FORMS["", name] = convert
+        return convert
+
+    return register
 
 
 def integers(given: Integers, what: str) -> list[int]:

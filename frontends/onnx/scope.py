@@ -13,20 +13,27 @@ from onnx import AttributeProto, helper
 
 from offramp.errors import OfframpError, UnsupportedError
 from offramp.frontends import custom
+from offramp.frontends.bounded import Bounds, follow
 from offramp.frontends.limits import check_nesting, check_node_count
 from offramp.frontends.onnx import schemas
 from offramp.frontends.onnx.model import domain_of, needed_nodes, opsets_of, origin_of, subgraphs
-from offramp.frontends.onnx.registry import CONVERTERS, REFUSED, Converter, Item, NodeInfo, TensorSequence, why_unknown
+from offramp.frontends.onnx.registry import (
+    CONVERTERS,
+    LIVE_FORMS,
+    REFUSED,
+    Converter,
+    Item,
+    NodeInfo,
+    TensorSequence,
+    why_unknown,
+)
 from offramp.frontends.onnx.tensors import TensorReader, computed
 from offramp.ir import Origin, Value, originating_from, set_label
 from offramp.ir.compose.loops import plain
-from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Refusals, Unsupported
+from offramp.ir.refusals import Refusals, Unsupported
 
 Operands = Sequence[Item | None]
 Build = Callable[[Operands], Operands]
-
-# These compile only if their last input is a constant, which one behind a refused node will not be.
-SELECTORS = ("Compress", "NonZero")
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Importer:
     reader: TensorReader
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     notify: Callable[[str], None]
+    bounds: Bounds
     visited: int = 0
 
     def count_node(self) -> None:
@@ -109,8 +117,6 @@ class Scope:
         self.refused.update(names)
         with self.refusals.converting(origins[0]), originating_from(*origins):
             build = self._resolve(node)
-            if node.op_type in SELECTORS and not self.refused.isdisjoint(node.input[-1:]):
-                raise Unsupported(DATA_DEPENDENT_SHAPE)
             results = build([self._lookup(name) for name in node.input])
             for slot, name in enumerate(node.output):
                 if not name:
@@ -188,23 +194,35 @@ class Scope:
             if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
                 return self.importer.reader.read(value)
             if isinstance(value, onnx.GraphProto):
-                return partial(self._import_subgraph, value)
+                return partial(self._import_subgraph, value, node.op_type != "If")
             return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
         return {attribute.name: decoded(helper.get_attribute_value(attribute)) for attribute in node.attribute}
 
     def _apply(self, converter: Converter, node: onnx.NodeProto, opset: int, operands: Operands) -> Operands:
-        attributes = self._attributes(node)
+        attributes, importer, bounds = self._attributes(node), self.importer, self.importer.bounds
+        live_form, has_bodies = LIVE_FORMS.get((domain_of(node.domain), node.op_type)), any(subgraphs(node))
         if "node" in converter.signature.parameters:
-            importer, name = self.importer, self._origins(node)[0].name
-            attributes["node"] = NodeInfo(name, opset, len(node.output), importer.reader.stored_types, importer.notify)
+            name, types = self._origins(node)[0].name, importer.reader.stored_types
+            attributes["node"] = NodeInfo(name, opset, len(node.output), types, importer.notify, bounds)
+        if has_bodies:
+            bounds.require_fixed(operands, "it cannot take")
+
+        def convert() -> Operands:
+            built = live_form and live_form(bounds, *operands, **attributes)
+            is_settled = built is not None or has_bodies
+            built = converter.convert(*operands, **attributes) if built is None else built
+            if is_settled:
+                bounds.settle()
+            return [built] if isinstance(built, Value | TensorSequence) else list(built)
+
         with np.errstate(all="ignore"):
-            built = converter.convert(*operands, **attributes)
-        return [built] if isinstance(built, Value | TensorSequence) else list(built)
+            return follow(bounds, convert, operands)
 
     def _apply_custom(self, convert: custom.Converter, node: onnx.NodeProto, operands: Operands) -> Operands:
         if any(isinstance(operand, TensorSequence) for operand in operands):
             raise Unsupported("a user-defined operator takes tensors, not sequences")
+        self.importer.bounds.require_fixed(operands, "a user-defined operator cannot take")
         values = [plain(operand) if isinstance(operand, Value) else None for operand in operands]
         attributes = {name: v.array if isinstance(v, Value) else v for name, v in self._attributes(node).items()}
         results = custom.run(convert, values, attributes)
@@ -233,7 +251,7 @@ class Scope:
         scope.refusals.raise_if_any()
         return results
 
-    def _import_subgraph(self, graph: onnx.GraphProto, *arguments: Item) -> list[Item]:
+    def _import_subgraph(self, graph: onnx.GraphProto, repeats: bool, *arguments: Item) -> list[Item]:
         scope = self._inner(Refusals())
         scope.add_initializers(graph)
         names = [port.name for port in graph.input]
@@ -242,7 +260,10 @@ class Scope:
         if len(names) < len(arguments) or not set(names[len(arguments) :]) <= set(scope.initializers):
             raise ValueError(f"its body takes {len(names)} inputs, not {len(arguments)}")
         scope.tensors |= dict(zip(names, arguments, strict=False))
-        results = scope.run(graph.node, [port.name for port in graph.output])
+        with self.importer.bounds.inside_body():
+            results = scope.run(graph.node, [port.name for port in graph.output])
+        if repeats:
+            self.importer.bounds.require_fixed(results, "its body gives")
         if None in results:  # with nothing listed here, the cause lies in a graph around this one
             raise UnsupportedError(scope.refusals)
         return [result for result in results if result is not None]

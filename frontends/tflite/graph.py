@@ -11,14 +11,15 @@ from flatbuffers import flexbuffers
 from offramp import ir
 from offramp.errors import GraphError, OfframpError
 from offramp.frontends import custom, limits
+from offramp.frontends.bounded import Bounds, follow
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.activations import activate
 from offramp.frontends.tflite.reader import Operator, Subgraph, Tensor, damaged
-from offramp.frontends.tflite.table import CONVERTERS, Converter, Operand, Virtual
+from offramp.frontends.tflite.table import CONVERTERS, LIVE_FORMS, Converter, Operand, Virtual
 from offramp.ir import Origin, Value, refusals
 from offramp.ir.refusals import Refusals, Unsupported
 
-_DATA_DEPENDENT = {"WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SKIP_GRAM"}
+_DATA_DEPENDENT = {"UNIQUE", "SKIP_GRAM"}
 _RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
 _FUSED_ACTIVATION = "fused_activation_function"
 _SUBGRAPH_OPTION = "subgraph_index"
@@ -59,8 +60,8 @@ class Context:
 
 
 class Importer:
-    def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
-        self.subgraphs = subgraphs
+    def __init__(self, subgraphs: Sequence[Subgraph], bounds: Bounds) -> None:
+        self.subgraphs, self.bounds = subgraphs, bounds
         self.refusals = Refusals()
         self.variables: dict[Hashable, Value] = {}  # what each one holds at this point of the run
         self.state: dict[Hashable, tuple[Value, Value]] = {}  # its parameter, and its contents before the first run
@@ -94,11 +95,13 @@ class Importer:
         limits.check_nesting(self._depth + 1)
         self._depth += 1
         try:
-            results = self.run(graph.operators, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
+            with self.bounds.inside_body():
+                results = self.run(graph.operators, dict(zip(graph.inputs, arguments, strict=True)), graph.outputs)
         finally:
             self._depth -= 1
         if any(isinstance(result, _Unknown) for result in results):
             raise _Skipped
+        self.bounds.require_fixed([*arguments, *results], "its body takes or gives")
         return results
 
     def run(
@@ -148,7 +151,7 @@ class Importer:
             return len(self._guesses) > earlier or not self._guesses.isdisjoint(operands)
 
         try:
-            results = self._convert(converter, operator, operands)
+            results = follow(self.bounds, lambda: self._convert(converter, operator, operands), operands)
         except _Skipped:
             return None
         except (GraphError, *refusals.MALFORMED):
@@ -159,6 +162,12 @@ class Importer:
             self._guesses.update(result for result in results if isinstance(result, Value))
         return results
 
+    def _live_form(self, operator: Operator, operands: list[Operand | None], keywords: dict[str, Any]) -> list[Operand]:
+        if operator.type not in LIVE_FORMS or operator.is_custom or any(isinstance(x, Virtual) for x in operands):
+            return []
+        built = LIVE_FORMS[operator.type](self.bounds, *operands, **keywords)
+        return [] if built is None else self.bounds.done([built] if isinstance(built, Value) else built)
+
     def _convert(self, converter: Converter, operator: Operator, operands: list[Operand | None]) -> list[Operand]:
         while operands and operands[-1] is None:
             operands = operands[:-1]
@@ -168,7 +177,7 @@ class Importer:
             converter.signature.bind(*operands, **keywords)
         except TypeError:
             raise GraphError(f"it cannot have {len(operands)} inputs") from None
-        results = _build(converter, operands, keywords)
+        results = self._live_form(operator, operands, keywords) or _build(converter, operands, keywords)
         if len(results) != len(operator.outputs):
             raise GraphError(f"it has {len(operator.outputs)} outputs, but computes {len(results)}")
         fused = 0 if _FUSED_ACTIVATION in keywords else operator.options.get(_FUSED_ACTIVATION, 0)

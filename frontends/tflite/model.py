@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from offramp import ir
+from offramp.frontends.bounded import Bounds
 from offramp.frontends.options import ImportOptions
 from offramp.frontends.tflite import tensors
 from offramp.frontends.tflite.graph import Importer
@@ -20,7 +21,7 @@ def import_tflite(data: bytes, options: ImportOptions | None = None, path: Path 
     options = options or ImportOptions()
     subgraphs, signatures = read_model(data, path)
     signature = choose_signature(signatures, options)
-    importer, graph = Importer(subgraphs), subgraphs[signature.subgraph]
+    importer, graph = Importer(subgraphs, Bounds(options.max_length)), subgraphs[signature.subgraph]
     inputs, outputs = _by_name(graph.inputs), _by_name(graph.outputs)
     aliases = _aliases(inputs, signature.inputs)
     given_shapes = {aliases.get(name, name): shape for name, shape in (options.input_shapes or {}).items()}
@@ -50,9 +51,11 @@ def import_tflite(data: bytes, options: ImportOptions | None = None, path: Path 
             importer.refusals.add(Origin(name, "output"), result.objection)
     importer.refusals.raise_if_any()
     values = [result for result in results if isinstance(result, Value)]
-    main, state = _with_state(importer, [params[tensor] for tensor in inputs.values()], values)
+    main = Function("main", [params[tensor] for tensor in inputs.values()], values)
+    module = importer.bounds.finish(Module(main, tuple(inputs), tuple(output_names)))
+    main, state = _with_state(importer, list(main.params), list(module.outputs))
     aliases = {alias: name for alias, name in aliases.items() if name in inputs}
-    return Module(main, tuple(inputs), tuple(output_names), state, aliases=aliases)
+    return replace(module, main=main, state=state, aliases=aliases)
 
 
 def _aliases(ports: Mapping[str, Tensor], signature: Mapping[str, Tensor]) -> dict[str, str]:

@@ -51,11 +51,25 @@ class Converter:
 
 
 CONVERTERS: dict[str, Converter] = {}
+LIVE_FORMS: dict[str, Callable[..., Any]] = {}
 
 
 def converts(*names: str, **traits: Any) -> Callable[[Build], Build]:
     def register(build: Build) -> Build:
         CONVERTERS.update(dict.fromkeys(names, Converter(build, **traits)))
+        return build
+
+    return register
+
+
+def when_live(*names: str) -> Callable[[Build], Build]:
+    """Registers the form of operators for padded operands or live shapes. It is tried first, and may give None.
+
+    It takes the `Bounds`, and then what the operator's converter takes.
+    """
+
+    def register(build: Build) -> Build:
+        LIVE_FORMS.update(dict.fromkeys(names, build))
         return build
 
     return register

@@ -4,6 +4,7 @@ An operator that is not here is imported through the function body that the ONNX
 """
 
 from offramp.frontends.onnx.ops import (
+    bounded,
     contrib,
     contrib_attention,
     control,
@@ -22,6 +23,7 @@ from offramp.frontends.onnx.ops import (
 )
 
 __all__ = [
+    "bounded",
     "contrib",
     "contrib_attention",
     "control",

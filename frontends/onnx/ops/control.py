@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from offramp.errors import GraphError, UnsupportedError
+from offramp.frontends.bounded import operators
 from offramp.frontends.onnx.registry import Item, NodeInfo, Subgraph, converts, integer
 from offramp.ir import Value, constant, control
 from offramp.ir import builder as b
@@ -28,19 +29,11 @@ def _same_shapes(found: Sequence[Value], wanted: Sequence[Value], what: str) -> 
     return list(found)
 
 
-@converts("If", note="with a live condition, both branches give the same shapes")
-def branch(flag: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
+@converts("If", note="with a live condition, both branches give the same shapes, or one is bounded")
+def branch(flag: Value, *, node: NodeInfo, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
     if flag.is_constant:
         return then_branch() if flag.array.item() else else_branch()
-    first: list[Value] = []
-
-    def then() -> list[Value]:
-        first.extend(_tensors(then_branch()))
-        return first
-
-    return control.cond(
-        flag, then, lambda: _same_shapes(_tensors(else_branch()), first, "its branches give the shapes")
-    )
+    return operators.cond(node.bounds, flag, lambda: _tensors(then_branch()), lambda: _tensors(else_branch()))
 
 
 @converts("Loop", note="stacked outputs need a constant trip count and no early exit")

@@ -41,7 +41,7 @@ def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
     return b.broadcast(constant(0.0) if value is None else b.reshape(value, ()), integers(shape, "shape"))
 
 
-@converts("Range", note="constant operands")
+@converts("Range", note="constant operands, or integers made from bounded lengths")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     first, last, step = (known(*pair).item() for pair in ((start, "start"), (limit, "limit"), (delta, "delta")))
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)

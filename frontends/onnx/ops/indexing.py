@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from offramp.frontends.onnx.registry import REFUSED, Integers, choice, converts, integer
-from offramp.ir import Array, Value, constant
+from offramp.ir import Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
 from offramp.ir.compose.arithmetic import along, full, iota
-from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Unsupported
+from offramp.ir.refusals import DATA_DEPENDENT_SHAPE
 
-REFUSED |= dict.fromkeys(["ImageDecoder", "NonMaxSuppression", "Unique"], DATA_DEPENDENT_SHAPE)
+REFUSED |= dict.fromkeys(["ImageDecoder", "Unique"], DATA_DEPENDENT_SHAPE)
 
 converts("Gather")(lambda x, indices, *, axis=0: b.gather(x, indices, axis))
 converts("GatherElements")(lambda x, indices, *, axis=0: indexing.gather_elements(x, indices, axis))
@@ -51,7 +51,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> V
     return indexing.one_hot(b.where(at < 0, at + count, at), count, on, off, axis)
 
 
-@converts("TopK", note="constant k")
+@converts("TopK", note="with a live k, the results are bounded")
 def top_k(x: Value, k: Integers, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
     """Without `sorted`, any order will do."""
     return indexing.top_k(x, integer(k, "k"), axis, bool(largest))
@@ -60,23 +60,6 @@ def top_k(x: Value, k: Integers, *, axis: int = -1, largest: int = 1, sorted: in
 @converts("ReverseSequence")
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     return indexing.reverse_sequence(x, lengths, time_axis, batch_axis)
-
-
-def _selection(mask: Value) -> Array:
-    if not mask.is_constant:
-        raise Unsupported(DATA_DEPENDENT_SHAPE)
-    return mask.array
-
-
-@converts("NonZero", note="of a constant")
-def non_zero(x: Value) -> Value:
-    return constant(np.argwhere(np.atleast_1d(_selection(x))).T, "int64")
-
-
-@converts("Compress", note="constant condition")
-def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    kept = np.flatnonzero(_selection(condition))
-    return b.gather(b.reshape(x, (x.size,)), kept) if axis is None else b.gather(x, kept, axis)
 
 
 @converts("TfIdfVectorizer", note="integer tokens")

@@ -56,7 +56,7 @@ def split(
     return [b.slice_axis(x, axis, part * size, (part + 1) * size) for part in range(node.outputs)]
 
 
-@converts("Slice", note="constant bounds")
+@converts("Slice", note="with live bounds, the result is bounded unless its size is known")
 def strided_slice(
     x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
 ) -> Value:
@@ -70,7 +70,7 @@ def strided_slice(
     return b.strided_slice(x, slices)
 
 
-@converts("Pad", note="constant counts")
+@converts("Pad", note="constant counts, or ones made from bounded lengths")
 def pad(
     x: Value,
     pads: Integers,

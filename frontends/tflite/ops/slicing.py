@@ -66,7 +66,7 @@ def _take(x: Value, axis: int, start: Bound, count: int) -> Value:
     return b.gather(x, start + np.arange(count), axis)
 
 
-@moves("SLICE", note="the start may be live; the size may not")
+@moves("SLICE", note="the start may be live; so may the size, if it is made from bounded lengths")
 def slice_(x: Value, begin: Value, size: Value) -> Value | OpenSlice:
     open_ends = []
     for axis, start, count in zip(range(x.rank), _bounds(begin), _bounds(size), strict=True):
@@ -116,7 +116,7 @@ def dynamic_update_slice(x: Value, update: Value, start: Value) -> Value:
     return _overwrite(x, update, _bounds(clamped))
 
 
-@moves("STRIDED_SLICE", note="bounds may be live where the size is not")
+@moves("STRIDED_SLICE", note="with live bounds, the result is bounded unless its size is known")
 def strided_slice(
     x: Value,
     begin: Value,

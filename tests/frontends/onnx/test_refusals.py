@@ -20,15 +20,15 @@ def refusals(model, **options):
 def detector():
     net = Net()
     scores = net.Sigmoid(net.input("x", (1, 1, 4)), outputs=["scores"])
-    kept = net.NonMaxSuppression(net.input("boxes", (1, 4, 4)), scores, name="nms")
+    kept = net.Unique(net.NonMaxSuppression(net.input("boxes", (1, 4, 4)), scores, [2]), name="distinct")
     swirled = net.Swirl(net.Relu(net.Cast(kept, to=1)), domain="com.example", name="swirl")
-    return net.model(net.NonZero(swirled, name="", outputs=["found"]))
+    return net.model(net.Unique(swirled, name="", outputs=["found"]))
 
 
 def test_every_offending_node_is_listed_at_once_with_its_remedy():
     found = refusals(detector())
-    assert list(found) == ["nms", "swirl", "found"]
-    assert "--outputs" in found["nms"] and "--outputs" in found["found"]
+    assert list(found) == ["distinct", "swirl", "found"]
+    assert "--outputs" in found["distinct"] and "--outputs" in found["found"]
     assert "--plugin" in found["swirl"] and "com.example" in found["swirl"]
 
 

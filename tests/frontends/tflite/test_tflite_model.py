@@ -56,7 +56,7 @@ def refused_model():
     x = graph.op("FULLY_CONNECTED", [x, np.eye(3, dtype=np.float32), None], shuffled, named(graph, "shuffled"))
     x = graph.op("ADD", [x, x], options("Add", fused_activation_function=5), named(graph, "sign_bit"))
     x = graph.op("RESHAPE", [x, graph.input([3, 1])], out=named(graph, "live_shape"))
-    x = graph.op("WHERE", [x], out=named(graph, "where", (1, 2), "int64"))
+    x = graph.op("UNIQUE", [x], out=named(graph, "unique", (1, 2)))
     x = graph.op("FlexAsString", [x], out=named(graph, "text", (1, 2), "string"))
     return graph.finish(graph.op("RESHAPE", [x, [2]]))
 
@@ -65,7 +65,7 @@ def test_every_unsupported_node_is_named_at_once():
     with pytest.raises(UnsupportedError) as caught:
         import_tflite(refused_model())
     hints = {"mystery": "--plugin", "shuffled": "weights_format", "sign_bit": "activation"}
-    hints |= {"live_shape": "compile time", "where": "--outputs", "text": "SELECT_TF_OPS"}
+    hints |= {"live_shape": "compile time", "unique": "--outputs", "text": "SELECT_TF_OPS"}
     assert [refusal.name for refusal in caught.value.refusals] == list(hints)
     assert all(hints[refusal.name] in refusal.reason for refusal in caught.value.refusals)
 
