@@ -60,6 +60,10 @@ def compile(
     saved_calibration: str | os.PathLike[str] | None = None,
     max_loss: float | None = None,
     validation: SampleSource | None = None,
+    tap_all: bool = False,
+    winograd: bool = True,
+    tuning: str | os.PathLike[str] | None = None,
+    tune: bool = False,
     debug_level: int | None = None,
 ) -> Report:
     """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
@@ -113,7 +117,7 @@ class Compilation:
             self._notify(notice)
 
         self.progress("compiling C", 0, 1)
-        program = generate(task.attach(quantized.module), options.cpu)
+        program = generate(task.attach(quantized.module), options.cpu, options.kernels)
         debug.finished("generate")
         reports = []
 

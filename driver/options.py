@@ -10,6 +10,8 @@ from typing import Any
 from offramp.errors import OfframpError
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
 from offramp.targets.cpu.target import Target, find_target
+from offramp.targets.cpu.tuned import KernelOptions
+from offramp.targets.cpu.tuned.tuning import Tuner
 from offramp.targets.soc import Soc, load_soc
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.preprocess import Preprocess
@@ -18,6 +20,7 @@ from offramp.tasks.data.samples import SampleSource
 BITS = (8, 16, 32)
 POLICIES = ("latency", "coverage")
 DEBUG_LEVELS = range(5)
+_SWITCHES = ("offload", "tap_all", "winograd", "tune")
 DEBUG_VARIABLE = "TIDL_RELAY_IMPORT_DEBUG"
 
 
@@ -47,6 +50,10 @@ class CompileOptions:
     saved_calibration: str | os.PathLike[str] | None = None
     max_loss: float | None = None
     validation: SampleSource | None = None
+    tap_all: bool = False
+    winograd: bool = True
+    tuning: str | os.PathLike[str] | None = None
+    tune: bool = False
     debug_level: int | None = None
 
     def __post_init__(self) -> None:
@@ -56,7 +63,7 @@ class CompileOptions:
         for name, (holds, wanted) in {
             "bits": (_is_whole(self.bits) and self.bits in BITS, "8, 16 or 32"),
             "policy": (self.policy in POLICIES, "'latency' or 'coverage'"),
-            "offload": (self.offload in (True, False), "True or False"),
+            **{name: (getattr(self, name) in (True, False), "True or False") for name in _SWITCHES},
             "max_subgraphs": (
                 self.max_subgraphs is None or (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0),
                 "a whole number, 0 or more",
@@ -75,13 +82,14 @@ class CompileOptions:
                 self.max_loss is None or (isinstance(self.max_loss, numbers.Real) and 0 <= self.max_loss <= 100),
                 "a number of points from 0 to 100",
             ),
+            "tuning": (isinstance(self.tuning, str | os.PathLike | None), "a file's path"),
             "debug_level": (self.debug_level is None or self.debug_level in DEBUG_LEVELS, "from 0 to 4"),
         }.items():
             if not holds:
                 raise OfframpError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
-        _ = self.chip, self.cpu, self.quantizing, self.verbosity  # each of them checks what it reads
+        _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity  # each of them checks what it reads
 
     @cached_property
     def chip(self) -> Soc:
@@ -90,6 +98,14 @@ class CompileOptions:
     @cached_property
     def cpu(self) -> Target:
         return find_target(self.target)
+
+    @cached_property
+    def kernels(self) -> KernelOptions:
+        if self.tuning is not None:
+            return KernelOptions(self.tap_all, self.winograd, Tuner(self.tuning, self.cpu, self.tune))
+        if self.tune:
+            raise OfframpError("tuning needs a file for its choices; name one with --tuning (tuning=)")
+        return KernelOptions(self.tap_all, self.winograd)
 
     @cached_property
     def quantizing(self) -> QuantizeOptions:

@@ -23,6 +23,10 @@ from offramp.targets.cpu.target import TARGET_NAMES
 @calibration_options
 @click.option("--validation", metavar="PATH", help="Data to score the build on, with or without labels.")
 @click.option("--max-loss", type=float, metavar="POINTS", help="Find the fastest build that loses no more there.")
+@click.option("--tap-all", is_flag=True, help="Store every quantized tensor, so that compare has a row for each.")
+@click.option("--winograd/--no-winograd", default=True, help="Whether float convolutions may use Winograd's method.")
+@click.option("--tuning", metavar="FILE", help="Take the convolutions' tiles from this file.")
+@click.option("--tune", is_flag=True, help="Measure the layers that the --tuning file lacks, and add them to it.")
 @click.option("--debug-level", type=int, metavar="0..4", help="Log the stages, and keep more in tempDir/debug.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for scripts.")
 def command(model: str, folder: str, as_json: bool, **flags: Any) -> None:

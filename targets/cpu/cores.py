@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, FMA_F32, Product
+from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, Product
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +15,7 @@ class Core:
     load: float  # of a vector, while the load pipes are the limit
     issue: float  # what a load or a loop's instruction adds, while the arithmetic is the limit
     stall: float = 0  # how long an in-order core waits for the result of the instruction before
-    vectors_per_load: int = 1  # 4 where one instruction for four vectors is no slower than four instructions
+    vectors_per_load: int = 1  # 1, 2 or 4: the widest load that is no slower than narrower ones
     first_level_bytes: int = 24 << 10  # what a kernel may count on keeping in each cache
     second_level_bytes: int = 256 << 10
 
@@ -27,12 +27,12 @@ X86_AVX2 = replace(X86_VNNI, products={FMA_F32: (0.5, 4.5), DOT2_I16: (0.69, 1.5
 
 # In order, with one 128-bit vector instruction a cycle. A 128-bit load takes two cycles, and little overlaps it.
 CORTEX_A53 = Core(
-    {FMA_F32: (1, 8), DOT2_I16: (2, 8), DOT4_I8: (3, 4)},
+    {FMA_F32: (1, 8), DOT2_I16: (2, 8), DOT4_I8: (3, 4), DOT16_I8: (3, 4)},
     vector=1,
     load=2,
     issue=1.5,
     stall=6,
-    vectors_per_load=4,
+    vectors_per_load=2,
     second_level_bytes=128 << 10,
 )
 CORTEX_A55 = Core(
@@ -46,7 +46,11 @@ CORTEX_A55 = Core(
 
 # Out of order. Integer multiplications have one of the two vector pipes, and a byte chain's additions the other.
 CORTEX_A72 = Core(
-    {FMA_F32: (1, 7), DOT2_I16: (2, 4), DOT4_I8: (2, 4)}, vector=0.8, load=1, issue=0.5, vectors_per_load=4
+    {FMA_F32: (1, 7), DOT2_I16: (2, 4), DOT4_I8: (2, 4), DOT16_I8: (2, 4)},
+    vector=0.8,
+    load=1,
+    issue=0.5,
+    vectors_per_load=4,
 )
 CORTEX_A76 = Core(
     {FMA_F32: (0.5, 4), DOT2_I16: (2, 4), DOT4_I8: (0.5, 2), DOT8_I8: (0.25, 2)},
@@ -59,7 +63,9 @@ CORTEX_A76 = Core(
 )
 
 # For boards that mix both kinds of core, or have either: the out-of-order core's arithmetic in the small one's caches.
-CORTEX_A53_OR_A72 = replace(CORTEX_A72, issue=1, stall=4, second_level_bytes=CORTEX_A53.second_level_bytes)
+CORTEX_A53_OR_A72 = replace(
+    CORTEX_A72, issue=1, stall=6, vectors_per_load=2, second_level_bytes=CORTEX_A53.second_level_bytes
+)
 CORTEX_A55_OR_A76 = replace(CORTEX_A76, issue=0.5, first_level_bytes=24 << 10, second_level_bytes=128 << 10)
 
 # Cores that we know little about.

@@ -14,7 +14,8 @@ class Product:
 
     name: str
     dtype: str  # of weights in registers
-    span: int = 1  # the steps, and the rows, that one instruction takes
+    steps: int = 1  # it takes this many steps at a time,
+    rows: int = 1  # and this many rows
 
     @property
     def size(self) -> int:
@@ -29,7 +30,8 @@ class Product:
 FMA_F32 = Product("FMA_F32", "float32")
 DOT2_I16 = Product("DOT2_I16", "int16")
 DOT4_I8 = Product("DOT4_I8", "int8")
-DOT8_I8 = Product("DOT8_I8", "int8", span=2)
+DOT8_I8 = Product("DOT8_I8", "int8", steps=2, rows=2)
+DOT16_I8 = Product("DOT16_I8", "int8", steps=4)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class ProductForm:
     registers: Callable[[int, int], int]  # what a tile of mr x nv needs beside its sums
     block_steps: int = 1  # steps in one turn of the loop
     row_loads: float = 1  # for each row and step
-    batch: int = 0  # if it is a chain of instructions: how many go through each of them together
+    batch: Callable[[int, int], int] | None = (
+        None  # if it is a chain of instructions: how many go through each together
+    )
     signed_input: bool = True
     planar: bool = False  # weights come as every lane's first half, and then every lane's second
     saturates: bool = False  # needs the input split as in kernels/saturation.h
@@ -69,11 +73,25 @@ def _x86(header: str, lanes: int, registers: int, vnni: bool) -> InstructionSet:
 _NEON_STEPS = header_constant("isa/neon_common.h", "BLOCK_STEPS")
 _NEON_BATCH = header_constant("isa/neon.h", "BATCH")
 _BY_LANE = ProductForm(lambda mr, nv: mr + 4, _NEON_STEPS, row_loads=1 / _NEON_STEPS)
-_BYTE_CHAIN = ProductForm(
-    lambda mr, nv: nv + min(max(_NEON_BATCH // nv, 1), mr) * (nv + 2),
+
+
+def _lines(length: int, count: int) -> int:
+    """How many of a tile's `count` rows or columns make a batch."""
+    return min(max(_NEON_BATCH // length, 1), count)
+
+
+_BROADCAST_CHAIN = ProductForm(
+    lambda mr, nv: nv + _lines(nv, mr) * (nv + 2),
     _NEON_STEPS,
-    batch=_NEON_BATCH,
+    row_loads=2,
+    batch=lambda mr, nv: _lines(nv, mr) * nv,
     planar=True,
+    weight_floor=-127,
+)
+_REVERSED_CHAIN = ProductForm(
+    lambda mr, nv: mr + _lines(mr, nv) * mr + (2 if mr > 4 else 4 if mr > 2 else 8),
+    _NEON_STEPS,
+    batch=lambda mr, nv: _lines(mr, nv) * mr,
     weight_floor=-127,
 )
 
@@ -87,7 +105,7 @@ PORTABLE = InstructionSet("portable.h", 4, 16, {FMA_F32: _broadcasting(1), DOT2_
 AVX2 = _x86("avx2.h", 8, 16, vnni=False)
 AVX512 = _x86("avx512.h", 16, 32, vnni=False)
 AVX512_VNNI = _x86("avx512_vnni.h", 16, 32, vnni=True)
-NEON = _neon("neon.h", {DOT4_I8: _BYTE_CHAIN})
+NEON = _neon("neon.h", {DOT4_I8: _BROADCAST_CHAIN, DOT16_I8: _REVERSED_CHAIN})
 NEON_DOT = _neon("neon_dot.h", {DOT4_I8: _BY_LANE})
 NEON_I8MM = _neon("neon_dot.h", {DOT4_I8: _BY_LANE, DOT8_I8: replace(_BY_LANE, registers=lambda mr, nv: mr + 5)})
 NEON_ARMV7 = InstructionSet(

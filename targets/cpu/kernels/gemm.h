@@ -13,7 +13,7 @@ INLINE u32v load_weights(int widens, const uint8_t *from) {
     return widens ? load_halves(INT8, from, 2 * LANES) : load_vector(from);
 }
 
-/* Adds 1, 2 or 4 steps, and at most BLOCK_STEPS, from byte `at` of each row. An instruction set may bring its own.
+/* Adds up to BLOCK_STEPS steps, and moves `rows` and `packed` past them. An instruction set may bring its own.
  * This one broadcasts each row's four bytes from memory. */
 #ifndef multiply_block
 #define BLOCK_STEPS 1
@@ -24,16 +24,17 @@ INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v
 }
 
 INLINE void multiply_block(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
-                           const uint8_t *const *inputs, ptrdiff_t at, const uint8_t *packed) {
+                           const uint8_t **rows, const uint8_t **packed) {
     u32v weights[MAX_NV];
-    UNROLL for (int v = 0; v < nv; v++)
-        weights[v] = load_weights(widens, packed + v * weight_vector_size(widens));
+    UNROLL for (int v = 0; v < nv; v++, *packed += weight_vector_size(widens))
+        weights[v] = load_weights(widens, *packed);
     UNROLL for (int row = 0; row < mr; row++) {
         u32v *sum = sums + row * nv;
         UNROLL for (int v = 0; v < nv; v++)
-            sum[v] = multiply_step(product, sum[v], inputs[row] + at, weights[v]);
+            sum[v] = multiply_step(product, sum[v], rows[row], weights[v]);
         UNROLL for (int v = 0; v < nv; v++)
             sum[v] = in_order(sum[v]);
+        rows[row] += 4;
     }
 }
 #endif
@@ -49,22 +50,22 @@ struct prefetch {
     int distance;
 };
 
-/* Adds `steps` steps, from `offset` bytes into each input row, to mr x nv sums. Returns the next weights. */
+/* Adds `steps` steps, from `offset` bytes into each input row, to mr x nv sums. Returns the next weights.
+ * An integer product may read one step more, to fill a block. */
 INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int nv, u32v *sums,
                                  const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
                                  struct prefetch *prefetch) {
-    const ptrdiff_t step_size = nv * weight_vector_size(widens), end = offset + 4 * (ptrdiff_t)(steps & -BLOCK_STEPS);
-    ROLLED for (ptrdiff_t at = offset; at < end; at += 4 * BLOCK_STEPS, weights += BLOCK_STEPS * step_size) {
+    const uint8_t *rows[MAX_MR];
+    UNROLL for (int row = 0; row < mr; row++)
+        rows[row] = inputs[row] + offset;
+    ROLLED for (ptrdiff_t left = steps / BLOCK_STEPS; left != 0; left--) {
         if (prefetch && prefetch->distance)
             __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)(BLOCK_STEPS * prefetch->distance)), 0, 2);
-        multiply_block(product, widens, mr, nv, BLOCK_STEPS, sums, inputs, at, weights);
+        multiply_block(product, widens, mr, nv, BLOCK_STEPS, sums, rows, &weights);
     }
-    const int rest = steps % BLOCK_STEPS;
-    if (rest & 2) multiply_block(product, widens, mr, nv, 2, sums, inputs, end, weights);
-    if (rest & 1)
-        multiply_block(product, widens, mr, nv, 1, sums, inputs, end + 4 * (rest - 1),
-                       weights + (rest - 1) * step_size);
-    return weights + rest * step_size;
+    UNROLL for (int rest = 1; rest < BLOCK_STEPS; rest++)
+        if (steps % BLOCK_STEPS == rest) multiply_block(product, widens, mr, nv, rest, sums, rows, &weights);
+    return weights;
 }
 
 #endif

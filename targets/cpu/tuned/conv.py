@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.ir import Array, Window
 from offramp.targets.cpu.headers import header_constant
-from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, FMA_F32, Product
+from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, Product
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
@@ -34,7 +34,7 @@ def _products(layer: Convolution, target: Target) -> Iterator[Product]:
         return
     channels = layer.weights.shape[3]
     splits_well = channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
-    for product in (DOT4_I8, DOT8_I8):
+    for product in (DOT4_I8, DOT8_I8, DOT16_I8):
         if gemm.takes_weights(product, target, layer) and (splits_well or not target.products[product].saturates):
             yield product
 
@@ -52,7 +52,7 @@ def _packing(layer: Convolution, product: Product, target: Target, segment: int)
     width = (window.output_size(*source.shape[1:3])[1] - 1) * window.strides[1] + window.span(1)
     packing = Packing(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
     unchanged = item_size(source) == product.size and not packing.offset and not window.padded and layer.groups == 1
-    reads_past_end = gemm.steps_of(product, segment) * product.depth > segment
+    reads_past_end = gemm.depth_read(product, target, segment) > segment
     return replace(packing, in_place=unchanged and not reads_past_end and not packing.splits)
 
 
@@ -90,8 +90,9 @@ class Direct:
             return 0
         step = gemm.step_cycles(self.product, self.target, mr, nv, self.widens)
         step *= 1 + _MARKED_SHARE * self.packing.splits
-        regrouping = 2 * self.target.core.vector * (self.product.span > 1)
-        finish = mr * (nv * (self._finish_cycles + regrouping) + 0.5)
+        regrouping = 2 * self.target.core.vector * (self.product.rows > 1)
+        finish = mr * nv * (self._finish_cycles + regrouping)
+        finish += gemm.store_cycles(self.target, mr, nv, item_size(self.layer.output.type))
         return self.segments.shape[1] * (self.steps * step + 1) + finish + _TILE_OVERHEAD
 
     def packed_bytes(self, out_rows: int) -> int:

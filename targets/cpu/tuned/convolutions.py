@@ -11,9 +11,10 @@ from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, winograd
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.epilogue import Tail
-from offramp.targets.cpu.tuned.shape import Tiling
+from offramp.targets.cpu.tuned.shape import Tiling, item_size
 from offramp.targets.layers.definitions import Convolution, Elementwise
 from offramp.targets.layers.lowering import lower
+from offramp.targets.layers.tables import find_table
 
 _WORTH_NOT_STORING = 256 << 10  # bytes
 
@@ -28,11 +29,14 @@ class _Match:
 
 
 def candidates(context: Context, layer: Convolution, tail: Tail) -> list[Tiling]:
-    planners = [depthwise_dot, depthwise]
-    if found := [tiling for planner in planners for tiling in planner.candidates(layer, tail, context.target)]:
+    """Never empty, since the direct convolution runs anything."""
+    target = context.target
+    found: list[Tiling] = [*depthwise_dot.candidates(layer, tail, target), *depthwise.candidates(layer, tail, target)]
+    if found:
         return found
-    planners = [conv, winograd] if layer.input.quant or context.options.float_winograd else [conv]
-    return [tiling for planner in planners for tiling in planner.candidates(layer, tail, context.target)]
+    if layer.input.quant or context.options.float_winograd:
+        return [*conv.candidates(layer, tail, target), *winograd.candidates(layer, tail, target)]
+    return list(conv.candidates(layer, tail, target))
 
 
 def _kernel(context: Context, match: _Match, *others: Value) -> Kernel:
@@ -44,6 +48,14 @@ def _producer(value: Value) -> _Match | None:
     node = value.producer(*WEIGHTED)
     layer = lower(node) if node else None
     return _Match(layer, Tail(), (node,)) if node and isinstance(layer, Convolution) else None
+
+
+def _producer_through_table(context: Context, value: Value) -> _Match | None:
+    chain = find_table(context.function, value.node) if value.node and item_size(value.type) == 1 else None
+    match = _producer(chain.source) if chain and chain.private else None
+    if not chain or not match or not match.layer.input.quant:
+        return None
+    return _Match(match.layer, Tail(table=chain.layer), match.nodes + chain.nodes)
 
 
 def _private_operands(context: Context, node: Node) -> list[int]:
@@ -60,6 +72,12 @@ def _private_operands(context: Context, node: Node) -> list[int]:
 
 def alone(context: Context, node: Node) -> Kernel | None:
     match = _producer(node.output)
+    return _kernel(context, match) if match else None
+
+
+def with_table(context: Context, node: Node) -> Kernel | None:
+    """Any function of the 8-bit result: an activation that is rounded first, or a sigmoid and its multiplication."""
+    match = _producer_through_table(context, node.output)
     return _kernel(context, match) if match else None
 
 
@@ -90,6 +108,23 @@ def with_float_residual(context: Context, node: Node) -> Kernel | None:
             return _kernel(
                 context, _Match(match.layer, Tail(output=layer.output, add=layer), (*match.nodes, node)), other
             )
+    return None
+
+
+def with_integer_residual(context: Context, node: Node) -> Kernel | None:
+    """An addition of 8-bit tensors, perhaps after a table."""
+    layer = lower(node)
+    all_bytes = all(item_size(value.type) == 1 for value in (*node.inputs, node.output))
+    if not isinstance(layer, Elementwise) or not all_bytes or not layer.affine:
+        return None
+    for slot in _private_operands(context, node):
+        value, other = node.inputs[slot], node.inputs[1 - slot]
+        if other.is_constant or other.shape != value.shape:
+            continue
+        match = _producer(value) or _producer_through_table(context, value)
+        if match and match.layer.input.quant:
+            tail = replace(match.tail, add=layer, slot=slot)
+            return _kernel(context, _Match(match.layer, tail, (*match.nodes, node)), other)
     return None
 
 

@@ -54,7 +54,8 @@ class _Tiling:
     @property
     def registers(self) -> int:
         """The sums, one tap's inputs and weights, and what the products and the epilogue need."""
-        spare = max(self.target.products[DOT4_I8].batch, 2)
+        batch = self.target.products[DOT4_I8].batch
+        spare = batch(gemm.MAX_MR, 1) if batch else 2
         return self.nv * (self.strip * self.pixels + self.pixels + self.strip) + spare
 
     @property
@@ -86,8 +87,8 @@ class _Tiling:
         columns = min(self._packed_width(self.pixels) * self._groups, self.pixels * self.products)
         loads = self.nv * (columns + 2) + (0 if self._resident else weights)
         tile = max(self.products * max(count * multiply, latency), loads * core.load) + core.issue * (loads + 4)
-        # Narrowing takes four vectors at a time, and each row is stored apart.
-        tile += round_up(count, 4) * self.epilogue.cycles(self.target) + mr * (ceil_div(self.nv, 4) + self.nv % 2)
+        # Narrowing takes four vectors at a time.
+        tile += round_up(count, 4) * self.epilogue.cycles(self.target) + gemm.store_cycles(self.target, mr, self.nv, 1)
         block = ceil_div(self._chunk, self.pixels) * tile + weights * core.load + _BLOCK_OVERHEAD
         vectors = self._groups * self._packed_width(self._chunk) * channels / (4 * self.target.lanes)
         chunk = len(self._blocks) * block + vectors * _PACKING_INSTRUCTIONS * core.vector
@@ -138,6 +139,8 @@ def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tili
         return
     epilogue = Epilogue(layer, tail, "ACC_I32", quant.zero_point + _flip(layer, target))
     _, out_height, out_width, channels = layer.output.type.shape
+    if target.products[DOT4_I8].planar and channels % target.lanes:
+        return  # a planar vector can only be loaded from where it was stored
     strips = (1, 2) if layer.window.dilations[0] == 1 and out_height > 1 else (1,)
     widths = range(1, min(ceil_div(channels, target.lanes), 4) + 1)
     for strip, nv in itertools.product(strips, widths):

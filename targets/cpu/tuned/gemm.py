@@ -7,7 +7,7 @@ import numpy as np
 
 from offramp.ir import Array
 from offramp.targets.cpu.headers import header_constant
-from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, FMA_F32, Product
+from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, Product
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import ceil_div, round_up
 from offramp.targets.layers.definitions import Convolution
@@ -37,14 +37,21 @@ def exact_byte_dot(target: Target) -> bool:
 
 
 def steps_of(product: Product, depth: int) -> int:
-    return round_up(ceil_div(depth, product.depth), product.span)
+    return round_up(ceil_div(depth, product.depth), product.steps)
+
+
+def depth_read(product: Product, target: Target, depth: int) -> int:
+    """How far `accumulate` reads into a row: an integer product may read a step more, to fill a block."""
+    steps, block = steps_of(product, depth), target.products[product].block_steps
+    fills_block = product is not FMA_F32 and block > 1 and steps % block == block - 1
+    return (steps + fills_block) * product.depth
 
 
 def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[int, int]]:
     """The `mr` and `nv` of each tile that fits the registers, widest first."""
     form = target.products[product]
     for nv in range(MAX_NV, 0, -1):
-        for mr in range(product.span, min(most_rows, MAX_MR) + 1, product.span):
+        for mr in range(product.rows, min(most_rows, MAX_MR) + 1, product.rows):
             if mr * nv + form.registers(mr, nv) <= target.registers and mr * nv <= MAX_TILE:
                 yield mr, nv
 
@@ -55,8 +62,8 @@ def step_cycles(product: Product, target: Target, mr: int, nv: int, widens: bool
     cost, latency = core.products[product]
     arithmetic = mr * nv * cost + nv * widens * core.vector
     if form.batch:
-        rows = min(max(form.batch // nv, 1), mr)
-        arithmetic += ceil_div(mr, rows) * max(core.stall - rows * nv, 0)
+        batches = ceil_div(mr * nv, form.batch(mr, nv))
+        arithmetic += 2 * max(core.stall * batches - mr * nv, 0)
     loads = mr * form.row_loads + nv
     return max(arithmetic, loads * core.load, latency) + core.issue * (loads + _LOOP_INSTRUCTIONS / form.block_steps)
 
@@ -71,15 +78,34 @@ def prefetch_distance(target: Target, product: Product, weight_bytes: int, uses:
 def interleave(weights: Array, product: Product, target: Target) -> Array:
     """From [..., filters, depth] to [..., step, vector, lanes of a step], both padded to whole vectors and steps."""
     *outer, filters, depth = weights.shape
-    lanes, steps, span = target.lanes, steps_of(product, depth), product.span
+    lanes, steps = target.lanes, steps_of(product, depth)
     pads = (0, round_up(filters, lanes) - filters), (0, steps * product.depth - depth)
     padded = np.pad(weights, [*[(0, 0)] * len(outer), *pads])
-    # An instruction that spans several steps takes the depth of them all, from a share of the filters each.
-    split = padded.reshape(*outer, -1, span, lanes // span, steps // span, span * product.depth)
-    ordered = np.moveaxis(split, (-2, -4), (-5, -4))
-    if target.products[product].planar:
-        ordered = ordered.reshape(*ordered.shape[:-1], 2, -1).swapaxes(-2, -3)
-    return ordered.reshape(*outer, steps, -1, lanes * product.depth)
+    # A block is what the product takes at a time of one vector of filters.
+    blocks = np.moveaxis(
+        padded.reshape(*outer, -1, lanes, steps // product.steps, product.steps * product.depth), -2, -4
+    )
+    order = _block_order(product, target)
+    ordered = blocks.reshape(*blocks.shape[:-2], -1)[..., order].swapaxes(-2, -3)
+    return ordered.reshape(*outer, steps, -1, order.shape[-1])
+
+
+def _block_order(product: Product, target: Target) -> Array:
+    """For each step of a block, which of its [lane, depth] weights go where in the vector. See `kernels/isa/`."""
+    lanes = target.lanes
+    places: Array = np.arange(lanes * product.steps * product.depth)
+    if product is DOT16_I8:
+        step, half, lane, byte = np.indices((product.steps, 2, lanes, 2))
+        places = places.reshape(lanes, 2, -1, 2)[lane, half, lane ^ step, byte]
+    elif target.products[product].planar:
+        places = places.reshape(lanes, 2, -1).swapaxes(0, 1)
+    return places.reshape(product.steps, -1)
+
+
+def store_cycles(target: Target, mr: int, nv: int, item_size: int) -> float:
+    """Rows of codes that are not whole vectors are cut out of the narrowed ones, and stored in pieces."""
+    quarters = nv * item_size
+    return mr * (ceil_div(quarters, 4) + (0, 2, 0.75, 3)[quarters % 4]) * max(target.core.vector, 0.5)
 
 
 def panel_channels(first: int, count: int, lanes: int) -> Array:

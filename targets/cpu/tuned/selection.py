@@ -22,6 +22,8 @@ class Pattern:
 
 # The first that matches wins, so longer patterns come first.
 PATTERNS = (
+    Pattern(convolutions.with_integer_residual, ("add", "sub"), hides_codes=True),
+    Pattern(convolutions.with_table, hides_codes=True),
     Pattern(convolutions.with_float_residual, ("add",)),
     Pattern(convolutions.with_gains, ("mul",)),
     Pattern(convolutions.into_depthwise, ("conv2d",)),

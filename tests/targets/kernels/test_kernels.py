@@ -2,6 +2,7 @@
 
 import os
 import platform
+import random
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,10 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from offramp import ir
 from offramp.targets.cpu import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
-from offramp.targets.cpu.tuned import shape, tuned_kernels
+from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate
+from support.random_convolutions import random_convolution
 from support.random_layers import KINDS, random_layer
 from support.tools import require
 
@@ -30,10 +33,10 @@ def seeds(block, rounds=ROUNDS):
     return range(block * 10_000 * len(KINDS), (block * 10_000 + rounds) * len(KINDS))
 
 
-def write_cases(folder, target, cases):
+def write_cases(folder, target, cases, options=None):
     sources, rows, stream = [], [], b""
     for index, (function, arguments) in enumerate(cases):
-        (kernel,) = tuned_kernels(function, target)
+        (kernel,) = tuned_kernels(function, target, options)
         assert kernel.nodes == function.nodes, function.name
         given = dict(zip(function.params, arguments, strict=True))
         sizes = ", ".join(str(value.type.nbytes) for value in (*kernel.inputs, *kernel.outputs))
@@ -53,9 +56,9 @@ def sums_floats(function):
     return any(n.op in summing and not n.inputs[0].quant for n in function.nodes)
 
 
-def check(folder, target, build, seeds, launcher=()):
-    cases = [random_layer(seed) for seed in seeds]
-    stream = write_cases(folder, target, cases)
+def check(folder, target, build, seeds, launcher=(), draw=random_layer, options=None):
+    cases = [draw(seed) for seed in seeds]
+    stream = write_cases(folder, target, cases, options)
     build(folder / "harness.c", folder / "harness")
     done = subprocess.run([*launcher, folder / "harness"], input=stream, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()[:3000]
@@ -86,6 +89,10 @@ def with_gcc(*flags):
     includes = [f"-I{folder}" for folder in toolchain.INCLUDE_FOLDERS]
     options = [gcc, *toolchain.LANGUAGE_FLAGS, "-w", "-O1", "-DINLINE=static __attribute__((noipa))", *includes, *flags]
     return lambda source, output: subprocess.run([*options, source, "-o", output, "-lm"], check=True)
+
+
+def with_sanitizers(target):
+    return with_gcc("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-march=native", *target.defines)
 
 
 def launcher_for(target):
@@ -122,8 +129,42 @@ def test_avx512_kernels_equal_the_definition(tmp_path, block, name):
     check(tmp_path, target, with_gcc(*flags), seeds(block, 3 * ROUNDS))
 
 
+def any_candidate(seed):
+    """Tuning may choose any tile, so these tests do: a method at random, and then one of its tiles."""
+    rng = random.Random(seed)
+
+    def choose(layer, tail, candidates):
+        method = rng.choice(sorted({tiling.name.rpartition(" ")[0] for tiling in candidates}))
+        return rng.choice([tiling for tiling in candidates if tiling.name.rpartition(" ")[0] == method])
+
+    return KernelOptions(choose=choose)
+
+
+ANY_TILE_TARGETS = ["host", "x86-64-avx2", "cortex-a53", "cortex-a72", "cortex-a55", "aarch64-i8mm", "armv7", "riscv64"]
+
+
+@pytest.mark.parametrize(("block", "name"), list(enumerate(ANY_TILE_TARGETS)))
+def test_any_tile_with_any_fused_layers_equals_the_definition(tmp_path, block, name):
+    target, cases = find_target(name), range(1000 * block, 1000 * block + 3 * ROUNDS)
+    check(tmp_path, target, with_zig(target), cases, launcher_for(target), random_convolution, any_candidate(block))
+
+
+def test_fused_convolutions_are_clean_under_the_sanitizers(tmp_path):
+    target = find_target("host")
+    check(tmp_path, target, with_sanitizers(target), range(16 * ROUNDS), (), random_convolution, any_candidate(0))
+
+
+def test_a_long_float_sum_does_not_drift(tmp_path):
+    def constant_row(seed):
+        x = ir.parameter(ir.TensorType((1, 1 << 21)))
+        weights, bias = ir.constant(np.full(x.shape, 2.0**-21, "float32")), ir.constant(np.zeros(1, "float32"))
+        function = ir.Function("mean", [x], [ir.apply("dense", x, weights, bias)])
+        return function, [np.full(x.shape, 200.3, "float32")]
+
+    target = find_target("portable")
+    check(tmp_path, target, with_zig(target), [0], draw=constant_row)
+
+
 def test_kernels_are_clean_under_the_sanitizers(tmp_path):
     target = find_target("host")
-    flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    flags += [*target.defines, "-march=native"]
-    check(tmp_path, target, with_gcc(*flags), seeds(6, 3 * ROUNDS))
+    check(tmp_path, target, with_sanitizers(target), seeds(6, 3 * ROUNDS))

@@ -19,20 +19,21 @@ INLINE void add_batch(u32v *sums, const u32v *products, int count) {
         __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[i]) : "w"(products[i]));
 }
 
-/* A batch is whole rows of one step. Its loads come before the last batch's additions, which hide their latency. */
-INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t *const *inputs,
-                           ptrdiff_t at, const uint8_t *packed) {
+/* DOT4_I8 broadcasts each row's two pairs of bytes as it loads them. A batch is whole rows of one step, and its loads
+ * come before the last batch's additions, which hide their latency. */
+INLINE void multiply_broadcast(int mr, int nv, int steps, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
     const int together = max(BATCH / nv, 1), batches = ceil_div(mr, together);
     u32v loaded[MAX_NV], firsts[MAX_NV], seconds[MAX_NV], weights[MAX_NV], products[MAX_NV];
     UNROLL for (int index = 0; index <= steps * batches; index++) {
         const int step = index / batches, row = index % batches * together;
         const int count = step < steps ? min(together, mr - row) * nv : 0;
         if (count && row == 0) {
-            load_vectors(packed + step * nv * VECTOR_BYTES, min(nv, 4), loaded);
-            load_vectors(packed + (step * nv + 4) * VECTOR_BYTES, nv - 4, loaded + 4);
+            load_vectors(packed, min(nv, 4), loaded);
+            load_vectors(packed, nv - 4, loaded + 4);
         }
         UNROLL for (int i = 0; i < count; i += nv) {
-            const int16x8x2_t pairs = vld2q_dup_s16((const int16_t *)(inputs[row + i / nv] + at + 4 * step));
+            const int16x8x2_t pairs = vld2q_dup_s16((const int16_t *)rows[row + i / nv]);
+            rows[row + i / nv] = reloaded(rows[row + i / nv] + 4);
             UNROLL for (int v = 0; v < nv; v++)
                 firsts[i + v] = (u32v)pairs.val[0], seconds[i + v] = (u32v)pairs.val[1], weights[i + v] = loaded[v];
         }
@@ -40,6 +41,37 @@ INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v
         if (index) add_batch(sums + last_row * nv, products, min(together, mr - last_row) * nv);
         multiply_batch(products, firsts, seconds, weights, count);
     }
+}
+
+/* DOT16_I8 needs no broadcast. A row's register holds eight pairs of bytes, and lane i of each half starts with pair i.
+ * Reversing the pairs between steps brings it pairs i ^ 1, i ^ 2 and i ^ 3, and its weights come in that order.
+ * A batch is whole columns of one step. */
+INLINE void multiply_reversed(int mr, int nv, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
+    const int together = max(BATCH / mr, 1), batches = ceil_div(nv, together);
+    const int per_load = mr <= 4 ? OFR_VECTORS_PER_LOAD : 2;
+    u32v x[MAX_MR], loaded[BLOCK_STEPS * MAX_NV], values[MAX_MR], weights[MAX_MR], products[MAX_MR];
+    UNROLL for (int row = 0; row < mr; row++)
+        x[row] = load_steps(DOT16_I8, &rows[row], BLOCK_STEPS);
+    UNROLL for (int index = 0; index <= BLOCK_STEPS * batches; index++) {
+        const int step = index / batches, column = index % batches * together, first = step * nv + column;
+        const int columns = step < BLOCK_STEPS ? min(together, nv - column) : 0;
+        UNROLL for (int row = 0; row < (step && columns && column == 0 ? mr : 0); row++)
+            x[row] = in_order((u32v)(step % 2 ? vrev32q_u16((uint16x8_t)x[row]) : vrev64q_u16((uint16x8_t)x[row])));
+        UNROLL for (int i = first; i < first + columns; i++)
+            if (i % per_load == 0) load_vectors(packed, per_load, loaded + i);
+        const int last = (index + batches - 1) % batches * together;
+        UNROLL for (int i = 0; i < (index ? min(together, nv - last) * mr : 0); i++)
+            add_batch(&sums[i % mr * nv + last + i / mr], &products[i], 1);
+        UNROLL for (int i = 0; i < columns * mr; i++)
+            values[i] = x[i % mr], weights[i] = loaded[first + i / mr];
+        multiply_batch(products, values, values, weights, columns * mr);
+    }
+}
+
+INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t **rows,
+                           const uint8_t **packed) {
+    if (product == DOT4_I8) multiply_broadcast(mr, nv, steps, sums, rows, packed);
+    else multiply_reversed(mr, nv, sums, rows, packed);
 }
 
 #define dot4_each dot4_each

@@ -74,23 +74,38 @@ INLINE u32v look_up(const uint8_t *table, u32v codes) {
 #define BY_LANE(lane, formula)                                                                                         \
     ((lane) == 0 ? formula(0) : (lane) == 1 ? formula(1) : (lane) == 2 ? formula(2) : formula(3))
 
-/* 1, 2 or 4 steps of a row. */
-INLINE u32v load_steps(const uint8_t *from, int steps) {
+/* Three steps of integers are loaded as four. */
+INLINE u32v load_steps(enum product product, const uint8_t **row, int steps) {
+    const uint8_t *from = *row;
+    *row += 4 * steps;
+    if (steps == 4 || (steps == 3 && product != FMA_F32)) return load_vector(from);
     u32v x = {0};
     copy_bytes(&x, from, 4 * (size_t)steps);
-    return x;
+    return in_order(x); /* or the compiler loads and broadcasts each lane apart */
 }
 
-/* Up to four vectors, in one instruction where the core gains by it. */
-INLINE void load_vectors(const uint8_t *from, int count, u32v *to) {
-    if (count == 4) {
-        const uint8x16x4_t loaded = vld1q_u8_x4(from);
-        UNROLL for (int i = 0; i < count; i++)
-            to[i] = (u32v)loaded.val[i];
+/* Loads up to four vectors and moves past them, in one instruction where the core gains by it. Hiding the new address
+ * from the compiler makes it advance the address in the load. */
+INLINE void load_vectors(const uint8_t **from, int count, u32v *to) {
+    if (count <= 0) return;
+    if (OFR_VECTORS_PER_LOAD < 4) {
+        UNROLL for (int i = 0; i < count; i++, *from += VECTOR_BYTES)
+            to[i] = load_vector(*from);
         return;
     }
-    UNROLL for (int i = 0; i < count; i++)
-        to[i] = load_vector(from + i * VECTOR_BYTES);
+#define LOAD_TOGETHER(n)                                                                                               \
+    const uint8x16x##n##_t loaded = vld1q_u8_x##n(*from);                                                              \
+    UNROLL for (int i = 0; i < n; i++)                                                                                 \
+        to[i] = (u32v)loaded.val[i];
+    if (count == 4) {
+        LOAD_TOGETHER(4)
+    } else if (count == 3) {
+        LOAD_TOGETHER(3)
+    } else if (count == 2) {
+        LOAD_TOGETHER(2)
+    } else to[0] = load_vector(*from);
+#undef LOAD_TOGETHER
+    *from = reloaded(*from + count * VECTOR_BYTES);
 }
 
 INLINE u32v multiply_lane(enum product product, int half, u32v sum, u32v weights, u32v x, int step) {
@@ -110,19 +125,23 @@ INLINE u32v multiply_lane(enum product product, int half, u32v sum, u32v weights
 
 /* Weights stream through a few registers. A core that loads them singly does so two vectors ahead of their use. */
 INLINE void multiply_by_lane(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
-                             const uint8_t *const *inputs, ptrdiff_t at, const uint8_t *packed) {
-    const int count = steps * nv, together = widens ? 2 : OFR_VECTORS_PER_LOAD, ahead = together == 1 ? 2 : 0;
+                             const uint8_t **rows, const uint8_t **packed) {
+    const int count = steps * nv,
+              together = widens                      ? 2
+                         : OFR_VECTORS_PER_LOAD == 1 ? 1
+                                                     : 4,
+              ahead = together == 1 ? 2 : 0;
     u32v x[MAX_MR], weights[BLOCK_STEPS * MAX_NV];
     load_vectors(packed, min(ahead, count), weights);
     UNROLL for (int row = 0; row < mr; row++)
-        x[row] = load_steps(inputs[row] + at, steps);
+        x[row] = load_steps(product, &rows[row], steps);
     UNROLL for (int first = 0; first < count; first += together) {
         const int end = min(first + together, count), next = first + ahead;
         if (widens) {
-            const int8x16_t bytes = (int8x16_t)load_steps(packed + first * VECTOR_BYTES / 2, 2 * (end - first));
+            const int8x16_t bytes = (int8x16_t)load_steps(product, packed, 2 * (end - first));
             weights[first] = (u32v)vmovl_s8(vget_low_s8(bytes));
             weights[first + 1] = (u32v)vmovl_high_s8(bytes);
-        } else load_vectors(packed + next * VECTOR_BYTES, min(together, count - next), weights + next);
+        } else load_vectors(packed, min(together, count - next), weights + next);
         UNROLL for (int half = 0; half < (product == DOT2_I16 ? 2 : 1); half++) {
             UNROLL for (int i = first; i < end; i++) {
                 UNROLL for (int row = 0; row < mr; row++) {
@@ -134,13 +153,12 @@ INLINE void multiply_by_lane(enum product product, int widens, int mr, int nv, i
     }
 }
 
-INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t *const *inputs,
-                           ptrdiff_t at, const uint8_t *packed);
+INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t **rows,
+                           const uint8_t **packed);
 
 #define multiply_block multiply_block
 INLINE void multiply_block(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
-                           const uint8_t *const *inputs, ptrdiff_t at, const uint8_t *packed) {
-    if (product == FMA_F32 || product == DOT2_I16)
-        multiply_by_lane(product, widens, mr, nv, steps, sums, inputs, at, packed);
-    else multiply_bytes(product, mr, nv, steps, sums, inputs, at, packed);
+                           const uint8_t **rows, const uint8_t **packed) {
+    if (product == FMA_F32 || product == DOT2_I16) multiply_by_lane(product, widens, mr, nv, steps, sums, rows, packed);
+    else multiply_bytes(product, mr, nv, steps, sums, rows, packed);
 }

@@ -15,18 +15,17 @@ INLINE void regroup_sums(enum product product, int mr, int nv, u32v *sums) {
 }
 
 /* Of two steps' weights, the first has each vector's first two filters, and the second its other two. */
-INLINE void multiply_matrices(int mr, int nv, int steps, u32v *sums, const uint8_t *const *inputs, ptrdiff_t at,
-                              const uint8_t *packed) {
+INLINE void multiply_matrices(int mr, int nv, int steps, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
     u32v x[2][MAX_MR / 2], weights[4];
     UNROLL for (int pair = 0; pair < mr / 2; pair++) {
-        const uint64x2_t a = (uint64x2_t)load_steps(inputs[2 * pair] + at, steps);
-        const uint64x2_t b = (uint64x2_t)load_steps(inputs[2 * pair + 1] + at, steps);
+        const uint64x2_t a = (uint64x2_t)load_steps(DOT8_I8, &rows[2 * pair], steps);
+        const uint64x2_t b = (uint64x2_t)load_steps(DOT8_I8, &rows[2 * pair + 1], steps);
         x[0][pair] = in_order((u32v)vzip1q_u64(a, b));
         if (steps > 2) x[1][pair] = in_order((u32v)vzip2q_u64(a, b));
     }
     UNROLL for (int i = 0; i < steps * nv; i++) {
         const int step = i / nv;
-        if (i % 4 == 0) load_vectors(packed + i * VECTOR_BYTES, min(4, steps * nv - i), weights);
+        if (i % 4 == 0) load_vectors(packed, min(4, steps * nv - i), weights);
         UNROLL for (int pair = 0; pair < mr / 2; pair++) {
             u32v *sum = &sums[(2 * pair + step % 2) * nv + i % nv];
             *sum = in_order((u32v)vmmlaq_s32((int32x4_t)*sum, (int8x16_t)x[step / 2][pair], (int8x16_t)weights[i % 4]));
@@ -35,11 +34,11 @@ INLINE void multiply_matrices(int mr, int nv, int steps, u32v *sums, const uint8
 }
 #endif
 
-INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t *const *inputs,
-                           ptrdiff_t at, const uint8_t *packed) {
-    if (product == DOT4_I8) multiply_by_lane(product, 0, mr, nv, steps, sums, inputs, at, packed);
+INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t **rows,
+                           const uint8_t **packed) {
+    if (product == DOT4_I8) multiply_by_lane(product, 0, mr, nv, steps, sums, rows, packed);
 #ifdef __ARM_FEATURE_MATMUL_INT8
-    else multiply_matrices(mr, nv, steps, sums, inputs, at, packed);
+    else multiply_matrices(mr, nv, steps, sums, rows, packed);
 #endif
 }
 

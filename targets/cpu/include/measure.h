@@ -1,0 +1,24 @@
+/* Times one run of a routine on the calling thread, for tuning. */
+#include <time.h>
+
+#include "routine.h"
+
+static void run_alone(struct ofr_context *context, ofr_task task, const void *closure, int count) {
+    task(closure, 0, count, context->workspace);
+}
+
+static double seconds_now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+extern ofr_routine *const ofr_candidates[];
+
+__attribute__((visibility("default"))) double ofr_measure(int candidate, void *const *tensors, const uint8_t *weights,
+                                                          void *workspace) {
+    struct ofr_context context = {.parallel = run_alone, .workspace = workspace};
+    const double start = seconds_now();
+    ofr_candidates[candidate](&context, tensors, weights, NULL);
+    return seconds_now() - start;
+}

@@ -1,0 +1,45 @@
+"""Seeded 8-bit convolutions, with the layers that their kernels absorb."""
+
+import numpy as np
+
+from offramp import ir
+from offramp.ir import Activation, Window
+from support.random_layers import ACTIVATIONS, Draw
+
+BYTES = ("uint8", "int8")
+KINDS = ("pointwise", "depthwise", "window", "depthwise")
+
+
+def _geometry(draw, kind):
+    """The window, the input's channels, the filters and the groups."""
+    if kind == "depthwise":
+        usual = Window((3, 3), (draw.size(1, 2),) * 2, pads=((draw.size(0, 1), 1),) * 2)
+        channels = draw.pick(2, 4, 7, 24, 28, 70, 400)
+        return draw.pick(usual, draw.window()), channels, channels, channels
+    window = Window((1, 1)) if kind == "pointwise" else draw.pick(Window((3, 3), pads=((1, 1),) * 2), draw.window(3))
+    return window, draw.pick(3, 12, 16, 28, 48), draw.size(1, 70), 1
+
+
+def _through_table(draw, y):
+    if draw.pick(True, False):
+        return draw.node("activation", y, activation=draw.pick(*ACTIVATIONS[2:]), quant=draw.quant(*BYTES))
+    gate = draw.node("activation", y, activation=Activation("sigmoid"), quant=draw.quant(*BYTES, span=1))
+    return draw.node("mul", y, gate, quant=draw.quant(*BYTES))
+
+
+def random_convolution(seed):
+    """A function and arguments for it. Seeds take the kinds in turn."""
+    draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
+    window, channels, filters, groups = _geometry(draw, kind)
+    x = draw.map(window, channels, draw.quant(*BYTES), extra=draw.pick(3, 35) if kind == "depthwise" else 12)
+    weights, bias = draw.filters(x, (filters, *window.kernel, channels // groups), "int8")
+    weights = ir.constant(np.maximum(weights.data, -127), quant=weights.quant)
+    attrs = {"window": window, "groups": groups, "activation": draw.pick(*ACTIVATIONS[:4])}
+    y = draw.node("conv2d", x, weights, bias, quant=draw.quant(*BYTES, span=draw.pick(8, 8, 0.05)), **attrs)
+    if draw.pick(True, False):
+        y = _through_table(draw, y)
+    if draw.pick(True, False):
+        operands = [y, draw.live(y.shape, draw.quant(*BYTES))][:: draw.pick(1, -1)]
+        activation = draw.pick(*ACTIVATIONS[:4])
+        y = draw.node(draw.pick("add", "sub"), *operands, activation=activation, quant=draw.quant(*BYTES))
+    return ir.Function(f"{kind}_{seed}", draw.params, [y]), [draw.data(value.type) for value in draw.params]
