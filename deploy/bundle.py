@@ -24,6 +24,7 @@ GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE = "deploy_graph.json", "deploy_lib.so", "d
 OTHER_PARAMS_FILE = "deploy_params.params"  # as some of TI's scripts name it; read where the other is missing
 STAMP_PREFIX = "offramp_build_"  # with the build id, marks the library and the params file
 
+_SYSTEM_LIBRARIES = ("c", "dl", "m", "pthread", "rt")
 _REMEDY = "copy all three files from one compile again"
 
 
@@ -115,6 +116,15 @@ class Bundle:
     def verify(self) -> None:
         self.read(LIBRARY_FILE)
         self.read(PARAMS_FILE)
+
+
+def is_library_name(name: object) -> bool:
+    """It becomes part of a C identifier and of a file's name, which must not be that of a library that we link."""
+    return (
+        isinstance(name, str)
+        and bool(re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII))
+        and name not in _SYSTEM_LIBRARIES
+    )
 
 
 def soname(library_name: str | None) -> str:

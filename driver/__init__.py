@@ -12,6 +12,7 @@ from offramp.errors import OfframpError, UnsupportedError
 __version__ = "0.1.0"
 __all__ = [
     "Builder",
+    "Frame",
     "Model",
     "OfframpError",
     "Preprocess",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from offramp.checker import check
     from offramp.comparing import compare
     from offramp.compiler import compile
+    from offramp.deploy.frames import Frame
     from offramp.deploy.model import Model, load
     from offramp.evaluation import evaluate
     from offramp.exporting import export
@@ -44,6 +46,7 @@ else:
     _MODULES = ("compat", "te", "tensorflow")
     _HOMES = {
         "Builder": "frontends.builder.graph",
+        "Frame": "deploy.frames",
         "Model": "deploy.model",
         "Preprocess": "tasks.data.preprocess",
         "Report": "analysis.report",

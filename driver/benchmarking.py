@@ -53,7 +53,8 @@ def benchmark(
 
 def _feed(model: Model, path: Path, optional: bool, notify: Notify) -> Feed:
     if not optional or path.exists():
-        feed: Feed = open_samples(path, model.inputs, model.metadata.get("preprocess"), notify)[0]
+        recipe, frame = model.metadata.get("preprocess"), model.metadata.get("frame")
+        feed: Feed = open_samples(path, model.inputs, recipe, notify, frame)[0]
         return feed
     if any(layer["op"] == "while" for node in model.metadata["nodes"] for layer in node["layers"]):
         raise OfframpError("the model has a loop, whose time depends on its data; name an input to run it on")

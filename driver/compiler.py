@@ -14,9 +14,11 @@ from offramp.analysis.verification import verify_bundle
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.destination import TEMP_DIR, check_destination
+from offramp.deploy.frames import Frame
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
+from offramp.host import require_linux
 from offramp.ir import Module
 from offramp.ir.text import format_module
 from offramp.max_loss import search_within_loss
@@ -26,6 +28,7 @@ from offramp.pipeline import Lowered
 from offramp.quantizer import Quantized
 from offramp.reuse import simplify_for
 from offramp.targets.cpu.codegen import generate
+from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
@@ -44,6 +47,8 @@ def compile(
     task: str | None = None,
     head: str | None = None,
     max_length: int | None = None,
+    frame: Frame | str | None = None,
+    library_name: str | None = None,
     soc: str | os.PathLike[str] = "am68a",
     target: str = "host",
     bits: int = 8,
@@ -89,6 +94,7 @@ class Compilation:
     def write(self, folder: str | os.PathLike[str]) -> Report:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise OfframpError(f"the bundle's folder must be a path, not {folder!r}")
+        require_linux("compiling")
         try:
             check_destination(folder)
             return self._write(folder)
@@ -105,6 +111,8 @@ class Compilation:
         options = self.options = pipeline.with_own_preprocess(self.source, imported, options, self._notify)
         samples = pipeline.load_samples(imported, options, self._notify)
         metadata = self._metadata(imported, samples) | task.metadata
+        camera = plan_camera(options.camera_frame, imported, metadata.get("preprocess"), self._notify)
+        metadata |= camera.metadata
         debug.finished("import", imported)
 
         self.progress("partitioning", 0, 1)
@@ -117,16 +125,18 @@ class Compilation:
             self._notify(notice)
 
         self.progress("compiling C", 0, 1)
-        program = generate(task.attach(quantized.module), options.cpu, options.kernels)
+        whole = camera.attach(task.attach(quantized.module, camera.recipe, camera.size))
+        program = generate(whole, options.cpu, options.kernels)
         debug.finished("generate")
         reports = []
 
         def finish(staged: Path) -> None:
             debug.finished("build")
-            report = self._check_and_report(staged, imported, lowered, samples, validation, debug)
+            feeds = camera.frames_like(samples, imported)
+            report = self._check_and_report(staged, imported, lowered, camera, feeds, validation, debug)
             write_report(report, staged / TEMP_DIR, show_samples(staged, task, imported, quantized.module, samples))
             reports.append(report)
-            self._keep_for_people(staged, quantized, samples)
+            self._keep_for_people(staged, quantized, feeds)
             debug.finished("report")
 
         write_bundle(program, folder, metadata, finish)
@@ -165,6 +175,8 @@ class Compilation:
         options = self.options
         metadata: dict[str, Any] = {"model": self._name, "offramp_version": __version__}
         metadata |= {"soc": options.chip.name}
+        if options.library_name:
+            metadata["library_name"] = options.library_name
         if options.preprocess:
             metadata["preprocess"] = recipe_for(options.preprocess, input_ports(module), self._notify)
         elif samples and samples.recipe:
@@ -176,6 +188,7 @@ class Compilation:
         staged: Path,
         imported: Module,
         lowered: Lowered,
+        camera: Camera,
         samples: Samples | None,
         validation: Validation | None,
         debug: DebugLog,
@@ -184,7 +197,8 @@ class Compilation:
         quantized = lowered.quantized
         by_layer = (quantized.module.is_quantized and samples is not None) or self.options.verbosity >= LAYERS
         is_embedding = {"embed": True, "classify": False}.get(self.options.task or "")
-        fidelity, pairs = verify_bundle(staged, imported, quantized.module, samples, by_layer, is_embedding)
+        source, built = camera.attach(imported), camera.attach(quantized.module)
+        fidelity, pairs = verify_bundle(staged, source, built, samples, by_layer, is_embedding)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 

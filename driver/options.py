@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from offramp.deploy.bundle import is_library_name
+from offramp.deploy.frames import Frame, as_frame
 from offramp.errors import OfframpError
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
 from offramp.targets.cpu.target import Target, find_target
@@ -34,6 +36,8 @@ class CompileOptions:
     task: str | None = None
     head: str | None = None
     max_length: int | None = None
+    frame: Frame | str | None = None
+    library_name: str | None = None
     soc: str | os.PathLike[str] | Soc = "am68a"
     target: str = "host"
     bits: int = 8
@@ -68,6 +72,11 @@ class CompileOptions:
                 self.max_subgraphs is None or (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0),
                 "a whole number, 0 or more",
             ),
+            "frame": (isinstance(self.frame, Frame | str | None), "an offramp.Frame, or text such as 'nv12:1920x1080'"),
+            "library_name": (
+                self.library_name is None or is_library_name(self.library_name),
+                "a C identifier that no system library has, such as 'faces'",
+            ),
             "target": (isinstance(self.target, str), "the name of a target"),
             "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
             "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
@@ -89,7 +98,11 @@ class CompileOptions:
                 raise OfframpError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
-        _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity  # each of them checks what it reads
+        _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
+
+    @cached_property
+    def camera_frame(self) -> Frame | None:
+        return None if self.frame is None else as_frame(self.frame)
 
     @cached_property
     def chip(self) -> Soc:

@@ -1,6 +1,6 @@
 """Makes a model take a camera's frames, and prepare them itself as `data.image.prepare` prepares a photo."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,27 +8,71 @@ import numpy as np
 from PIL import Image
 
 from offramp import ir
+from offramp.deploy.bundle import Bundle
 from offramp.deploy.frames import Frame, encode_frame, rgb_to_components
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Value, apply, apply_all, constant, originating_from
 from offramp.ir.rewrite import inline
+from offramp.messages import Notify
 from offramp.tasks.data import image
 from offramp.tasks.data.ports import Port, input_ports
-from offramp.tasks.data.preprocess import Recipe
+from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
 from offramp.tasks.data.samples import Feed, Samples
 
 _GREY = (0.299, 0.587, 0.114)  # ITU-R BT.601, as Pillow and OpenCV have it
 _LEVELS = np.arange(256, dtype=np.float32)
 
 
-def frame_metadata(frame: Frame, module: Module) -> dict[str, Any]:
-    """The frame, and the shape of the input that it takes the place of, with which the source is imported again."""
-    return {"frame": asdict(frame), "framed_shape": list(_image_port(module).shape)}
+@dataclass(frozen=True)
+class Camera:
+    """What a bundle does to frames. One without a `frame` leaves models and samples as they are."""
+
+    frame: Frame | None
+    recipe: Recipe
+    shape: tuple[int, ...]  # of the source model's input, whose place the frame takes
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        return (self.frame.width, self.frame.height) if self.frame else None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        if self.frame is None:
+            return {}
+        return {"preprocess": self.recipe, "frame": asdict(self.frame), "prepared_shape": list(self.shape)}
+
+    def attach(self, module: Module) -> Module:
+        return with_frame(module, self.frame, self.recipe) if self.frame else module
+
+    def frames_like(self, samples: Samples | None, module: Module) -> Samples | None:
+        return _as_frames(samples, module, self.frame, self.recipe) if self.frame and samples else samples
+
+
+def plan_camera(frame: Frame | None, module: Module, recipe: Recipe | None, notify: Notify) -> Camera:
+    if frame is None:
+        return Camera(None, {}, ())
+    ports = input_ports(module)
+    needed = [port for port in ports if port.default is None]
+    if len(needed) != 1 or needed[0] is not ports[0] or ports[0].dtype.kind == "b":
+        raise OfframpError("frames go to a model whose first and only input is an image; compile without --frame")
+    if recipe is None:
+        recipe = recipe_for(Preprocess(), ports, notify)
+        if ports[0].dtype.itemsize > 1:
+            notify(
+                "no preprocessing was given, so frames are stretched to the input's size as RGB values from 0 to 255; "
+                "if the model was trained on anything else, give --mean, --std, --fit and --channels"
+            )
+    return Camera(frame, recipe, ports[0].shape)
+
+
+def camera_of(bundle: Bundle) -> Camera:
+    metadata = bundle.metadata
+    return Camera(bundle.frame, metadata.get("preprocess") or {}, tuple(metadata.get("prepared_shape", ())))
 
 
 def with_frame(module: Module, frame: Frame, recipe: Recipe) -> Module:
     """The same model, whose first input keeps its name and holds a frame's bytes."""
-    port, (picture, *others) = _image_port(module), module.main.params
+    port, (picture, *others) = input_ports(module)[0], module.main.params
     raw = ir.parameter(ir.TensorType(frame.shape, "uint8"))
     with originating_from(ir.Origin(f"{frame.format} frame", "Frame")):
         prepared = _normalise(_resample(raw, frame, recipe, port), recipe, port)
@@ -40,9 +84,9 @@ def with_frame(module: Module, frame: Frame, recipe: Recipe) -> Module:
     return replace(module, main=main)
 
 
-def as_frames(samples: Samples, module: Module, frame: Frame, recipe: Recipe) -> Samples:
+def _as_frames(samples: Samples, module: Module, frame: Frame, recipe: Recipe) -> Samples:
     """For each of the model's own samples, a frame that shows about the same, to check the bundle on."""
-    port = _image_port(module)
+    port = input_ports(module)[0]
     layout, height, width, channels = image.geometry(port.shape, recipe.get("layout"))
     place = image.placement(recipe, (frame.width, frame.height), (width, height))
     left, top = max(place.left, 0), max(place.top, 0)
@@ -60,13 +104,6 @@ def as_frames(samples: Samples, module: Module, frame: Frame, recipe: Recipe) ->
         return feed | {port.name: encode_frame(np.asarray(picture), frame)}
 
     return Samples([replace(item, load=partial(load, index)) for index, item in enumerate(samples.items)], None)
-
-
-def _image_port(module: Module) -> Port:
-    ports = input_ports(module)
-    if not ports or ports[0].dtype.kind not in "iuf":
-        raise OfframpError("frames go to a model's first input, which must take images; compile without --frame")
-    return ports[0]
 
 
 def _resample(raw: Value, frame: Frame, recipe: Recipe, port: Port) -> Value:

@@ -17,7 +17,7 @@ from offramp.deploy.layers import read_dump
 from offramp.errors import OfframpError
 from offramp.messages import Notify, Progress
 from offramp.tasks.data.preprocess import Preprocess
-from offramp.tasks.data.samples import KEPT_SAMPLE, SampleSource, open_samples
+from offramp.tasks.data.samples import KEPT_SAMPLE, SampleSource, bundle_samples
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def compare_with_source(
         data = folder / KEPT_SAMPLE
         if not data.exists():
             raise OfframpError(f"{folder} was compiled without calibration data, so name an input to compare on")
-    samples = open_samples(data, bundle.inputs, preprocess or bundle.metadata.get("preprocess"), notify).spread(count)
+    samples = bundle_samples(bundle, data, preprocess, notify).spread(count)
     comparison, first = LayerComparison(source), None
     with load_anywhere(folder, notify=notify) as loaded:
         for done, feed in enumerate(samples):

@@ -10,6 +10,7 @@ from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source, import_source
 from offramp.ir import Module
 from offramp.ir.text import format_module
+from offramp.tasks.camera import camera_of
 from offramp.tasks.data.arrays import save_arrays
 from offramp.tasks.data.ports import input_ports, output_ports
 from offramp.tasks.data.samples import KEPT_SAMPLE, Feed
@@ -48,14 +49,16 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
             fate = "has changed since" if path.is_file() else "is gone"
             raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
         model = str(path)
-    task = task_of(bundle)
+    task, camera = task_of(bundle), camera_of(bundle)
     inputs = [port for port in bundle.inputs if port.name not in task.spec.get("inputs", {}).values()]
     shapes = {port.name: port.shape for port in inputs}
+    if camera.frame:
+        shapes[inputs[0].name] = camera.shape
     options = ImportOptions(
         shapes, record.get("outputs"), signature=record.get("signature"), max_length=record.get("max_length")
     )
     try:
-        module = import_source(model, options)
+        module = camera.attach(import_source(model, options))
     except OfframpError as error:
         raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
     ours, theirs = (*inputs, *task.ports), (*input_ports(module), *output_ports(module))

@@ -12,6 +12,7 @@ from offramp.deploy.destination import replacing_bundle
 from offramp.deploy.device.build import DEVICE_FOLDER, RUNTIME_FOLDER, build_example, build_runner
 from offramp.deploy.kit.scripts import single_file
 from offramp.errors import OfframpError
+from offramp.host import require_linux
 
 _FILES = {
     "offramp-run": "runs .npy files, and times, profiles or dumps the run; needs no Python",
@@ -43,6 +44,7 @@ def write_device_kit(
     bundle_folders: Sequence[str | os.PathLike[str]], folder: str | os.PathLike[str], image_script: str
 ) -> Kit:
     """Replaces the kit in `folder` whole or not at all, and keeps other files there. `image_script` names a module."""
+    require_linux("packaging")
     bundles, destination = _name_folders(list(map(read_bundle, bundle_folders))), Path(folder)
     with contextlib.ExitStack() as commits:  # nothing is put in place until everything has been written
         new = commits.enter_context(replacing_folder(destination, "the kit"))

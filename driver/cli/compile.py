@@ -18,6 +18,10 @@ from offramp.targets.cpu.target import TARGET_NAMES
 @click.option("--task", metavar="TASK", help="classify, detect, segment or embed: decode the outputs in the bundle.")
 @click.option("--head", metavar="HEAD", help="How to decode them, where the model does not show it.")
 @click.option("--max-length", type=int, metavar="N", help="Room for detections, and other results whose length varies.")
+@click.option("--frame", metavar="FORMAT:WxH", help="Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.")
+@click.option(
+    "--library-name", metavar="NAME", help="Make it libNAME.so, so that a C program can link several bundles."
+)
 @model_options
 @partition_options
 @calibration_options

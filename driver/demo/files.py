@@ -6,6 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from offramp.atomic import write_file
 from offramp.demo.drawing import CLASSES, labelled_images
 from offramp.errors import OfframpError
 from offramp.ir import Array
@@ -38,4 +39,4 @@ def write_files(folder: Path) -> None:
             raise OfframpError(f"{path} exists and is not the demo's; move it, or choose another folder")
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        write_file(path, content)
