@@ -13,7 +13,9 @@ from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.frames import Frame, as_frame, decode_frame, encode_frame, read_frames
 from offramp.deploy.writer import write_bundle
 from offramp.targets.cpu.codegen import generate
+from offramp.targets.cpu.headers import INCLUDE_FOLDERS
 from offramp.targets.cpu.target import find_target
+from offramp.targets.cpu.toolchain import build_library, write_sources
 from offramp.tasks.camera import with_frame
 from offramp.tasks.data import image
 from support.native import compile_all
@@ -137,3 +139,11 @@ def test_a_file_holds_whole_frames(tmp_path):
     assert [array[0, 0] for array in read_frames(tmp_path / "two.nv12", frame)] == [0, 48]
     with pytest.raises(OfframpError, match="has 96 bytes, and a frame of nv12:10x4 has 60"):
         read_frames(tmp_path / "two.nv12", Frame("nv12", 10, 4))
+
+
+def test_the_kernels_share_no_name(tmp_path):
+    """Any of them may meet in one translation unit."""
+    headers = sorted(path.name for path in INCLUDE_FOLDERS[0].glob("*.h"))
+    sources = write_sources({"all.c": "".join(f'#include "{name}"\n' for name in headers)}, tmp_path)
+    build_library(sources, find_target("host"), tmp_path / "all.so")
+    assert "resample_frame.h" in headers
