@@ -12,8 +12,9 @@ import numpy as np
 
 from offramp import ir
 from offramp.exporters.tflite.kernels import KERNELS, fixed_format, padding_of, picks_pixels, resize_options
-from offramp.ir import Activation, Array, Node, Quant, Value, Window
+from offramp.ir import Activation, Array, Node, Quant, Shape, Value, Window
 from offramp.ir import builder as b
+from offramp.ir.compose.arithmetic import along, iota
 from offramp.ir.ops.layers import neighbours, pool_divisors
 from offramp.ir.passes.views import View
 from offramp.ir.rewrite import clone
@@ -120,7 +121,7 @@ def _activation(node: Node) -> Value | None:
     match activation.kind:
         case "silu":
             return gated(Activation("sigmoid"))
-        case "hard_swish" if gate_format and gate_format.bits == 16:  # LiteRT has no 16-bit HARD_SWISH
+        case "hard_swish" if not _fits_hard_swish(x.quant, quant):
             return gated(_GATE_OF_HARD_SWISH)
         case "hard_sigmoid":
             return _clipped_line(x, activation.alpha, activation.beta, quant)
@@ -129,6 +130,13 @@ def _activation(node: Node) -> Value | None:
         case "mish":  # tanh(log(1 + e^x)) is 1 in float32 long before the exponential overflows
             return x * b.activate(_unary("log", _unary("exp", b.minimum(x, 20)) + 1), "tanh")
     return None
+
+
+def _fits_hard_swish(source: Quant | None, result: Quant | None) -> bool:
+    """LiteRT's kernel takes 8-bit codes, and scales them up by less than 128. Vela refuses a file with it in floats."""
+    if not (source and result):
+        return False
+    return source.bits == result.bits == 8 and source.scale < 128 * result.scale
 
 
 def _clipped_line(x: Value, slope: float, offset: float, quant: Quant | None) -> Value:
@@ -194,11 +202,27 @@ def _avg_pool2d(node: Node) -> Value | None:
     if window.dilations != (1, 1):
         first, *others = _taps(_padded(x, window), node)
         return sum(others, first) / divisors
-    if padding_of(window, x) and (divisors == pool_divisors(window, x.shape[1], x.shape[2], NO_PADS)).all():
-        return None
+    if (divisors == pool_divisors(window, x.shape[1], x.shape[2], NO_PADS)).all():
+        if padding_of(window, x):
+            return None
+        if picked := _from_every_position(x, window, node.output.shape):
+            return picked
     unpadded = replace(window, pads=NO_PADS)
     means = stored_as(x.quant, "avg_pool2d", _padded(x, window), window=unpadded, counted_pads=NO_PADS)
     return means if (divisors == window.taps).all() else _multiplied(means, window.taps / divisors, quant)
+
+
+def _from_every_position(x: Value, window: Window, shape: Shape) -> Value | None:
+    """An average pool as a slice of the one with stride 1 and SAME padding, if that has all its windows."""
+    rows, columns = (((extent - 1) // 2, extent // 2) for extent in window.kernel)
+    everywhere, slices = Window(window.kernel, pads=(rows, columns)), [slice(None)]
+    for axis, stride in enumerate(window.strides):
+        first = everywhere.pads[axis][0] - window.pads[axis][0]
+        last = first + (shape[1 + axis] - 1) * stride
+        if first < 0 or last >= x.shape[1 + axis]:
+            return None
+        slices.append(slice(first, last + 1, stride))
+    return b.strided_slice(stored_as(x.quant, "avg_pool2d", x, window=everywhere, counted_pads=NO_PADS), slices)
 
 
 @rule("resize2d")
@@ -228,6 +252,17 @@ def _mean(node: Node) -> Value | None:
         return None
     image = b.reshape(x, (1, math.prod(x.shape[:first]), -1, math.prod(x.shape[stop:])))
     return b.reshape(clone(node, [image], axes=(2,))[0], node.output.shape)
+
+
+@rule("arg_reduce")
+def _arg_reduce(node: Node) -> Value | None:
+    """Vela refuses a whole file that has an ARG_MAX of anything but 8-bit codes."""
+    (x,), kind, axis = node.inputs, node.attrs["kind"], node.attrs["axis"]
+    if kind == "min" or (x.quant and x.quant.bits == 8):
+        return None
+    places = along(iota(x.shape[axis], "int32"), axis, x.rank)
+    candidates = b.where(b.equal(x, b.reduce("max", x, axis, keepdims=True)), places, x.shape[axis] - 1)
+    return b.cast(b.reduce("min", candidates, axis, keepdims=True), "int64")
 
 
 @rule("transpose")

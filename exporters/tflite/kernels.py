@@ -82,6 +82,7 @@ KERNELS = {
         Kernel("QUANTIZE", int8=1, int16=1),
         Kernel("DEQUANTIZE", int8=2, int16=3),
         Kernel("RESHAPE", dtypes=(*_ANY, "int16"), int8=1, int16=1, result="same", max_rank=8),
+        Kernel("SQUEEZE", "SqueezeOptions", int8=1, int16=1),
         Kernel("TRANSPOSE", dtypes=_ANY, int8=2, int16=5, result="same"),
         Kernel("TILE", dtypes=_ANY, int8=3, int16=3, result="same"),
         Kernel("SLICE", dtypes=_ANY, int8=2, int16=4, result="same", max_rank=5),

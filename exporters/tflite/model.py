@@ -90,11 +90,13 @@ class _Walker:
         byte = self.byte if kernel.uint8 and not has_channel_scales else "int8"
         operands, options = operands_and_options(w, node, kernel.name, byte)
         result = w.tensor_of(node.output.type, byte)
-        if node.op == "arg_reduce":  # TFLite drops the axis
+        if node.op == "reshape":
+            w.reshape(operands[0], result)
+        elif node.op == "arg_reduce":  # TFLite drops the axis
             axis = node.attrs["axis"]
             indices = w.tensor(result.shape[:axis] + result.shape[axis + 1 :], result.dtype)
             w.add(kernel.name, operands, [indices], **options)
-            w.add("RESHAPE", [indices, w.literal(result.shape)], [result])
+            w.reshape(indices, result)
         elif node.op == "argsort":  # TFLite gives the values too, and 32-bit indices
             indices = w.tensor(result.shape, "int32")
             w.add(kernel.name, operands, [w.tensor_of(node.inputs[0].type, byte), indices], **options)

@@ -27,8 +27,6 @@ def operands_and_options(w: Writer, node: Node, name: str, byte: str) -> tuple[l
 def _constants(w: Writer, node: Node, name: str, x: Tensor) -> list[Tensor]:
     attrs, shape = node.attrs, node.output.shape
     match name:
-        case "RESHAPE":
-            return [w.literal(shape)]
         case "TILE":
             return [w.literal(np.floor_divide(shape, x.shape))]
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":

@@ -54,10 +54,16 @@ class Writer:
         self.add("QUANTIZE" if target.quant else "DEQUANTIZE", [source], [target])
         return target
 
-    def copy(self, source: Tensor) -> Tensor:
-        target = self.tensor(source.shape, source.dtype, source.quant)
-        self.add("RESHAPE", [source, self.literal(source.shape)], [target])
+    def reshape(self, source: Tensor, target: Tensor) -> Tensor:
+        """A scalar's shape would be an empty constant, which Vela refuses."""
+        if target.shape:
+            self.add("RESHAPE", [source, self.literal(target.shape)], [target])
+        else:
+            self.add("SQUEEZE", [source], [target])
         return target
+
+    def copy(self, source: Tensor) -> Tensor:
+        return self.reshape(source, self.tensor(source.shape, source.dtype, source.quant))
 
     def read(self, value: Value, byte: str) -> Tensor:
         if (value, byte) not in self._variants:

@@ -42,19 +42,22 @@ def module_of(params, results, state=()):
     return ir.Module(ir.Function("main", params, results), ("x",), names, state)
 
 
-def check_floats(build):
+def check_floats(build, folder):
+    """Vela leaves floats alone, but must accept the file. It fails on an output of booleans, whatever makes it."""
     x = ir.parameter(TensorType(SHAPE))
-    module, feed = module_of([x], build(x)), {"x": rng.uniform(-2, 2, SHAPE).astype(np.float32)}
+    results = [b.cast(value, "int32") if value.dtype == "bool" else value for value in build(x)]
+    module, feed = module_of([x], results), {"x": rng.uniform(-2, 2, SHAPE).astype(np.float32)}
     content = to_tflite(module).content
     for resolver in RESOLVERS:
         pairs = zip(ir.evaluate_module(module, feed), run_in_reals(content, feed, resolver), strict=True)
         for slot, (expected, actual) in enumerate(pairs):
             assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-            np.testing.assert_allclose(1.0 * actual, 1.0 * expected, 1e-4, 1e-4, err_msg=f"{resolver} {slot}")
+            np.testing.assert_allclose(actual, expected, 1e-4, 1e-4, err_msg=f"{resolver} {slot}")
+    assert left_on_the_cpu(content, folder)
     return operator_names(content)
 
 
-def test_float_elementwise_operators():
+def test_float_elementwise_operators(tmp_path):
     def build(x):
         whole, row = b.cast(x * 9, "int32"), b.reduce("max", x, (0, 1))
         unary = "neg abs sign floor ceil round exp expm1 log1p erf sin cos tan asin acos atan sinh cosh asinh atanh"
@@ -75,10 +78,10 @@ def test_float_elementwise_operators():
             b.where(~(x > 0), x**2, floats(8, 1)),
         ]
 
-    check_floats(build)
+    check_floats(build, tmp_path)
 
 
-def test_float_movement_and_reductions():
+def test_float_movement_and_reductions(tmp_path):
     def build(x):
         rows = b.arg_reduce("min", b.reshape(x, (6, -1)), 0) - 3
         mask = ir.constant(np.float32([0, -np.inf, 0, 0, -np.inf, 0]).reshape(6, 1, 1) + np.float32([0, 0, -np.inf, 1]))
@@ -93,6 +96,8 @@ def test_float_movement_and_reductions():
             *(b.reduce(kind, x, (0, 3)) for kind in ("sum", "prod", "min", "max", "mean")),
             *(b.reduce(kind, x > -1, 1) for kind in ("min", "max")),
             b.arg_reduce("max", x, 3),
+            b.arg_reduce("max", b.reshape(x, (-1,)), 0),
+            b.reduce("sum", x),
             b.scatter(b.reshape(x, (6, -1)), rows, b.broadcast(b.reshape(b.slice_axis(x, 1, 0, 1), (32, 1)), (32, 32))),
             *(b.elementwise(op, b.argsort(x, 2), 3) for op in ("div", "fmod")),
             b.gather_elements(x, b.argsort(x, 2), 2),
@@ -105,10 +110,10 @@ def test_float_movement_and_reductions():
             *(b.normalize(x, axes, 1e-3) for axes in (3, (1, 2))),
         ]
 
-    check_floats(build)
+    check_floats(build, tmp_path)
 
 
-def test_float_layers():
+def test_float_layers(tmp_path):
     def build(x):
         corners = [source_coordinates("align_corners", n, 9, 9 / n) for n in SHAPE[1:3]]
         return [
@@ -123,18 +128,18 @@ def test_float_layers():
             *(b.resize2d(x, *at) for at in (TWICE, HALVES, corners, ([3.25, 0, 1.5], [5, 2]), ([5, 1], [0, 0, 7]))),
         ]
 
-    names = check_floats(build)
+    names = check_floats(build, tmp_path)
     assert (names.count("RESIZE_BILINEAR"), names.count("RESIZE_NEAREST_NEIGHBOR")) == (2, 1)
 
 
-def test_branches_and_loops():
+def test_branches_and_loops(tmp_path):
     def build(x):
         def body(count, y):
             return [count + 1, *control.cond(count < 2, lambda: [y + x], lambda: [b.softmax(y, 1) * floats(4)])]
 
         return [*control.while_loop(lambda count, _: count < 3, body, [ir.constant(0), x]), x]
 
-    assert "WHILE" in check_floats(build)
+    assert "WHILE" in check_floats(build, tmp_path)
 
 
 class Codes:
@@ -172,7 +177,7 @@ class Codes:
         )
         convolutions = [(1, SAME), (1, SHIFTED), (1, DILATED), (2, SAME), (4, SHIFTED)]
         kinds = ("leaky_relu", "hard_sigmoid", "hard_swish", "sigmoid", "silu", "tanh")
-        pools = [(SAME, NO_PADS), (SAME, SAME.pads), (SHIFTED, NO_PADS)]
+        pools = [(SAME, NO_PADS), (SAME, SAME.pads), (SHIFTED, NO_PADS), (SHIFTED, ((1, 0), (0, 0)))]
         return [
             *(
                 layer("conv2d", x, self.filters(8, *window.kernel, 4 // n), floats(8), window=window, groups=n)
