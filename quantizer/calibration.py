@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from offramp import ir
+from offramp.atomic import write_file
 from offramp.errors import OfframpError
 from offramp.ir import Array, Quant
 from offramp.quantizer.assembly import Weights
@@ -76,10 +77,7 @@ class Calibration:
         for title, table in tables.items():
             rows = ",".join(f"\n  {json.dumps(key)}: {json.dumps(entry)}" for key, entry in table.items())
             lines.append(f' "{title}": {{{rows}\n }}')
-        try:
-            Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
-        except OSError as error:
-            raise OfframpError(f"cannot write the calibration file {path}: {error.strerror}") from None
+        write_file(path, "{\n" + ",\n".join(lines) + "\n}\n", "the calibration file")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Calibration":
