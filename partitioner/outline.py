@@ -43,7 +43,7 @@ def _subgraph(
 
     def in_legal_form(node: Node, operands: tuple[Value, ...]) -> Value:
         form = forms[node]
-        if not form.cause:
+        if form.nodes == (node,):
             return clone(node, operands)[0]
         return replay(form.nodes, dict(zip(node.inputs, operands, strict=True)))[form.result]
 

@@ -3,9 +3,8 @@
 import functools
 
 from offramp.ir import Node
-from offramp.ir.traits import computes
 from offramp.partitioner.allowlist import Fallback
-from offramp.partitioner.placement import Placement
+from offramp.partitioner.placement import Placement, anchors
 from offramp.partitioner.regions import first_placement
 from offramp.targets.soc import Soc
 
@@ -32,8 +31,10 @@ def passed_over(placement: Placement, policy: str, soc: Soc) -> dict[Node, Fallb
         if segment % 2 == 0 and len(set(node.inputs)) >= problem.max_ports:
             ports = f"it has {len(set(node.inputs))} inputs, and a subgraph has {problem.max_ports} ports"
             return Fallback("ports", ports, "join its inputs in smaller groups")
-        if segment % 2 == 0 and not computes(node):
-            return Fallback("no-compute", "it only moves data, and no offloaded layer that computes is next to it")
+        if segment % 2 == 0 and not anchors(node):
+            return Fallback(
+                "no-compute", "it only moves or sorts data, and no offloaded layer that computes is next to it"
+            )
         if policy == "coverage" or (is_full and segment not in kept and saved_ms(segment) > 0):
             count = f"the model would need {len(first.subgraphs)} subgraphs, and the limit is {problem.max_subgraphs}"
             return Fallback("max-subgraphs", count, "raise max_subgraphs, or remove the fallbacks that split it")

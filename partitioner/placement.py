@@ -27,6 +27,11 @@ class Problem:
     max_ports: int
 
 
+def anchors(node: Node) -> bool:
+    """Whether a node is reason enough for a subgraph. One that only moves or sorts data merely joins its neighbours."""
+    return computes(node) and node.op != "argsort"
+
+
 def live_inputs(node: Node) -> list[Value]:
     return [value for value in dict.fromkeys(node.inputs) if not value.is_constant]
 
@@ -110,7 +115,7 @@ class Placement:
             self.ms += sign * self.problem.on_cpu[node]
             return
         self.ms += sign * self.problem.on_accelerator[node]
-        self._computing[segment] += sign * computes(node)
+        self._computing[segment] += sign * anchors(node)
         if segment not in self.subgraphs:
             self.subgraphs[segment] = set()
             bisect.insort(self._order, segment)

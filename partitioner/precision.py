@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.attention import mask_nodes
-from offramp.ir.traits import WEIGHTED, computes, is_pointwise_or_movement
+from offramp.ir.traits import WEIGHTED, computes, is_pointwise_or_movement, stays_float
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.regions import producers
 from offramp.targets.soc import Soc
@@ -28,7 +28,10 @@ def missing_scales(node: Node, soc: Soc, calibrated: bool, in_float: bool) -> Fa
     """Why neither the model nor calibration gives this node the scales that the SoC needs."""
     if calibrated:
         return None
-    live = [value for value in node.inputs if not value.is_constant]
+    reals = (
+        value for slot, value in enumerate(node.inputs) if value.dtype == "float32" and not stays_float(node, slot)
+    )
+    live = [value for value in reals if not value.is_constant]
     if not soc.numerics.takes_prequantized and any(value.quant for value in (*live, *node.outputs)):
         reason = f"it is pre-quantized, and the {soc.name} cannot use the model's own scales"
         return Fallback("pre-quantized", reason, "give calibration data, so that it is recalibrated")
@@ -77,7 +80,8 @@ def _count_arithmetic(function: Function) -> Iterator[Node]:
         carries = _carries(node) and not node.op.startswith("gather")  # a table holds ordinary values
         if carries and not node.output.quant and all(value in exact or value.dtype in _COUNTS for value in live):
             exact.add(node.output)
-            yield node
+            if node.output.dtype == "float32":
+                yield node
 
 
 def _around_huge_constants(function: Function) -> dict[Node, Fallback]:
@@ -85,7 +89,8 @@ def _around_huge_constants(function: Function) -> dict[Node, Fallback]:
     holds: dict[Value, float] = {}
     found: dict[Node, float] = {}
     for node in function.nodes:
-        inherited = [holds[value] for value in node.inputs if value in holds]
+        rounded = (value for slot, value in enumerate(node.inputs) if not stays_float(node, slot))
+        inherited = [holds[value] for value in rounded if value in holds]
         if huge := inherited + _huge_constants(node):
             found[node] = max(huge, key=abs)
             if (_carries(node) or not inherited) and not node.output.quant:

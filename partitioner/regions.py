@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.control import free_values
-from offramp.ir.traits import computes
-from offramp.partitioner.placement import Placement, Problem, live_inputs
+from offramp.partitioner.placement import Placement, Problem, anchors, live_inputs
 
 # A run with too many outputs may get back under the port limit, once a concat reads them. The search for a cut gives up
 # when the outputs are this many times the limit.
@@ -46,7 +45,7 @@ def _sink_movement(function: Function, segments: dict[Node, int]) -> None:
     """Puts a rearrangement of data that comes from outside into the first subgraph that reads it."""
     fed: set[Node] = set()
     for node in function.nodes:
-        if computes(node) or any(p in fed and segments[p] == segments[node] for p in producers(node)):
+        if anchors(node) or any(p in fed and segments[p] == segments[node] for p in producers(node)):
             fed.add(node)
     for node in reversed(function.nodes):
         first = min((segments[user] for user in consumers(function, node)), default=0)
@@ -56,8 +55,8 @@ def _sink_movement(function: Function, segments: dict[Node, int]) -> None:
 
 def _idle(function: Function, segments: Mapping[Node, int]) -> set[Node]:
     """The offloaded nodes that no path within their subgraph joins to a node that computes."""
-    idle = {node for node, segment in segments.items() if segment % 2 and not computes(node)}
-    pending = [node for node, segment in segments.items() if segment % 2 and computes(node)]
+    idle = {node for node, segment in segments.items() if segment % 2 and not anchors(node)}
+    pending = [node for node, segment in segments.items() if segment % 2 and anchors(node)]
     while pending:
         node = pending.pop()
         for neighbour in (*producers(node), *consumers(function, node)):
@@ -69,7 +68,7 @@ def _idle(function: Function, segments: Mapping[Node, int]) -> set[Node]:
 
 def _wholly_idle(segments: Mapping[Node, int]) -> list[Node]:
     """The nodes of subgraphs that only move data, as splitting at the port limit can leave."""
-    busy = {segment for node, segment in segments.items() if computes(node)}
+    busy = {segment for node, segment in segments.items() if anchors(node)}
     return [node for node, segment in segments.items() if segment % 2 and segment not in busy]
 
 

@@ -3,18 +3,24 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from offramp.ir import Function, Node
+from offramp.ir import Function, Node, Origin
 from offramp.ir.cost import macs
-from offramp.ir.traits import computes
+from offramp.ir.traits import FUNCTIONS, computes
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.legalize import LegalForm, legal_form
 from offramp.partitioner.precision import MASK, missing_scales, unquantizable
 from offramp.partitioner.regions import consumers, producers
 from offramp.targets.soc import Soc
+from offramp.targets.soc.operators import operator_name
 
 Verdict = LegalForm | Fallback
 
-_NO_LAYER = ("operator", "data-type", "exact-values")  # rules that no change to the layer's settings would meet
+_NO_LAYER = (
+    "operator",
+    "composite",
+    "data-type",
+    "exact-values",
+)  # rules that no change to the layer's settings would meet
 _CUT_OFF = "cut it off the end with --outputs"
 
 
@@ -23,14 +29,18 @@ def judge(
 ) -> dict[Node, Verdict]:
     """`refused` has the nodes that the caller has ruled out already."""
     forms = {node: refused.get(node) or legal_form(node, soc, bits) for node in main.nodes}
-    needs_float = _rest_of_refused_operators(forms) | unquantizable(main)
+    needs_float = _kept_whole(forms) | unquantizable(main)
 
     def verdict(node: Node, form: Verdict) -> Verdict:
         if isinstance(form, Fallback):  # where a mask is behind the refusal, it is the better explanation
             if node.op == "masked_softmax" and form.rule == "operator":
                 return MASK
             return needs_float.get(node, form) if form.rule == "finite-constants" else form
-        return needs_float.get(node) or missing_scales(node, soc, calibrated, in_float=bits == 32) or form
+        return (
+            needs_float.get(node)
+            or missing_scales(node, soc, calibrated, in_float=bits == 32)
+            or _marked_if_foreign(node, form, soc)
+        )
 
     verdicts = {node: verdict(node, form) for node, form in forms.items()}
     for node in _tail(main):
@@ -52,16 +62,33 @@ def _tail(main: Function) -> set[Node]:
     return after - before
 
 
-def _rest_of_refused_operators(forms: Mapping[Node, Verdict]) -> dict[Node, Fallback]:
-    """One source operator may become many nodes. If one of them has no layer, the cheap ones stay on the CPU with it.
+def _kept_whole(forms: Mapping[Node, Verdict]) -> dict[Node, Fallback]:
+    """One source operator may become many nodes. Its cheap ones stay on the CPU together, unrounded, in two cases.
 
-    Offloading them would round the operator's intermediate values, and gain nothing. Its matrix products still may go.
+    One of them has no layer, so that offloading the others would gain nothing. Or one is a function or a reduction, as
+    in a softplus or an RMS norm: the squares and exponentials between those span too wide a range for codes.
     """
-    causes = {
-        node.origins[0]: form
-        for node, form in forms.items()
-        if isinstance(form, Fallback) and form.rule == "operator"
-        if node.origins and computes(node) and node.op != "cast"
-    }
-    cheap = (node for node in forms if node.origins and computes(node) and not macs(node))
-    return {node: causes[node.origins[0]] for node in cheap if node.origins[0] in causes}
+    parts: dict[Origin, list[Node]] = {}
+    for node in forms:
+        if node.origins and computes(node):
+            parts.setdefault(node.origins[0], []).append(node)
+    found: dict[Node, Fallback] = {}
+    for nodes in parts.values():
+        refusals = (forms[node] for node in nodes if node.op != "cast")
+        cause = next((why for why in refusals if isinstance(why, Fallback) and why.rule == "operator"), None)
+        if not cause and len(nodes) > 1 and any(node.op in (*FUNCTIONS, "reduce") for node in nodes):
+            steps = ", ".join(dict.fromkeys(map(operator_name, nodes)))
+            reason = f"it is computed in steps ({steps}), and the values between them are too wide in range to round"
+            cause = Fallback("composite", reason, "replace it with an operator that can be offloaded")
+        if cause:
+            found |= {node: cause for node in nodes if not macs(node)}
+    return found
+
+
+def _marked_if_foreign(node: Node, form: LegalForm, soc: Soc) -> LegalForm:
+    """A layer counts as rewritten if the vendor's own importer lacks the operator that it comes from."""
+    known, source = soc.limits.source_operators, node.origins[0].op_type if node.origins else ""
+    # A built model's operators have the IR's names, in lower case, and no importer reads those.
+    if form.cause or known is None or source in known or not source[:1].isupper():
+        return form
+    return replace(form, cause=Fallback("source-operator", f"the {soc.name}'s own tools do not import {source}"))

@@ -5,47 +5,63 @@ python scripts/fit_timing.py --fit   the constants for those descriptions, and h
 """
 
 import argparse
+import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import timing_networks as networks
 
-from offramp.ir import Array, Module, Value
+from offramp.ir import Array, Module
 from offramp.partitioner import partition
 from offramp.targets.mma.timing import estimate
 from offramp.targets.soc import Soc, load_soc
 
 # Milliseconds at 8 bits, with the whole network offloaded: one figure, or the range over runtimes and releases.
 # docs/socs.md gives the sources.
-PUBLISHED: list[tuple[str, Callable[[Value], Value], int, dict[str, tuple[float, ...]]]] = [
-    (
-        "MobileNetV3-Lite-Small",
-        networks.mobilenet_v3_lite_small,
-        224,
-        {"tda4vm": (1.45,), "am68a": (1.4,), "am62a": (2.36,)},
-    ),
-    ("MobileNetV2", networks.mobilenet_v2, 224, {"tda4vm": (1.99, 3.35), "am68a": (2.16, 3.2), "am62a": (4.03, 5.55)}),
-    ("SqueezeNet 1.1", networks.squeezenet_1_1, 224, {"tda4vm": (1.2,)}),
-    ("MobileNetV1", networks.mobilenet_v1, 224, {"tda4vm": (1.45, 2.2), "am68a": (1.72, 1.86), "am62a": (3.9, 4.4)}),
-    ("ResNet-18", networks.resnet_18, 224, {"tda4vm": (2.25, 2.7), "am68a": (2.43, 2.58), "am62a": (9.2, 9.6)}),
-    ("RegNetX-200MF", networks.regnet_x, 224, {"tda4vm": (2.96,)}),
-    ("DeepLabV3 on MobileNetV2", networks.deeplab_v3, 512, {"tda4vm": (10.83,)}),
-    ("YOLOX-s-lite", networks.yolox_s_lite, 640, {"tda4vm": (9.87,)}),
-]
+PUBLISHED: dict[str, dict[str, tuple[float, ...]]] = {
+    "MobileNetV3-Lite-Small": {"tda4vm": (1.45,), "am68a": (1.4,), "am62a": (2.36,)},
+    "MobileNetV2": {"tda4vm": (1.99, 3.35), "am68a": (2.16, 3.2), "am69a": (2.02,), "am62a": (4.03, 5.55)},
+    "SqueezeNet 1.1": {"tda4vm": (1.2,)},
+    "MobileNetV1": {
+        "tda4vm": (1.45, 2.2),
+        "am68a": (1.72, 1.86),
+        "am69a": (1.65,),
+        "am62a": (3.9, 4.4),
+        "am67a": (3.9,),
+    },
+    "ResNet-18": {"tda4vm": (2.25, 2.7), "am68a": (2.43, 2.58), "am69a": (2.6,), "am62a": (9.2, 9.6), "am67a": (9.34,)},
+    "RegNetX-200MF": {"tda4vm": (2.02, 2.96)},
+    "SSD-lite on RegNetX-800MF": {"tda4vm": (10.74,)},
+    "Segmenter on RegNetX-800MF": {"tda4vm": (13.58,)},
+    "DeepLabV3 on MobileNetV2": {"tda4vm": (10.83,)},
+    "YOLOX-s-lite": {"tda4vm": (9.87,)},
+}
 
-# A key of the [accelerator] table, the matrix size of the SoCs that share it (None for all), and a first guess.
+
+@dataclass(frozen=True)
+class Constant:
+    """A key of the [accelerator] table that is fitted, for the SoCs that share its value."""
+
+    key: str
+    socs: tuple[str, ...]
+    first_guess: float
+
+
+LARGE, SMALL = ("tda4vm", "am68a", "am69a"), ("am62a", "am67a")
 CONSTANTS = [
-    ("matrix_efficiency", 64, 0.6),
-    ("matrix_efficiency", 32, 0.4),
-    ("dma_gb_per_s", 64, 10.0),
-    ("dma_gb_per_s", 32, 5.0),
-    ("depthwise_efficiency", None, 0.5),
-    ("vector_efficiency", None, 0.3),
-    ("layer_setup_us", None, 10.0),
-    ("group_setup_us", None, 2.0),
+    Constant("matrix_efficiency", LARGE, 0.6),
+    Constant("matrix_efficiency", SMALL, 0.4),
+    Constant("dma_gb_per_s", LARGE, 10.0),
+    Constant("dma_gb_per_s", SMALL, 5.0),
+    Constant("depthwise_efficiency", LARGE + SMALL, 0.5),
+    Constant("vector_efficiency", LARGE + SMALL, 0.3),
+    Constant("layer_setup_us", LARGE + SMALL, 10.0),
+    Constant("group_setup_us", LARGE + SMALL, 2.0),
 ]
+Fitted = Mapping[Constant, float]
 PULL = 0.15  # towards the first guesses, which settles what the figures leave open
 
 
@@ -56,42 +72,43 @@ class Row:
     soc: Soc
     module: Module
     published: tuple[float, ...]
+    npu_only: bool = False  # the figure leaves out the CPU's layers and the hand-overs
 
-    def estimate(self, constants: Array | None = None) -> float:
-        unit = self.soc.accelerator
-        assert unit
-        if constants is not None:
-            pairs = zip(CONSTANTS, constants, strict=True)
-            unit = replace(unit, **{key: value for (key, size, _), value in pairs if size in (None, unit.matrix_size)})
-        return estimate(self.module, replace(self.soc, accelerator=unit)).total_ms
+    def estimate(self, fitted: Fitted | None = None) -> float:
+        assert self.soc.accelerator
+        own: dict[str, Any] = {one.key: value for one, value in (fitted or {}).items() if self.soc.name in one.socs}
+        found = estimate(self.module, replace(self.soc, accelerator=replace(self.soc.accelerator, **own)))
+        return found.accelerator_ms if self.npu_only else found.total_ms
 
-    def error(self, constants: Array | None = None) -> float:
+    def error(self, fitted: Fitted | None = None) -> float:
         """Relative to the middle of the published range."""
-        return self.estimate(constants) / statistics.mean(self.published) - 1
+        return self.estimate(fitted) / statistics.mean(self.published) - 1
 
 
 def published_rows() -> list[Row]:
     rows = []
-    for name, network, size, figures in PUBLISHED:
-        module = networks.module_of(network, size)
+    for name, figures in PUBLISHED.items():
+        module, size = networks.module_of(name), networks.NETWORKS[name][1]
         for soc in map(load_soc, figures):
             rows.append(Row(name, size, soc, partition(module, soc, policy="coverage").module, figures[soc.name]))
     return rows
 
 
-def fit(rows: Sequence[Row]) -> Array:
+def fit(rows: Sequence[Row], constants: Sequence[Constant]) -> Fitted:
     """Least squares on logarithms, by damped Gauss-Newton steps."""
-    guess = np.array([first for *_, first in CONSTANTS])
+
+    def values(logs: Array) -> Fitted:
+        return {one: one.first_guess * math.exp(log) for one, log in zip(constants, logs, strict=True)}
 
     def residuals(logs: Array) -> Array:
-        return np.concatenate([np.log1p([row.error(guess * np.exp(logs)) for row in rows]), PULL * logs])
+        return np.concatenate([np.log1p([row.error(values(logs)) for row in rows]), PULL * logs])
 
-    logs, nudge = np.zeros(len(guess)), 0.02
+    logs, nudge = np.zeros(len(constants)), 0.02
     for _ in range(10):
         here = residuals(logs)
-        slopes = np.stack([residuals(logs + step) - here for step in nudge * np.eye(len(guess))], 1) / nudge
+        slopes = np.stack([residuals(logs + step) - here for step in nudge * np.eye(len(logs))], 1) / nudge
         logs -= 0.6 * np.linalg.lstsq(slopes, here)[0]
-    return guess * np.exp(logs)
+    return values(logs)
 
 
 def print_table(rows: Sequence[Row]) -> None:
@@ -104,13 +121,13 @@ def print_table(rows: Sequence[Row]) -> None:
     print(f"\nThe mean error is {statistics.mean(errors):.1%}, and the largest {max(errors):.1%}.")
 
 
-def print_fit(rows: Sequence[Row]) -> None:
-    for (key, size, _), value in zip(CONSTANTS, fit(rows), strict=True):
-        print(f"{key} = {value:.2g}" + (f"  # where matrix_size = {size}" if size else ""))
+def print_fit(rows: Sequence[Row], constants: Sequence[Constant]) -> None:
+    for one, value in fit(rows, constants).items():
+        print(f"{one.key} = {value:.2g}  # for {', '.join(one.socs)}")
     errors = []
-    for name, *_ in PUBLISHED:
-        constants = fit([row for row in rows if row.network != name])
-        unseen = {row.soc.name: row.error(constants) for row in rows if row.network == name}
+    for name in dict.fromkeys(row.network for row in rows):
+        fitted = fit([row for row in rows if row.network != name], constants)
+        unseen = {row.soc.name: row.error(fitted) for row in rows if row.network == name}
         print(f"{name}, left out of the fit:", ", ".join(f"{soc} {error:+.0%}" for soc, error in unseen.items()))
         errors += map(abs, unseen.values())
     print(f"Left out, the mean error is {statistics.mean(errors):.1%}, and the largest {max(errors):.1%}.")
@@ -119,4 +136,7 @@ def print_fit(rows: Sequence[Row]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--fit", action="store_true", help="fit the constants anew")
-    (print_fit if parser.parse_args().fit else print_table)(published_rows())
+    if parser.parse_args().fit:
+        print_fit(published_rows(), CONSTANTS)
+    else:
+        print_table(published_rows())

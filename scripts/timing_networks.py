@@ -1,5 +1,6 @@
-"""The architectures for which TI publishes latencies, with blank weights. fit_timing.py estimates them."""
+"""The architectures for which TI publishes latencies, with random weights, to fit the timing model to."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,8 +10,10 @@ from offramp.ir import Value
 from offramp.ir import builder as b
 
 
-def _blank(*shape: int) -> Value:
-    return ir.constant(np.broadcast_to(np.float32(0), shape))
+def _weights(*shape: int) -> Value:
+    """Random, since Arm's compiler would compress zeros away, and scaled so that a layer keeps its input's size."""
+    numbers = np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return ir.constant(numbers / np.float32(math.sqrt(math.prod(shape[1:]))))
 
 
 def _same(kernel: int, stride: int = 1, dilation: int = 1) -> ir.Window:
@@ -20,7 +23,7 @@ def _same(kernel: int, stride: int = 1, dilation: int = 1) -> ir.Window:
 
 def conv(x: Value, filters: int, kernel: int = 1, stride: int = 1, groups: int = 1, dilation: int = 1) -> Value:
     """Activations are left out: fused into the layer, they take no time of their own."""
-    weights = _blank(filters, kernel, kernel, x.shape[3] // groups)
+    weights = _weights(filters, kernel, kernel, x.shape[3] // groups)
     return b.conv2d(x, weights, None, _same(kernel, stride, dilation), groups)
 
 
@@ -79,7 +82,7 @@ def mobilenet_v3_lite_small(x: Value) -> Value:
 
 
 def squeezenet_1_1(x: Value) -> Value:
-    x = b.conv2d(x, _blank(64, 3, 3, 3), None, ir.Window((3, 3), (2, 2)))
+    x = b.conv2d(x, _weights(64, 3, 3, 3), None, ir.Window((3, 3), (2, 2)))
     for widths in [(16, 16), (32, 32), (48, 48, 64, 64)]:
         x = b.max_pool2d(x, ir.Window((3, 3), (2, 2)))
         for width in widths:
@@ -99,15 +102,52 @@ def resnet_18(x: Value) -> Value:
     return conv(_pooled(x), 1000)
 
 
-def regnet_x(
-    x: Value, widths: Sequence[int] = (24, 56, 152, 368), depths: Sequence[int] = (1, 1, 4, 7), group: int = 8
-) -> Value:
-    """RegNetX-200MF by default."""
-    x = conv(x, 32, 3, 2)
+def _regnet_x_levels(x: Value, widths: Sequence[int], depths: Sequence[int], group: int) -> list[Value]:
+    """The maps at strides 4, 8, 16 and 32."""
+    x, levels = conv(x, 32, 3, 2), []
     for width, depth in zip(widths, depths, strict=True):
         for stride in (2, *[1] * (depth - 1)):
             x = _with_shortcut(x, conv(conv(conv(x, width), width, 3, stride, width // group), width))
-    return conv(_pooled(x), 1000)
+        levels.append(x)
+    return levels
+
+
+def regnet_x_200mf(x: Value) -> Value:
+    return conv(_pooled(_regnet_x_levels(x, (24, 56, 152, 368), (1, 1, 4, 7), 8)[-1]), 1000)
+
+
+def _regnet_x_800mf_levels(x: Value) -> list[Value]:
+    return _regnet_x_levels(x, (64, 128, 288, 672), (1, 3, 7, 5), 16)
+
+
+def _separable(x: Value, filters: int, stride: int = 1, dilation: int = 1) -> Value:
+    """What TI puts in place of a 3x3 convolution after a RegNet: groups of 16 channels, then a 1x1."""
+    return conv(conv(x, x.shape[3], 3, stride, x.shape[3] // 16, dilation), filters)
+
+
+def ssd_on_regnet(x: Value) -> Value:
+    """TI's SSD-lite with a feature pyramid, on RegNetX-800MF. Box decoding is left out."""
+    _, *maps = _regnet_x_800mf_levels(x)
+    levels = [conv(level, 256) for level in maps]
+    for index in (1, 0):
+        levels[index] = levels[index] + _upscaled(levels[index + 1], 2)
+    levels = [*(_separable(level, 256) for level in levels), _separable(maps[-1], 256, 2)]
+    for _ in range(2):
+        levels.append(_separable(levels[-1], 256, 2))
+    heads = [
+        b.reshape(b.concat([_separable(level, anchors * 4), _separable(level, anchors * 81)], 3), (1, -1, 85))
+        for level, anchors in zip(levels, (4, 6, 6, 6, 6, 4), strict=True)
+    ]
+    return b.concat(heads, 1)
+
+
+def segmenter_on_regnet(x: Value) -> Value:
+    """TI's feature pyramid with dilated context, on RegNetX-800MF, with 21 classes."""
+    *finer, x = _regnet_x_800mf_levels(x)
+    x = conv(b.concat([conv(x, 256), *(_separable(x, 256, dilation=rate) for rate in (6, 12, 18))], 3), 256)
+    for level in reversed(finer):
+        x = _separable(_upscaled(x, 2) + conv(level, 256), 256)
+    return b.arg_reduce("max", _upscaled(_separable(x, 21), 4), 3, keepdims=True)
 
 
 def deeplab_v3(x: Value) -> Value:
@@ -147,7 +187,23 @@ def yolox_s_lite(x: Value) -> Value:
     return b.concat(heads, 1)
 
 
-def module_of(network: Callable[[Value], Value], size: int) -> ir.Module:
+# Each with the side of its input.
+NETWORKS: dict[str, tuple[Callable[[Value], Value], int]] = {
+    "MobileNetV3-Lite-Small": (mobilenet_v3_lite_small, 224),
+    "MobileNetV2": (mobilenet_v2, 224),
+    "SqueezeNet 1.1": (squeezenet_1_1, 224),
+    "MobileNetV1": (mobilenet_v1, 224),
+    "ResNet-18": (resnet_18, 224),
+    "RegNetX-200MF": (regnet_x_200mf, 224),
+    "SSD-lite on RegNetX-800MF": (ssd_on_regnet, 512),
+    "Segmenter on RegNetX-800MF": (segmenter_on_regnet, 512),
+    "DeepLabV3 on MobileNetV2": (deeplab_v3, 512),
+    "YOLOX-s-lite": (yolox_s_lite, 640),
+}
+
+
+def module_of(name: str) -> ir.Module:
     """The network on one float image, channels first as ONNX exporters have it."""
+    network, size = NETWORKS[name]
     image = ir.parameter(ir.TensorType((1, 3, size, size)), "image")
     return ir.Module(ir.Function("main", [image], [network(b.transpose(image, (0, 2, 3, 1)))]), ("image",), ("output",))

@@ -19,6 +19,7 @@ SEED = 0  # the demo draws its calibration and validation images from other seed
 BATCH = 28
 PEAK_RATE = 0.01
 EPSILON = 1e-5
+THRESHOLD = 0.05  # small enough that a network trained with a Relu in its place stays as accurate
 
 
 class Layer:
@@ -104,10 +105,10 @@ class BatchNorm(Layer):
 
 
 class Rectifier(Layer):
-    """Relu, or Abs, which the accelerator does not have."""
+    """Relu, Abs, or ThresholdedRelu, which is the one that TI's accelerator does not have."""
 
     def forward(self, x: Array) -> Array:
-        self.slope = np.sign(x) if self.op_type == "Abs" else x > 0
+        self.slope = np.sign(x) if self.op_type == "Abs" else x > self.attributes.get("alpha", 0)
         return x * self.slope
 
     def backward(self, gradient: Array) -> Array:
@@ -157,14 +158,20 @@ class Dense(Layer):
 def network(rng: np.random.Generator) -> dict[str, Layer]:
     layers: dict[str, Layer] = {}
     widths = (3, 16, 32, 48, 48, 64)
-    for stage, (channels, filters) in enumerate(itertools.pairwise(widths), 1):
-        rectifier = "Abs" if stage == 3 else "Relu"
-        layers[f"conv{stage}"] = Conv(rng, channels, filters, stride=2 if stage == 1 else 1)
-        layers[f"norm{stage}"] = BatchNorm(filters)
-        layers[f"{rectifier.lower()}{stage}"] = Rectifier(rectifier)
-        if stage in (2, 4):
-            layers[f"pool{stage}"] = MaxPool()
+    for block, (channels, filters) in enumerate(itertools.pairwise(widths), 1):
+        rectifier = "Abs" if block == 3 else "Relu"
+        layers[f"conv{block}"] = Conv(rng, channels, filters, stride=2 if block == 1 else 1)
+        layers[f"norm{block}"] = BatchNorm(filters)
+        layers[f"{rectifier.lower()}{block}"] = Rectifier(rectifier)
+        if block in (2, 4):
+            layers[f"pool{block}"] = MaxPool()
     return layers | {"mean": SpatialMean(), "classifier": Dense(rng, widths[-1], len(CLASSES))}
+
+
+def with_a_fallback(layers: dict[str, Layer]) -> dict[str, Layer]:
+    """The trained network with one Relu thresholded, so that the demo has a layer that stays on the CPU."""
+    thresholded = ("threshold2", Rectifier("ThresholdedRelu", alpha=THRESHOLD))
+    return dict(thresholded if name == "relu2" else (name, layer) for name, layer in layers.items())
 
 
 def train(layers: list[Layer], steps: int) -> None:
@@ -213,7 +220,7 @@ def main() -> None:
     arguments = parser.parse_args()
     layers = network(np.random.default_rng(SEED))
     train(list(layers.values()), arguments.steps)
-    model = to_onnx(layers)
+    model = to_onnx(with_a_fallback(layers))
     onnx.checker.check_model(model, full_check=True)
     onnx.save(model, arguments.output)
 

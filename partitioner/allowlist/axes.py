@@ -17,7 +17,14 @@ def working_axes(node: Node) -> tuple[int, ...]:
     return axes
 
 
-@constraint("softmax", "normalize", remedy="move that axis to the end")
+@constraint("reduce_sum", "reduce_mean", "reduce_min", "reduce_max", remedy="reduce neighbouring axes")
+def adjacent_axes(node: Node, limits: Limits) -> str | None:
+    """Its axes are neighbours."""
+    axes = working_axes(node)
+    return None if max(axes) - min(axes) < len(axes) else f"it reduces the axes {words(axes)}, which are apart"
+
+
+@constraint("softmax", "masked_softmax", "normalize", remedy="move that axis to the end")
 def innermost_axis(node: Node, limits: Limits) -> str | None:
     """It runs along the innermost axes. An instance norm may run over H and W."""
     is_instance_norm = (working_axes(node), node.output.rank) == ((1, 2), 4)
@@ -33,6 +40,8 @@ def last_axis(node: Node, limits: Limits) -> str | None:
 @constraint(LISTED, key="axes", remedy="transpose the tensor, so that the layer works along another axis")
 def axis(node: Node, limits: Limits) -> str | None:
     """In a channels-first model, it runs along: {axes}."""
+    if node.op == "gather_elements" and operator_name(node) == "top_k":  # the sort before it is what is judged
+        return None
     allowed = (limits.axes or {})[operator_name(node)]
     orders = [order for order in (_source_order(node.output), _map_order(node.inputs[0])) if order]
     names = [_axis_names(working_axes(node), order) for order in orders or [tuple(range(node.output.rank))]]

@@ -1,15 +1,18 @@
 """Constraints on a node's operator, types, constants and activation."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from offramp.ir import Node
+from offramp.ir import Node, Value
 from offramp.ir.ops.elementwise import ARITHMETIC
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.traits import INDEXED, WEIGHTED, stays_float
 from offramp.partitioner.allowlist.constraint import by, constraint
 from offramp.targets.soc import Limits
 from offramp.targets.soc.operators import SIMULATED_OPERATORS, operator_name
 
 _ACTIVATED = ("activation", *WEIGHTED, *ARITHMETIC)
+_FIND_INDICES = ("arg_reduce", "argsort")
 
 
 @constraint(remedy="replace it with an operator that can be offloaded")
@@ -30,8 +33,8 @@ def operator(node: Node, limits: Limits) -> str | None:
 
 @constraint(remedy="export this part of the model in float32")
 def data_type(node: Node, limits: Limits) -> str | None:
-    """Operands are float32, or quantized to 8 or 16 bits."""
-    for value in (*node.inputs, *(() if node.op == "arg_reduce" else node.outputs)):
+    """Operands are float32, or quantized to 8 or 16 bits. Only indices are integers."""
+    for value in _reals(node):
         if value.dtype != "float32":
             return f"it works on {value.dtype}, and only float32 and quantized tensors are offloaded"
         if value.quant and value.quant.bits > 16:
@@ -39,10 +42,23 @@ def data_type(node: Node, limits: Limits) -> str | None:
     return None if all(value.size for value in node.inputs) else "one of its operands is empty"
 
 
+def _reals(node: Node) -> Sequence[Value]:
+    """The node's operands and results, indices aside."""
+    if node.op in INDEXED:
+        return (node.inputs[0], *node.inputs[2:], node.output)
+    if node.op in _FIND_INDICES:
+        return node.inputs
+    source = node.outputs[0]
+    while view := source.producer("reshape", "transpose", "slice"):
+        source = view.inputs[0]
+    return () if source.producer(*_FIND_INDICES) else (*node.inputs, *node.outputs)
+
+
 @constraint(remedy="remove the infinite or NaN values from the model")
 def finite_constants(node: Node, limits: Limits) -> str | None:
     """Constants are finite."""
-    for data in (node.attrs.get("value", 0), *(value.data for value in node.inputs if not value.quant)):
+    rounded = (value for slot, value in enumerate(node.inputs) if not value.quant and not stays_float(node, slot))
+    for data in (node.attrs.get("value", 0), *(value.data for value in rounded)):
         if data is not None and not (finite := np.isfinite(data)).all():
             return f"a constant holds {np.asarray(data)[~finite].flat[0]}, which no scale can represent"
     return None
@@ -64,6 +80,13 @@ def clip_range(node: Node, limits: Limits) -> str | None:
     return f"it clips to {clip.alpha:g} .. {clip.beta:g}, and a clip must have min <= 0 < max"
 
 
+@constraint("activation", key="unit_elu", remedy="use an alpha of 1")
+def elu_alpha(node: Node, limits: Limits) -> str | None:
+    """An ELU has an alpha of 1."""
+    elu = node.attrs["activation"]
+    return f"it is an ELU with an alpha of {elu.alpha:g}" if elu.kind == "elu" and elu.alpha != 1 else None
+
+
 @constraint(key="only_8_bit", wide_only=True, remedy="compile for 8 bits")
 def only_8_bit(node: Node, limits: Limits) -> str | None:
     """These have no 16-bit form: {only_8_bit}."""
@@ -77,6 +100,15 @@ def constant_weights(node: Node, limits: Limits) -> str | None:
     """Weights and biases are constant."""
     live = [value for value in node.inputs[1:] if not value.is_constant]
     return f"its weights or bias ({by(live[0].shape)}) are computed at run time" if live else None
+
+
+@constraint("pow", remedy="raise to one constant power")
+def scalar_exponent(node: Node, limits: Limits) -> str | None:
+    """The exponent is one constant."""
+    exponent = node.inputs[1]
+    if not exponent.is_constant:
+        return "its exponent is computed at run time"
+    return f"it has {exponent.size} exponents" if exponent.size > 1 else None
 
 
 @constraint(*WEIGHTED, remedy="quantize the weights per output channel")

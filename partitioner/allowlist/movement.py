@@ -1,11 +1,43 @@
 """Constraints on layers that move data, and on resizing."""
 
+import math
+
 import numpy as np
 
 from offramp.ir import Array, Node
 from offramp.partitioner.allowlist.constraint import by, constraint, words
 from offramp.targets.soc import Limits
 from offramp.targets.soc.limits import ResizeMode
+
+
+@constraint("reshape", "transpose", "slice", key="final_indices", remedy="rearrange the indices in the application")
+def moved_indices(node: Node, limits: Limits) -> str | None:
+    """It does not move the indices that an argmax or a sort has found."""
+    return None if node.output.dtype == "float32" else f"it moves indices of {node.output.dtype}"
+
+
+@constraint("gather", "gather_elements", remedy="look the table up before the model")
+def constant_table(node: Node, limits: Limits) -> str | None:
+    """What is gathered from is not a constant."""
+    table = node.inputs[0]
+    return f"it looks up a constant table of {by(table.shape)}" if table.is_constant else None
+
+
+@constraint("gather", key="simple_gathers", remedy="gather along the first axis, with a list of indices")
+def gather_rows(node: Node, limits: Limits) -> str | None:
+    """The indices have one axis, and the data has several, of which those before the gathered one have length 1."""
+    (x, indices), axis = node.inputs, node.attrs["axis"]
+    if indices.rank == 1 and x.rank > 1 and math.prod(x.shape[:axis]) == 1:
+        return None
+    return f"it gathers along axis {axis} of {by(x.shape)}, with indices of {indices.rank} axes"
+
+
+@constraint("scatter", "scatter_elements", key="simple_scatters", remedy="scatter into zeros, with no reduction")
+def plain_scatter(node: Node, limits: Limits) -> str | None:
+    """Updates replace elements, and constant data is all zeros."""
+    if (reduction := node.attrs["reduction"]) != "replace":
+        return f"it combines its updates by {reduction}"
+    return "its constant data is not all zeros" if node.inputs[0].is_constant and node.inputs[0].array.any() else None
 
 
 @constraint("concat", "slice", "pad", key="whole_batch", remedy="work along the channels instead")

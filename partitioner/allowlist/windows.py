@@ -53,13 +53,14 @@ def depthwise(node: Node, limits: Limits) -> str | None:
     return f"it is {by(window.kernel)} at stride {window.strides[0]}; allowed: {words(limits.depthwise_kernels)}"
 
 
-@constraint("conv2d", key="depthwise_stride", remedy="use a smaller stride")
-def depthwise_stride(node: Node, limits: Limits) -> str | None:
-    """A depthwise layer's strides are at most {depthwise_stride}."""
-    strides = node.attrs["window"].strides
-    if is_depthwise(node) and _exceeds(max(strides), limits.depthwise_stride):
-        return f"it is depthwise at strides {by(strides)}; the limit is {limits.depthwise_stride}"
-    return None
+@constraint("conv2d", key="conv_stride", remedy="use a smaller stride")
+def long_stride(node: Node, limits: Limits) -> str | None:
+    """With groups, padding or dilation, the strides are at most {conv_stride}."""
+    window = node.attrs["window"]
+    is_plain = node.attrs["groups"] == 1 and not window.padded and window.dilations == (1, 1)
+    if is_plain or not _exceeds(max(window.strides), limits.conv_stride):
+        return None
+    return f"its strides are {by(window.strides)}; with groups, padding or dilation the limit is {limits.conv_stride}"
 
 
 @constraint("conv2d_transpose", key="transposed_kernels", remedy="use a 2x2 or 4x4 kernel at stride 2")

@@ -13,8 +13,10 @@ from offramp.targets.soc import Limits
 from offramp.targets.soc.operators import operator_name
 
 
-def move_axes_last(node: Node, limits: Limits) -> Value:
+def move_axes_last(node: Node, limits: Limits) -> Value | None:
     """The layer runs between two transposes."""
+    if len(node.inputs) > 1:
+        return None
     (x,), axes = node.inputs, working_axes(node)
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     moved = _along(node, b.transpose(x, order), tuple(range(x.rank - len(axes), x.rank)))
@@ -23,6 +25,8 @@ def move_axes_last(node: Node, limits: Limits) -> Value:
 
 def view_along_allowed_axis(node: Node, limits: Limits) -> Value | None:
     """The layer runs on a reshape of its input, in which its axes have become the W, H or C that it may work along."""
+    if len(node.inputs) > 1:
+        return None
     (x,), axes = node.inputs, working_axes(node)
     first, last = min(axes), max(axes)
     outer, length, inner = split_at(x.type, first, last)

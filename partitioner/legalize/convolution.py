@@ -24,7 +24,8 @@ def restride(node: Node, limits: Limits) -> Value:
     rows, columns = (stride if count > 1 else 1 for stride, count in zip(window.strides, size, strict=True))
     common = max(rows, columns) if 1 in size else math.gcd(rows, columns)
     if is_depthwise(node):
-        return _at_stride(node, common)
+        refused = (limits.refused_conv_kernels or {}).get(common, ())
+        return _at_stride(node, 1 if window.kernel in refused else common)
     fits = _takes(limits, window.kernel, common)
     if fits and 1 in size:
         return _at_stride(node, common)
@@ -33,9 +34,11 @@ def restride(node: Node, limits: Limits) -> Value:
     return _at_stride(node, common if fits else 1)
 
 
-def subsample_afterwards(node: Node, limits: Limits) -> Value:
-    """A strided layer is the same layer at stride 1, of which every nth output is kept."""
-    return _at_stride(node, 1)
+def unstride(node: Node, limits: Limits) -> Value:
+    """The layer runs at stride 1: on blocks of pixels if it can, and else with only every nth output kept."""
+    window = node.attrs["window"]
+    on_blocks = node.attrs["groups"] == 1 and window.dilations == (1, 1)
+    return _on_blocks(node, window.strides) if on_blocks else _at_stride(node, 1)
 
 
 def pad_beforehand(node: Node, limits: Limits) -> Value:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from offramp.ir import Node, Quant, Value, Window, apply_all, constant
 from offramp.ir import builder as b
 from offramp.ir.ops.layers import pool_divisors
+from offramp.ir.rewrite import clone
 from offramp.ir.window import NO_PADS
 from offramp.partitioner.legalize.movement import fitted, subsampled
 from offramp.targets.soc import Limits
@@ -42,6 +44,22 @@ def separate_window(node: Node, limits: Limits) -> Value:
     window = node.attrs["window"]
     down, across = (_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]) for axis in (0, 1))
     return _max_pool(_max_pool(node.inputs[0], down, _Pass()), _Pass(), across)
+
+
+def pad_beforehand(node: Node, limits: Limits) -> Value:
+    """An average's padding becomes a layer of its own. Windows that must not count it are scaled up afterwards."""
+    (x,), window, quant = node.inputs, node.attrs["window"], node.output.quant
+    padded, unpadded = b.pad(x, ((0, 0), *window.pads, (0, 0))), replace(window, pads=NO_PADS)
+    (means,) = clone(node, [padded], window=unpadded, counted_pads=NO_PADS)
+    factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
+    if (factors == 1).all():
+        return means
+    stored = constant(factors, "float32")
+    if quant:  # with a scale at which 1 is exact
+        stored = b.convert(
+            stored, Quant.of(f"int{quant.bits}", 1 / max((2 ** (quant.bits - 1) - 1) // factors.max(), 1))
+        )
+    return apply_all("mul", [means, stored], {}, quant)[0]
 
 
 def average_of_averages(node: Node, limits: Limits) -> Value:

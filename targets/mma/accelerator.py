@@ -6,12 +6,19 @@ from typing import Literal
 from offramp.ir import Node
 from offramp.ir.cost import macs
 from offramp.targets.mma.arm import VIEWS
-from offramp.targets.soc import Soc
+from offramp.targets.soc import Accelerator, Soc
 from offramp.targets.soc.operators import is_depthwise
 
 Resource = Literal["matrix unit", "depthwise", "vector unit", "DDR"]
 
-_VECTOR_PASSES = {"softmax": 4, "normalize": 3, "div": 3}  # over the data; other layers make one
+# Passes over the data.
+_VECTOR_PASSES = {
+    "softmax": 4,
+    "grid_sample": 4,
+    "argsort": 8,
+    "normalize": 3,
+    "div": 3,
+}  # assumed; other layers make one
 
 
 def busy_ms(node: Node, soc: Soc, width: int) -> dict[Resource, float]:
@@ -26,25 +33,32 @@ def busy_ms(node: Node, soc: Soc, width: int) -> dict[Resource, float]:
     if is_depthwise(node):
         cycles["depthwise"] = macs(node) / lanes / unit.depthwise_efficiency
     elif macs(node):
-        slowdown = 1 if width == 1 else unit.matrix_size**2 / unit.macs_per_cycle_16bit
-        regrouping = (node.attrs.get("groups", 1) - 1) * unit.group_setup_us * 1e3 * unit.clock_ghz
-        cycles["matrix unit"] = _matrix_rows(node, unit.matrix_size) * slowdown / unit.matrix_efficiency + regrouping
+        cycles["matrix unit"] = _matrix_cycles(node, unit, width)
     terms = {resource: count / unit.clock_ghz / 1e6 for resource, count in cycles.items()}
     return terms | {"DDR": ddr_ms(_ddr_bytes(node, soc, width), soc)}
 
 
-def _matrix_rows(node: Node, size: int) -> int:
-    """Cycles of the matrix unit, which multiplies two tiles of `size` by `size` in `size` cycles, full or not."""
-    filters, groups = node.output.shape[-1], node.attrs.get("groups", 1)
+def _matrix_cycles(node: Node, unit: Accelerator, width: int) -> float:
+    """The matrix unit multiplies square tiles, and takes as long over one that is part empty.
+
+    Each group of a convolution is a product of its own. The next one is set up meanwhile, so only a group that is
+    done sooner than that waits for it.
+    """
+    size, filters, groups = unit.matrix_size, node.output.shape[-1], node.attrs.get("groups", 1)
     positions = node.output.size // filters
     depth = -(-macs(node) // node.output.size)
-    if node.op == "matmul":
-        groups, positions = positions // node.output.shape[-2], node.output.shape[-2]
-    elif groups > 1:  # narrow groups share a tile, along its diagonal
-        together = min(max(size // (filters // groups), 1), groups)
-        groups, filters, depth = -(-groups // together), filters // groups * together, depth * together
-    tiles: int = groups * math.prod(-(-extent // size) for extent in (positions, depth, filters))
-    return tiles * size
+    products = positions // node.output.shape[-2] if node.op == "matmul" else 1
+    tiles: int = math.prod(-(-extent // size) for extent in (positions // products, depth, filters // groups))
+    rate = unit.macs_per_cycle_16bit if width == 2 else unit.macs_per_cycle_8bit or size**2
+    each = tiles * size**3 / rate / unit.matrix_efficiency
+    setup = unit.group_setup_us * 1e3 * unit.clock_ghz
+    return float(products * each + (groups - 1) * max(each, setup))
+
+
+def activation_ms(node: Node, unit: Accelerator, width: int) -> float:
+    """A pass of its own over a layer's result, for an activation that the accelerator cannot fuse."""
+    cycles = 2 * node.output.size * width / unit.vector_bytes / unit.vector_efficiency
+    return unit.layer_setup_us / 1e3 + cycles / unit.clock_ghz / 1e6
 
 
 def _vector_elements(node: Node) -> int:
@@ -52,7 +66,7 @@ def _vector_elements(node: Node) -> int:
     loaded = sum(value.size for value in node.inputs if not value.is_constant)
     if node.op in ("max_pool2d", "avg_pool2d"):
         loaded = max(loaded, node.output.size * sum(node.attrs["window"].kernel))  # rows, then columns
-    elif node.op == "slice":
+    elif node.op in ("slice", "gather", "gather_elements"):
         loaded = node.output.size
     return (loaded + node.output.size) * _VECTOR_PASSES.get(node.op, 1)
 

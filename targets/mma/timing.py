@@ -72,7 +72,10 @@ def layer_ms(node: Node, soc: Soc, bits: int = 8) -> float:
     if not soc.accelerator:
         return arm.node_ms(node, soc.arm or arm.NOMINAL, operand_bytes(node, bits))
     terms = layer_terms(node, soc, bits)
-    return soc.accelerator.layer_setup_us / 1e3 + max(terms.values()) if terms else 0.0
+    ms = soc.accelerator.layer_setup_us / 1e3 + max(terms.values()) if terms else 0.0
+    if not soc.numerics.fuses(node):
+        ms += accelerator.activation_ms(node, soc.accelerator, operand_bytes(node, bits))
+    return ms
 
 
 def layer_terms(node: Node, soc: Soc, bits: int = 8) -> dict[accelerator.Resource, float]:

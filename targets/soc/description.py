@@ -19,6 +19,7 @@ class Accelerator:
     dma_gb_per_s: float
     layer_setup_us: float
     group_setup_us: float
+    macs_per_cycle_8bit: int | None = None  # by default, the square of matrix_size
 
 
 @dataclass(frozen=True)

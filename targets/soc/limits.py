@@ -19,15 +19,17 @@ ResizeMode = Literal["nearest", "shifted_nearest", "half_pixel_linear", "asymmet
 class Limits:
     operators: tuple[OperatorName, ...] = SIMULATED_OPERATORS
     activations: tuple[ActivationName, ...] = ACTIVATIONS
+    source_operators: tuple[str, ...] | None = None
     only_8_bit: tuple[LayerName, ...] | None = None
     clip_spans_zero: bool = False
+    unit_elu: bool = False
 
     equal_strides: bool = False
     conv_kernels: Extents | None = None
     refused_conv_kernels: Kernels | None = None
+    conv_stride: int | None = None
     pads_within_map: bool = False
     depthwise_kernels: Kernels | None = None
-    depthwise_stride: int | None = None
     transposed_kernels: Extents | None = None
     undilated: tuple[OperatorName, ...] | None = None
 
@@ -43,6 +45,9 @@ class Limits:
     innermost_axis: tuple[OperatorName, ...] | None = None
     axis_length: Mapping[OperatorName, int] | None = None
 
+    final_indices: bool = False
+    simple_gathers: bool = False
+    simple_scatters: bool = False
     whole_batch: bool = False
     unit_steps: bool = False
     zero_padding: bool = False

@@ -2,14 +2,17 @@
 
 from typing import Annotated
 
-from offramp.ir import Node
+from offramp.ir import Node, Value
 from offramp.ir.activation import FORMULAS
+from offramp.ir.traits import FUNCTIONS, INDEXED
 
 # The operators that the simulator has integer layers for. A description may leave some out, but cannot add one.
 SIMULATED_OPERATORS = (
     *("conv2d", "conv2d_transpose", "dense", "matmul", "max_pool2d", "avg_pool2d", "resize2d"),
     *("add", "sub", "mul", "div", "minimum", "maximum", "prelu", "activation", "softmax", "normalize"),
-    *("argmax", "argmin"),
+    *FUNCTIONS,
+    *("reduce_sum", "reduce_mean", "reduce_min", "reduce_max", "argmax", "argmin", "top_k"),
+    *("masked_softmax", "grid_sample", *INDEXED),
     *("concat", "slice", "pad", "reshape", "transpose", "broadcast"),
 )
 ACTIVATIONS = tuple(FORMULAS)
@@ -20,10 +23,19 @@ LayerName = Annotated[str, (*SIMULATED_OPERATORS, *ACTIVATIONS)]
 
 
 def operator_name(node: Node) -> str:
-    """The IR's name, except that each kind of reduction has its own, since chips take some kinds and not others."""
+    """The IR's name, except that each kind of reduction has its own, and that the nodes of a TopK share one."""
+    if node.op == "argsort" or (node.op == "gather_elements" and _ranks(node.inputs[1], node.inputs[0])):
+        return "top_k"
     if node.op == "arg_reduce":
         return f"arg{node.attrs['kind']}"
     return f"reduce_{node.attrs['kind']}" if node.op == "reduce" else node.op
+
+
+def _ranks(indices: Value, x: Value) -> bool:
+    """Whether the indices are the first ones in a sorted order of `x`."""
+    cut = indices.producer("slice")
+    sort = (cut.inputs[0] if cut else indices).producer("argsort")
+    return sort is not None and sort.inputs[0] is x
 
 
 def is_depthwise(node: Node) -> bool:

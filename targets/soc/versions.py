@@ -22,6 +22,7 @@ _IMPLIED_BY_VERSION_1 = {
     "equal_strides": True,
     "undilated": ["conv2d_transpose", "max_pool2d", "avg_pool2d"],
     "innermost_axis": ["argmax"],
+    "final_indices": True,
     "whole_batch": True,
     "unit_steps": True,
     "zero_padding": True,

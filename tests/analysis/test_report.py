@@ -38,7 +38,7 @@ def model(tmp_path_factory):
     net = Net()
     x = net.Relu(net.Conv(net.input("x", (1, 32, 40, 40)), net.weights(32, 32, 3, 3), name="first"), name="relu")
     x = net.Conv(net.Erf(x, name="erf"), net.weights(32, 32, 3, 3), name="second")
-    x = net.Conv(net.Sin(net.GlobalAveragePool(x, name="pool"), name="sin"), net.weights(4, 32, 1, 1), name="light")
+    x = net.Conv(net.Round(net.GlobalAveragePool(x, name="pool"), name="round"), net.weights(4, 32, 1, 1), name="light")
     return net.save(tmp_path_factory.mktemp("report") / "model.onnx", x)
 
 
@@ -51,12 +51,12 @@ def test_check_gives_each_layer_s_device_and_what_its_fallback_costs(model):
         "erf": "operator",
         "second": "tidl_1",
         "pool": "tidl_1",
-        "sin": "operator",
+        "round": "operator",
         "light": "cost",
     }
     assert (layers["first"].fused, layers["first"].shape) == (("relu",), (1, 32, 38, 38))
     assert "1296" in layers["pool"].rewritten
-    assert layers["erf"].estimated_fallback_ms > 0.54 > layers["sin"].estimated_fallback_ms
+    assert layers["erf"].estimated_fallback_ms > 0.54 > layers["round"].estimated_fallback_ms
     assert (report.total_macs, report.offloaded_macs) == ((38**2 + 36**2) * 9216 + 128, (38**2 + 36**2) * 9216)
     assert report.estimated_ms == pytest.approx(
         sum(one.estimated_ms for one in report.layers) + report.estimated_handover_ms
@@ -125,7 +125,7 @@ def long_report(count, reach=2):
     values = [tensor(1, 16, 16, 8)]
     for index in range(count):
         with named(name := AWKWARD[index] if index < len(AWKWARD) else f"layer{index}", name[:50]):
-            y = b.elementwise("sin", values[-1]) if index % (count // 4) == 1 else values[-1] * values[-reach:][0]
+            y = b.elementwise("round", values[-1]) if index % (count // 4) == 1 else values[-1] * values[-reach:][0]
         values.append(ir.set_label(y, name))
     errors = [LayerError(f"layer{index}", 60 - index / 25, np.inf if index % 2 else 50.0) for index in range(count)]
     fidelity = Fidelity(AWKWARD[0], (OutputFidelity(AWKWARD[0], np.nan),), (AWKWARD[0],))

@@ -50,7 +50,7 @@ def figures(*words):
 
 
 def test_compile_says_what_fell_back_and_how_close_it_is(work):
-    assert re.search(r"Abs layer.*: abs", work.stdout) and re.search(r"scores: \d+\.\d dB", work.stdout)
+    assert re.search(r"Erf layer.*: erf", work.stdout) and re.search(r"scores: \d+\.\d dB", work.stdout)
     assert "quantize took" in work.stderr
     assert {"import.ir", "quantize.ir", "layers.json", "tensors"} <= {
         p.name for p in Path("out/tempDir/debug").iterdir()

@@ -53,7 +53,7 @@ def test_a_compile_is_quiet_and_reports_the_error_that_the_bundle_has(model, tmp
     assert low < measured < high
     assert min(report.fidelity.outputs[0].sqnr_db, 100) == pytest.approx(min(measured, 100), abs=0.5)
     assert "8 calibration samples" in report.fidelity.method and not report.fidelity.warnings
-    assert len(report.subgraphs) == 2 and [layer.name for layer in report.fallbacks] == ["abs"]
+    assert len(report.subgraphs) == 2 and [layer.name for layer in report.fallbacks] == ["erf"]
     assert json.loads((tmp_path / "tempDir" / "report.json").read_text()) == report.to_dict()
     left = {path.name for path in (tmp_path / "tempDir").iterdir()}
     assert {"report.html", "relay.gv.svg", "module.ir", "src"} <= left and ("calibration.json" in left) == (bits < 32)

@@ -77,7 +77,7 @@ def test_the_equalized_model_is_the_source_with_ranges_and_lists_that_name_its_p
     )
     assert not {"Transpose", "QuantizeLinear"} & {node.op_type for node in nodes.values()}
     assert {node.input[0] for node in nodes.values() if node.op_type == "Conv"} <= set(ranges)
-    assert [nodes[name].op_type for name in (tmp_path / "deny_list.txt").read_text().split()] == ["Abs"]
+    assert [nodes[name].op_type for name in (tmp_path / "deny_list.txt").read_text().split()] == ["Less", "Where"]
     wide = (tmp_path / "output_feature_16bit_names_list.txt").read_text().split()
     assert nodes["conv2"].input[0] in wide
     assert wide == [name for name, span in ranges.items() if span["dtype"].endswith("16")]

@@ -1,5 +1,7 @@
 """Each rewrite gives legal layers that compute what the original did, in float and pre-quantized alike."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,9 +9,12 @@ from offramp import ir
 from offramp.analysis.report import build_report
 from offramp.frontends import import_model
 from offramp.ir import builder as b
+from offramp.ir.compose.indexing import top_k
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone
+from offramp.partitioner import partition
+from offramp.targets.soc.versions import as_version_1
 from support.graphs import assert_same_meaning, module_of, ops, tensor
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
 from support.partitions import AM68A, partitioned, rules, soc_with
@@ -76,7 +81,12 @@ def along_other_axes(rng, x):
 
 
 def reduction(rng, x):
-    return b.reduce(pick(rng, "mean", "max"), x, pick(rng, 1, 2, (1, 2)), keepdims=True)
+    return b.reduce(pick(rng, "mean", "max", "min"), x, pick(rng, 1, 2, 3, (1, 2), (1, 3)), keepdims=True)
+
+
+def clip(rng, x):
+    bounds = ir.Activation("clip", *pick(rng, (0.2, 1.2), (-1.6, -0.4), (0.4, np.inf), (-np.inf, 0)))
+    return pick(rng, b.activate(x, bounds), ir.apply_all("add", [x, x], {"activation": bounds})[0])
 
 
 def nearest_resize(rng, x):
@@ -122,6 +132,7 @@ LAYERS = [
     strided_slice,
     along_other_axes,
     reduction,
+    clip,
     nearest_resize,
     many_axes,
 ]
@@ -141,7 +152,7 @@ def test_random_layers_are_offloaded_exactly(layer, quantized):
 
 @pytest.mark.parametrize("quantized", [False, True], ids=["float", "pre-quantized"])
 @pytest.mark.parametrize("size", [(33, 33), (56, 56), (37, 41), (1, 1031), (1031, 2), (1, 16000), (1031, 1033)])
-def test_a_global_average_of_any_size_runs_in_stages(size, quantized):
+def test_a_global_average_of_any_size_is_offloaded(size, quantized):
     x = tensor(2, *size, 1 if size[0] > 1000 else 3, quant=IN if quantized else None)
     assert assert_offloaded_exactly(x, stored(b.avg_pool2d(x, ir.Window(size)), quantized))
 
@@ -154,12 +165,29 @@ def test_a_global_average_of_any_size_runs_in_stages(size, quantized):
         {"pool_stride": 3},
         {"global_pool_cells": 7},
         {"depthwise_kernels": {}},
+        {"refused_conv_kernels": dict.fromkeys((2, 3), ((1, 1), (2, 2), (3, 3))), "pads_within_map": True},
+        {"depthwise_kernels": None, "conv_stride": 2, "pool_kernel": None, "padded_average_kernel": 3},
     ],
 )
 def test_rewrites_follow_the_description(limits):
     for seed in range(30):
         rng, x = np.random.default_rng(seed), tensor(1, 14, 11, 4)
         assert_offloaded_exactly(x, pick(rng, max_pool, average_pool, convolution)(rng, x), soc_with(**limits))
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_indices_along_any_axis_are_offloaded(axis):
+    x = tensor(2, 5, 6, 7)
+    y = b.max_pool2d(x, ir.Window((1, 1)))
+    module = module_of(x, b.arg_reduce("min", y, axis), *top_k(y, 2, axis or 1))
+    parts = partition(module, AM68A, policy="coverage")
+    assert not rules(parts)
+    assert_same_meaning(module, parts.module)
+
+
+def test_a_version_1_description_has_no_reductions_and_pools_instead():
+    x = tensor(1, 6, 7, 4)
+    assert assert_offloaded_exactly(x, b.reduce("max", x, 2, True), replace(AM68A, limits=as_version_1(AM68A.limits)))
 
 
 def test_a_large_max_pool_becomes_a_chain_only_where_it_is_offloaded():

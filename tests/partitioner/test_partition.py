@@ -8,6 +8,7 @@ from offramp.errors import OfframpError
 from offramp.ir import builder as b
 from offramp.ir import control
 from offramp.ir.attention import mask_nodes
+from offramp.ir.compose.indexing import top_k
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.partitioner import partition
@@ -41,8 +42,15 @@ BREAKS = {
     "finite-constants": (lambda x: b.maximum(x, -np.inf), "-inf"),
     "activation": (lambda x: b.activate(x, "mish"), "mish"),
     "clip-range": (lambda x: b.activate(x, "clip", 0.5, 2), "0.5 .. 2"),
+    "elu-alpha": (lambda x: b.activate(x, "elu", 0.5), "0.5"),
+    "moved-indices": (lambda x: b.arg_reduce("max", x, 3), "int64"),
     "only-8-bit": (lambda x: b.matmul(x, b.transpose(x, (0, 1, 3, 2))), "16-bit matmul"),
     "constant-weights": (lambda x: b.dense(x, b.reshape(x, (-1, 4))), "1600x4"),
+    "scalar-exponent": (lambda x: x ** numbers(4), "4 exponents"),
+    "adjacent-axes": (lambda x: b.reduce("sum", x, (1, 3), keepdims=True), "1, 3"),
+    "constant-table": (lambda x: b.gather(numbers(5, 3), b.cast(x, "int64")), "5x3"),
+    "gather-rows": (lambda x: b.gather(x, [3, 1, 1], 2), "axis 2"),
+    "plain-scatter": (lambda x: b.scatter(x, [0], x, "add"), "add"),
     "weight-scales": (
         lambda x: quantized_conv(b.convert(x, CODES), weights=ir.Quant.of("int8", [1, 2, 3], 0, 1)),
         "axis 1",
@@ -51,7 +59,7 @@ BREAKS = {
     "strided-kernel": (lambda x: filtered(x, (9, 9), (2, 2)), "9x9"),
     "refused-kernel": (lambda x: filtered(x, (3, 3), (3, 3)), "3x3 window at stride 3"),
     "wide-padding": (lambda x: b.conv2d(x, numbers(4, 3, 3, 4), None, ir.Window((3, 3), pads=((41, 41),) * 2)), "41"),
-    "depthwise-stride": (lambda x: filtered(x, (3, 3), (2, 2), groups=4), "2x2"),
+    "long-stride": (lambda x: filtered(x, (3, 3), (2, 2), groups=4), "2x2"),
     "depthwise": (lambda x: filtered(x, (1, 3), (2, 2), groups=4), "1x3 at stride 2"),
     "transposed-kernel": (lambda x: filtered(x, (5, 5), (2, 2), layer=b.conv2d_transpose), "5x5"),
     "no-dilation": (lambda x: b.max_pool2d(x, ir.Window((3, 3), dilations=(2, 2))), "2x2"),
@@ -75,11 +83,14 @@ BREAKS = {
     "resize-factor": (lambda x: b.resize2d(x, *[np.arange(160) // 4] * 2), "by 4"),
 }
 STRICT = soc_with(
-    activations=("clip",),
+    operators=(*AM68A.limits.operators, "scatter"),
+    activations=("clip", "elu"),
+    unit_elu=True,
+    final_indices=True,
     only_8_bit=("matmul",),
     refused_conv_kernels={3: ((3, 3),)},
     pads_within_map=True,
-    depthwise_stride=1,
+    conv_stride=1,
     padded_average_kernel=2,
     innermost_axis=("argmin",),
     axis_length={"argmax": 39},
@@ -248,17 +259,36 @@ def test_large_constants_that_are_no_mask_are_offloaded():
     assert not rules(partitioned(module_of(x, b.softmax(conv(x * 32768 + -127.5)))))
 
 
-def test_counts_and_the_scraps_of_a_refused_node_are_not_rounded():
+def test_counts_and_the_steps_of_one_source_operator_are_not_rounded():
     x, count = tensor(1, 8, 8, 4), tensor(1, dtype="int64")
     with named("half", "Mul"):
         half = b.cast(count, "float32") * 0.5
     with named("rms", "RMSNormalization"):
         y = conv(x)
         y = y / b.elementwise("sqrt", y * y + 1e-5)
-    parts = partitioned(module_of([x, count], y, half))
+    with named("gate", "Gate"):
+        z = x * erf(x * 2)
+    parts = partitioned(module_of([x, count], y, z, half))
     assert [node.op for node in parts.subgraph_of] == ["conv2d"]
     assert parts.fallbacks[half.node].rule == "exact-values"
     assert "sqrt" in parts.fallbacks[y.node].reason
+    assert "no erf layer" in parts.fallbacks[z.node].reason
+
+
+def test_a_top_k_joins_a_subgraph_but_makes_none():
+    x = tensor(1, 8, 8, 4)
+    assert ops(partitioned(module_of(x, *top_k(conv(x), 3, 2))).module.main) == "call"
+    assert subgraph_count(partitioned(module_of(x, *top_k(erf(conv(x)), 3, 2)))) == 1
+
+
+def test_an_operator_that_the_vendor_does_not_import_is_marked_as_rewritten():
+    x = tensor(1, 8, 8, 4)
+    with named("stem", "Conv"):
+        y = conv(x)
+    with named("inverse", "Reciprocal"):
+        y = 1 / y
+    assert [node.name for node in partitioned(module_of(x, y)).rewritten] == ["inverse"]
+    assert not partitioned(module_of(x, y), load_soc("cpu")).rewritten
 
 
 def test_control_flow_and_its_bodies_stay_on_the_cpu():

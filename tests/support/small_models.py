@@ -12,7 +12,7 @@ AWKWARD_NAME = "[bold]conv/3, <é>"
 
 
 def save_classifier(path, seed=0):
-    """Three convolutions with a residual sum, then an Abs, which the accelerator lacks, and a dense layer."""
+    """Three convolutions with a residual sum, then an Erf, which the accelerator lacks, and a dense layer."""
     random = np.random.default_rng(seed)
     shapes = {"w1": (8, 3, 3, 3), "w2": (8, 8, 3, 3), "w3": (8, 8, 3, 3), "w4": (6, 8)}
     weights = {name: random.normal(size=shape) / np.sqrt(np.prod(shape[1:])) for name, shape in shapes.items()}
@@ -23,7 +23,7 @@ def save_classifier(path, seed=0):
         ("relu2", "Relu", ["c2"], "r2", {}),
         (AWKWARD_NAME, "Conv", ["r2", "w3"], "../c3", {"pads": [1] * 4}),
         ("sum", "Add", ["../c3", "r1"], "s", {}),
-        ("abs", "Abs", ["s"], "a", {}),
+        ("erf", "Erf", ["s"], "a", {}),
         ("pool", "GlobalAveragePool", ["a"], "p", {}),
         ("flatten", "Flatten", ["p"], "f", {}),
         ("dense", "Gemm", ["f", "w4"], "scores", {"transB": 1}),

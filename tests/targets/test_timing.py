@@ -10,6 +10,7 @@ import pytest
 
 from offramp import ir
 from offramp.ir import builder as b
+from offramp.ir.rewrite import clone
 from offramp.targets.mma import timing
 from support.graphs import conv, module_of, numbers, tensor
 from support.partitions import AM68A, partitioned
@@ -25,7 +26,7 @@ def test_estimates_are_close_to_the_published_figures_and_the_manual_is_current(
     script = [sys.executable, "-B", ROOT / "scripts" / "fit_timing.py"]
     table = subprocess.run(script, capture_output=True, text=True, check=True).stdout
     errors = [abs(int(error)) for error in re.findall(r"([+-]\d+)% \|", table)]
-    assert len(errors) == 16
+    assert len(errors) == 23
     assert max(errors) < 20
     assert table in (ROOT / "docs" / "socs.md").read_text()
 
@@ -35,6 +36,23 @@ def test_the_matrix_unit_works_in_whole_tiles():
     few, full, spilling = (terms(conv(x, filters, 1))["matrix unit"] for filters in (8, 64, 65))
     assert few == full == pytest.approx(spilling / 2)
     assert full == pytest.approx(32 * 32 / AM68A.accelerator.matrix_efficiency / 1e6)
+
+
+def test_a_group_waits_for_its_setup_only_if_it_is_done_sooner():
+    def matrix_ms(side, groups):
+        x = tensor(1, side, side, 16 * groups)
+        return terms(b.conv2d(x, numbers(16 * groups, 1, 1, 16), None, ir.Window((1, 1)), groups))["matrix unit"]
+
+    assert matrix_ms(7, 9) == pytest.approx(matrix_ms(7, 1) + 8 * AM68A.accelerator.group_setup_us / 1e3)
+    assert matrix_ms(128, 9) == pytest.approx(9 * matrix_ms(128, 1))
+
+
+def test_an_activation_that_is_not_fused_costs_what_a_layer_of_its_own_does():
+    y, silu = conv(tensor(1, 32, 32, 64), 64, 1), ir.Activation("silu")
+    fused, relu = (clone(y.node, y.node.inputs, activation=kind)[0].node for kind in (silu, ir.RELU))
+    plain = timing.layer_ms(y.node, AM68A)
+    assert timing.layer_ms(relu, AM68A) == plain
+    assert timing.layer_ms(fused, AM68A) == pytest.approx(plain + timing.layer_ms(b.activate(y, silu).node, AM68A))
 
 
 def test_maps_reach_ddr_only_when_they_do_not_fit_on_the_chip():

@@ -29,7 +29,9 @@ def test_the_demo_offloads_all_but_one_layer_and_stays_accurate(tmp_path):
     result = CliRunner().invoke(main, ["demo", "--keep", str(tmp_path)])
     assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "shapes-bundle" / "tempDir" / "report.json").read_text())
-    assert [layer["name"] for layer in report["layers"] if layer["device"] == "cpu" and layer["computes"]] == ["abs3"]
+    assert [layer["name"] for layer in report["layers"] if layer["device"] == "cpu" and layer["computes"]] == [
+        "threshold2"
+    ]
     assert len(report["subgraphs"]) == 2
 
     images, labels = zip(*labelled_images(files.VALIDATION_IMAGES, files.VALIDATION_SEED), strict=True)
@@ -55,6 +57,7 @@ def test_the_trainer_saves_the_network_that_it_runs():
     trainer = runpy.run_path(str(TRAINER))
     layers = trainer["network"](np.random.default_rng(0))
     trainer["train"](list(layers.values()), steps=2)
+    layers = trainer["with_a_fallback"](layers)
     ((image, _),) = labelled_images(1, 5)
     x = image[None] / np.float32(255)
     for layer in layers.values():
