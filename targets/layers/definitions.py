@@ -144,7 +144,7 @@ class Resize:
 
     def run(self, x: Array) -> Array:
         values = centred(x, self.input).astype(f32)
-        for axis, coordinates in ((1, self.rows), (2, self.columns)):
+        for axis, coordinates in ((2, self.columns), (1, self.rows)):
             first, second, weight = neighbours(coordinates)
             near, far = values.take(first, axis), values.take(second, axis)
             values = fma(far - near, weight.reshape(-1, *[1] * (3 - axis)), near) if self.blends else near

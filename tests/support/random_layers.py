@@ -91,6 +91,9 @@ class Draw:
         if tail == "gains":
             y = self.node(op, x, weights, bias, quant=None, activation=self.pick(*ACTIVATIONS[-3:]), **attrs)
             return self.node("mul", y, ir.constant(self.rng.uniform(0.5, 2, y.shape[-1]), "float32"))
+        if not x.quant and tail is None and self.rng.random() < 0.3:
+            y = self.node(op, x, weights, bias, quant=None, **attrs)
+            return b.activate(y, "gelu")
         if tail == "residual":
             y = self.node(op, x, weights, bias, quant=None, **attrs)
             return self.node("add", self.live(y.shape, None), y, quant=None, activation=self.pick(*ACTIVATIONS))
@@ -229,6 +232,11 @@ class Draw:
             x = b.transpose(x, self.rng.permutation(x.rank).tolist())
         return self.rearranged(x, self.pick(x.quant, "any"))
 
+    def transposition(self):
+        """Large enough for whole tiles, which need not divide it."""
+        x = self.live((self.size(1, 2), self.size(4, 150), self.size(1, 2), self.size(4, 40)), self.quant())
+        return b.transpose(x, self.pick((0, 3, 2, 1), (3, 0, 2, 1), (0, 2, 3, 1)))
+
     def convert(self):
         source, result = self.pick((None, self.quant(*CODES)), (self.quant(*CODES), self.quant()))
         return self.node("convert", self.rearranged(self.live(self.shape(), source), source), quant=result)
@@ -251,7 +259,7 @@ class Draw:
     def rows(self):
         """Softmax and layer norm, which have kernels for floats too."""
         quant = self.quant()
-        x = self.live((*self.shape()[:-1], self.pick(16, 19, 64, 70, 257, *([1, 3] if quant else []))), quant)
+        x = self.live((*self.shape()[:-1], self.pick(16, 19, 64, 70, 257, *([1, 2, 3, 4] if quant else []))), quant)
         if quant or self.rng.random() < 0.5:
             return self.masked(x, quant and self.quant(span=1))
         return self.node("normalize", x, axes=(x.rank - 1,), epsilon=1e-5, quant=None)
@@ -279,7 +287,7 @@ class Draw:
 KINDS = (
     *("conv", "dense", "three_by_three", "depthwise") * 2,
     *("bytewise", "expansion", "integer_sums", "matmul", "pool", "resize", "arithmetic", "activation"),
-    *("movement", "convert", "image_entry", "statistics", "rows", "attention", "function", "sampling"),
+    *("movement", "transposition", "convert", "image_entry", "statistics", "rows", "attention", "function", "sampling"),
 )
 
 

@@ -31,17 +31,27 @@ INLINE void multiply_panels(const struct multiplication *s, const uint8_t *rows,
 
 INLINE void attend(const struct attention *s, const struct job *job, int head, int first) {
     uint8_t *const space = job->workspace, *const scores = space + s->scores;
+    const ptrdiff_t pitch = s->blend.left.matrices.row_stride * size_of(s->softmax.output.type);
     const uint8_t *queries = pack_rows(&s->score, job, head, first, s->band, space + s->packed_queries);
     multiply_panels(&s->score, queries, s->band, space + s->keys, scores, s->scores_pitch);
-    ROLLED for (int row = 0; row < s->band; row++) {
-        uint8_t *packed = space + s->packed_probabilities + (ptrdiff_t)row * row_pitch(&s->blend);
-        softmax_row(&s->softmax, scores + (ptrdiff_t)row * s->scores_pitch,
-                    softmax_mask(&s->softmax, job, head, first + row), (f32v *)(space + s->powers),
-                    s->blend.row_size ? space + s->probabilities : packed);
-        if (s->blend.row_size) pack_row(&s->blend, space + s->probabilities, packed);
+    ROLLED for (int row = 0; row < s->band; row += SOFTMAX_ROWS) {
+        const struct softmax_rows rows = {
+            .matrix = head,
+            .first = first + row,
+            .count = min(SOFTMAX_ROWS, s->band - row),
+            .input = scores + (ptrdiff_t)row * s->scores_pitch,
+            .output = space + s->probabilities + row * pitch,
+            .input_pitch = s->scores_pitch,
+            .output_pitch = pitch,
+        };
+        softmax_rows(&s->softmax, job, rows, (f32v *)(space + s->powers));
     }
-    multiply_panels(&s->blend, space + s->packed_probabilities, s->band, space + s->values,
-                    matrix_at(&s->result, job, head, first, 0), s->result.row_stride * size_of(s->blend.output.type));
+    ROLLED for (ptrdiff_t row = 0; row < (s->blend.row_size ? s->band : 0); row++)
+        pack_row(&s->blend, space + s->probabilities + row * pitch,
+                 space + s->packed_probabilities + row * s->blend.row_size);
+    multiply_panels(&s->blend, space + (s->blend.row_size ? s->packed_probabilities : s->probabilities), s->band,
+                    space + s->values, matrix_at(&s->result, job, head, first, 0),
+                    s->result.row_stride * size_of(s->blend.output.type));
 }
 
 /* Items are the bands of each head. A head's last band steps back to stay whole. */

@@ -67,27 +67,28 @@ INLINE u32v load_halves(enum element type, const uint8_t *from, int count) {
 /* How many of `count` elements fall in vector number `vector`. */
 INLINE int lanes_of(int vector, int count) { return min(LANES, count - vector * LANES); }
 
-#define BLOCK_VECTORS 4 /* as many as one vector of bytes widens to */
+#define BLOCK_VECTORS 4 /* as many as narrow to one vector of bytes */
 #define BLOCK (BLOCK_VECTORS * LANES)
 
-#define WIDEN_BLOCK(narrow)                                                                                            \
-    do {                                                                                                               \
-        narrow __attribute__((vector_size(sizeof(narrow) * BLOCK))) x;                                                 \
-        copy_bytes(&x, from, sizeof x);                                                                                \
-        const i32_block wide = __builtin_convertvector(x, i32_block);                                                  \
-        copy_bytes(lanes, &wide, sizeof wide);                                                                         \
-    } while (0)
+/* 2 * LANES codes in 16-bit lanes, as two vectors. */
+INLINE void widen_halves(u32v halves, int is_signed, u32v *lanes) {
+    typedef int32_t pair __attribute__((vector_size(2 * VECTOR_BYTES)));
+    const pair wide =
+        is_signed ? __builtin_convertvector((i16v)halves, pair) : __builtin_convertvector((u16v)halves, pair);
+    copy_bytes(lanes, &wide, sizeof wide);
+}
 
-/* `count` elements, at most BLOCK, as `load_lanes` gives them. Widening a whole block takes Arm fewer steps. */
+/* `count` elements, as `load_lanes` gives them. With four lanes, widening by halves takes fewer steps;
+ * `in_order` keeps the compiler from merging them into something worse. */
 INLINE void load_block(enum element type, const uint8_t *from, int count, u32v *lanes) {
-    typedef int32_t i32_block __attribute__((vector_size(4 * BLOCK)));
-    if (count < BLOCK || size_of(type) == 4) {
-        UNROLL for (int vector = 0; vector < ceil_div(count, LANES); vector++)
-            lanes[vector] = load_lanes(type, from + vector * LANES * size_of(type), lanes_of(vector, count));
-    } else if (type == UINT8) WIDEN_BLOCK(uint8_t);
-    else if (type == INT8) WIDEN_BLOCK(int8_t);
-    else if (type == UINT16) WIDEN_BLOCK(uint16_t);
-    else WIDEN_BLOCK(int16_t);
+    const ptrdiff_t size = size_of(type);
+    UNROLL for (int vector = 0; vector < ceil_div(count, LANES); vector++) {
+        const uint8_t *first = from + vector * LANES * size;
+        if (LANES > 4 || size == 4 || (vector | 1) >= count / LANES)
+            lanes[vector] = load_lanes(type, first, lanes_of(vector, count));
+        else if (vector % 2 == 0)
+            widen_halves(in_order(load_halves(type, first, 2 * LANES)), type != UINT16, lanes + vector);
+    }
 }
 
 /* Loaded lanes as floats, in steps from the zero point. */

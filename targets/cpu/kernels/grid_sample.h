@@ -39,7 +39,7 @@ INLINE struct grid_taps grid_taps(const struct grid_axis *axis, const struct enc
 }
 
 INLINE void grid_block(const struct grid_sample *s, const uint8_t *const *corners, const float *weights,
-                       uint8_t *output, int at, int columns) {
+                       uint8_t *output, ptrdiff_t at, int columns) {
     const struct encoding *input = &s->input.encoding;
     f32v values[BLOCK_VECTORS] = {0};
     UNROLL for (int corner = 0; corner < 4; corner++) {

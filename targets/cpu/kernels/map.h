@@ -7,6 +7,7 @@
 
 #include "operands.h"
 #include "rows.h"
+#include "transpose.h"
 
 #define MAX_AXES 6
 #define MAX_OPERANDS 3
@@ -20,10 +21,11 @@ enum arithmetic { ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM, PRELU };
 /* How a part makes its results. */
 enum method {
     COPY,
-    LOOK_UP,  /* from byte to byte, in a table among the weights */
-    CONVERT,  /* divides by `divisor`, and rounds before the zero point is added, as the IR does */
-    AFFINE,   /* a sum of two codes, each times its scale, and `offset` */
-    EVALUATE, /* applies `steps` to the operands' scaled values */
+    TRANSPOSE, /* copies in tiles, since the input is contiguous along `across` */
+    LOOK_UP,   /* from byte to byte, in a table among the weights */
+    CONVERT,   /* divides by `divisor`, and rounds before the zero point is added, as the IR does */
+    AFFINE,    /* a sum of two codes, each times its scale, and `offset` */
+    EVALUATE,  /* applies `steps` to the operands' scaled values */
 };
 
 /* Strides count elements. */
@@ -35,7 +37,7 @@ struct view {
 struct map_part {
     int axes, outer[MAX_AXES];
     int length, run; /* of the vectorized axis, and of the pieces that it is cut into */
-    int across;      /* a short innermost axis, interleaved into the output after its runs are computed */
+    int across;      /* an axis that is done with each run: a short one that is interleaved, or a transpose's other */
     int columns;     /* elements at once */
     int operands;
     struct view inputs[MAX_OPERANDS], to;
@@ -150,6 +152,19 @@ INLINE void map_interleaved(const struct map *s, const struct map_part *part, co
     }
 }
 
+INLINE void map_transposed(const struct map *s, const struct map_part *part, const uint8_t *input, uint8_t *output) {
+    const int size = (int)size_of(s->output.type), side = TILE_BYTES / size;
+    const ptrdiff_t from_pitch = (ptrdiff_t)part->inputs[0].along * size, to_pitch = (ptrdiff_t)part->to.across * size;
+    ROLLED for (int rows = 0; rows < part->across; rows += side) {
+        const ptrdiff_t row = min(rows, part->across - side);
+        ROLLED for (int columns = 0; columns < part->run; columns += side) {
+            const ptrdiff_t column = min(columns, part->run - side);
+            transpose_tile(input + column * from_pitch + row * size, from_pitch,
+                           output + row * to_pitch + column * size, to_pitch, size);
+        }
+    }
+}
+
 /* Where run number `index` starts. The last run of an axis steps back to stay whole. */
 INLINE uint8_t *map_locate(const struct map_part *part, const struct view *view, const struct job *job,
                            unsigned index) {
@@ -175,7 +190,8 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
         UNROLL for (int i = 0; i < part->operands; i++)
             inputs[i] = map_locate(part, &part->inputs[i], job, index);
         uint8_t *output = map_locate(part, &part->to, job, index);
-        if (part->across > 1) map_interleaved(s, part, job->weights, inputs, output);
+        if (part->method == TRANSPOSE) map_transposed(s, part, inputs[0], output);
+        else if (part->across > 1) map_interleaved(s, part, job->weights, inputs, output);
         else map_run(s, part, job->weights, inputs, output);
     }
 }

@@ -4,7 +4,7 @@
 
 #include "elements.h"
 
-enum activation { LINEAR, LEAKY_RELU, HARD_SIGMOID, HARD_SWISH, SIGMOID, SILU };
+enum activation { LINEAR, LEAKY_RELU, HARD_SIGMOID, HARD_SWISH, SIGMOID, SILU, GELU };
 
 struct output {
     enum element type;
@@ -22,21 +22,42 @@ INLINE f32v clamp(f32v x, float low, float high) { return vmin(splat(high), vmax
 #define INTERLEAVED_CURVES 6
 #define EACH_VALUE UNROLL for (int i = 0; i < count; i++)
 
-/* Divides x, or 1, by 1 + exp(-x), where exp is 2^n times a polynomial of the remainder. The shifter leaves n in the
- * low bits, with a float's exponent bias. Several values go through each step together, to hide its latency. */
-INLINE void logistic(f32v *x, int count, int times_x) {
+/* Leaves two factors of 2^(x + extra): a polynomial of x's fraction in `x`, and 2^n in `scale`. The shifter leaves n in
+ * the low bits, with a float's exponent bias. Several values go through each step together, to hide its latency. */
+INLINE void exp2_factors(f32v *x, f32v *scale, int count, int extra) {
     static const float SERIES[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
-    const f32v shifter = splat(ROUNDING_SHIFTER + 127);
-    f32v power[INTERLEAVED_CURVES], shifted[INTERLEAVED_CURVES], series[INTERLEAVED_CURVES];
+    const f32v shifter = splat(ROUNDING_SHIFTER + (float)(127 + extra));
+    f32v fraction[INTERLEAVED_CURVES];
+    EACH_VALUE scale[i] = x[i] + shifter;
+    EACH_VALUE fraction[i] = x[i] - (scale[i] - shifter);
+    EACH_VALUE x[i] = splat(0x1.5bba14p-10f);
+    UNROLL for (int term = 0; term < 5; term++)
+        EACH_VALUE x[i] = vfma(x[i], fraction[i], splat(SERIES[term]));
+    EACH_VALUE scale[i] = (f32v)((u32v)scale[i] << 23);
+}
+
+/* Divides x, or 1, by 1 + exp(-x). */
+INLINE void logistic(f32v *x, int count, int times_x) {
+    f32v power[INTERLEAVED_CURVES], scale[INTERLEAVED_CURVES];
     EACH_VALUE power[i] = x[i] * -0x1.715476p0f;
     EACH_VALUE power[i] = clamp(power[i], -120, 120);
-    EACH_VALUE shifted[i] = power[i] + shifter;
-    EACH_VALUE power[i] -= shifted[i] - shifter;
-    EACH_VALUE series[i] = splat(0x1.5bba14p-10f);
+    exp2_factors(power, scale, count, 0);
+    EACH_VALUE power[i] = vfma(power[i], scale[i], splat(1));
+    EACH_VALUE x[i] = (times_x ? x[i] : splat(1)) / power[i];
+}
+
+/* For floats only: max(x, 0) - |x| Q(|x|), where Q is the normal distribution's tail. The polynomial is a minimax fit
+ * of log2(2 Q) up to 6, and the result is within 3e-7 of GELU, or within its own last bit. */
+INLINE void gelu(f32v *x, int count) {
+    static const float FIT[] = {-0x1.74c6a2p-11f, 0x1.0265dep-7f, -0x1.b309b8p-5f, -0x1.d60494p-2f, -0x1.26b04ep0f};
+    f32v size[INTERLEAVED_CURVES], tail[INTERLEAVED_CURVES], scale[INTERLEAVED_CURVES];
+    EACH_VALUE size[i] = vmin(splat(6), (f32v)((u32v)x[i] & 0x7FFFFFFF));
+    EACH_VALUE tail[i] = splat(0x1.bdd4bcp-16f);
     UNROLL for (int term = 0; term < 5; term++)
-        EACH_VALUE series[i] = vfma(series[i], power[i], splat(SERIES[term]));
-    EACH_VALUE series[i] = vfma(series[i], (f32v)((u32v)shifted[i] << 23), splat(1));
-    EACH_VALUE x[i] = (times_x ? x[i] : splat(1)) / series[i];
+        EACH_VALUE tail[i] = vfma(tail[i], size[i], splat(FIT[term]));
+    EACH_VALUE tail[i] *= size[i];
+    exp2_factors(tail, scale, count, -1);
+    EACH_VALUE x[i] = vfma(-size[i] * scale[i], tail[i], vmax(splat(0), x[i]));
 }
 
 INLINE void activate(const struct output *output, f32v *x, int count) {
@@ -45,6 +66,10 @@ INLINE void activate(const struct output *output, f32v *x, int count) {
     case LEAKY_RELU: EACH_VALUE x[i] = choose(x[i] < 0, x[i] * output->alpha, x[i]); break;
     case HARD_SIGMOID: EACH_VALUE x[i] = clamp(vfma(x[i], splat(output->alpha), splat(output->beta)), 0, 1); break;
     case HARD_SWISH: EACH_VALUE x[i] *= clamp(vfma(x[i], splat(1.0f / 6), splat(0.5f)), 0, 1); break;
+    case GELU:
+        UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
+            gelu(x + first, min(INTERLEAVED_CURVES, count - first));
+        break;
     default:
         UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
             logistic(x + first, min(INTERLEAVED_CURVES, count - first), output->activation == SILU);

@@ -27,16 +27,23 @@ INLINE struct range pool_taps(const struct pool *s, int axis, int origin, int ex
 
 #define LARGER_LANES(type, a, b) ((u32v)((type)(a) > (type)(b)) & (a)) | (~(u32v)((type)(a) > (type)(b)) & (b))
 
-INLINE u32v pool_combine(const struct pool *s, u32v so_far, const uint8_t *from, int vector) {
+/* Folds one tap's channels into `folded`. */
+INLINE void pool_tap(const struct pool *s, const uint8_t *from, u32v *folded) {
     if (s->picks_bytes) {
-        u32v x = {0};
-        copy_bytes(&x, from + vector * VECTOR_BYTES, (size_t)min(VECTOR_BYTES, s->columns - vector * VECTOR_BYTES));
-        return s->input.type == INT8 ? LARGER_LANES(i8v, x, so_far) : LARGER_LANES(u8v, x, so_far);
+        UNROLL for (int first = 0; first < s->columns; first += VECTOR_BYTES, folded++) {
+            u32v x = {0};
+            copy_bytes(&x, from + first, (size_t)min(VECTOR_BYTES, s->columns - first));
+            *folded = s->input.type == INT8 ? LARGER_LANES(i8v, x, *folded) : LARGER_LANES(u8v, x, *folded);
+        }
+        return;
     }
-    const u32v x =
-        load_lanes(s->input.type, from + vector * LANES * size_of(s->input.type), lanes_of(vector, s->columns));
-    if (!s->averages) return (u32v)vmax((f32v)so_far, centre(&s->input, x));
-    return s->input.type == FLOAT32 ? (u32v)((f32v)so_far + (f32v)x) : so_far + x;
+    u32v x[MAX_NV];
+    load_block(s->input.type, from, s->columns, x);
+    EACH_VECTOR(s->columns) {
+        if (!s->averages) folded[vector] = (u32v)vmax((f32v)folded[vector], centre(&s->input, x[vector]));
+        else if (s->input.type == FLOAT32) folded[vector] = (u32v)((f32v)folded[vector] + (f32v)x[vector]);
+        else folded[vector] += x[vector];
+    }
 }
 
 #define LONGEST_RUN 1024 /* floats that are added before their sum moves to a double, so that it cannot drift */
@@ -71,8 +78,7 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
         for (int x = columns.begin; x < columns.end; x++) {
             const ptrdiff_t tap =
                 corner + ((ptrdiff_t)y * s->dilations[0] * s->width + x * s->dilations[1]) * s->channels;
-            UNROLL for (int vector = 0; vector < vectors; vector++)
-                folded[vector] = pool_combine(s, folded[vector], input + tap * size_of(s->input.type), vector);
+            pool_tap(s, input + tap * size_of(s->input.type), folded);
             if (pool_sums_doubles(s) && ++run % LONGEST_RUN == 0) pool_carry(vectors, folded, carried);
         }
     }

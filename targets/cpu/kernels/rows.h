@@ -7,7 +7,7 @@
 /* Runs the statement for each block of a row, with `at` its first element and `columns` its length, a constant. */
 #define EACH_BLOCK(count, ...)                                                                                         \
     do {                                                                                                               \
-        ROLLED for (int at = 0; at <= (count) - BLOCK; at += BLOCK) {                                                  \
+        ROLLED for (ptrdiff_t at = 0; at <= (count) - BLOCK; at += BLOCK) {                                            \
             const int columns = BLOCK;                                                                                 \
             __VA_ARGS__;                                                                                               \
         }                                                                                                              \
@@ -57,7 +57,7 @@ INLINE u32v integer_sum_of_lanes(u32v x) {
 INLINE f32v round_to_whole(f32v x) { return x + ROUNDING_SHIFTER - ROUNDING_SHIFTER; }
 
 /* Finishes a block of values in place, and stores them from element `at` of a row. */
-INLINE void finish_block(const struct output *output, f32v *values, f32v multiplier, uint8_t *row, int at,
+INLINE void finish_block(const struct output *output, f32v *values, f32v multiplier, uint8_t *row, ptrdiff_t at,
                          int columns) {
     uint8_t *to = row + at * size_of(output->type);
     EACH_VECTOR(columns) values[vector] = finish(output, values[vector], multiplier);

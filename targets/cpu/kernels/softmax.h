@@ -17,12 +17,13 @@ struct softmax_row {
 };
 
 INLINE void softmax_scores(const struct softmax_row *s, const uint8_t *input, const uint8_t *mask, f32v *scores,
-                           f32v *peaks, int at, int columns) {
+                           f32v *peaks, ptrdiff_t at, int columns) {
     u32v loaded[BLOCK_VECTORS];
     load_block(s->input.type, input + at * size_of(s->input.type), columns, loaded);
     EACH_VECTOR(columns) {
         const int count = lanes_of(vector, columns);
-        f32v x = centre(&s->input, loaded[vector]);
+        /* Only differences of scores count, so without a mask the zero point can stay. */
+        f32v x = s->masked || s->input.type == FLOAT32 ? centre(&s->input, loaded[vector]) : to_float(loaded[vector]);
         if (s->masked) {
             const ptrdiff_t stride = s->mask.column_stride, first = (at + vector * LANES) * stride;
             x = x * s->input.scale + (f32v)load_strided(FLOAT32, mask + 4 * first, stride, count);
@@ -38,20 +39,14 @@ struct softmax_sums {
     u32v whole, high; /* `whole` may wrap: less the high halves, it is the sum of the low ones, which fits */
 };
 
-/* Turns a block of scores into their powers. The vectors go through each step together, to hide its latency. */
+/* Turns a block of scores into their powers. At the lower limit a power is exactly zero. */
 INLINE void softmax_powers(const struct softmax_row *s, f32v *x, f32v peak, struct softmax_sums *sums, int columns) {
-    static const float SERIES[] = {0x1.3cea88p-7f, 0x1.c6b752p-5f, 0x1.ebf9bcp-3f, 0x1.62e42ap-1f, 1};
-    const float bias = (float)(127 + 2 * s->half_bits);
-    const f32v shifter = splat(ROUNDING_SHIFTER + bias);
-    f32v power[BLOCK_VECTORS], shifted[BLOCK_VECTORS], series[BLOCK_VECTORS];
-    EACH_VECTOR(columns) power[vector] = vmax(splat(-bias), (x[vector] - peak) * s->factor);
-    EACH_VECTOR(columns) shifted[vector] = power[vector] + shifter;
-    EACH_VECTOR(columns) power[vector] -= shifted[vector] - shifter;
-    EACH_VECTOR(columns) series[vector] = splat(0x1.5bba14p-10f);
-    UNROLL for (int term = 0; term < 5; term++)
-        EACH_VECTOR(columns) series[vector] = vfma(series[vector], power[vector], splat(SERIES[term]));
+    const f32v lowest = splat((float)(-127 - 2 * s->half_bits));
+    f32v series[BLOCK_VECTORS], scale[BLOCK_VECTORS];
+    EACH_VECTOR(columns) series[vector] = vmax(lowest, (x[vector] - peak) * s->factor);
+    exp2_factors(series, scale, ceil_div(columns, LANES), 2 * s->half_bits);
     EACH_VECTOR(columns) {
-        const f32v result = x[vector] = series[vector] * (f32v)((u32v)shifted[vector] << 23);
+        const f32v result = x[vector] = series[vector] * scale[vector];
         if (s->input.type == FLOAT32) sums->floats[vector] += result;
         else {
             const u32v fixed = (u32v)round_to_int(result);
@@ -61,39 +56,67 @@ INLINE void softmax_powers(const struct softmax_row *s, f32v *x, f32v peak, stru
     }
 }
 
+INLINE f32v fixed_total(const struct softmax_row *s, u32v whole, u32v high) {
+    return to_float(high) * (float)(1 << s->half_bits) + to_float(whole - (high << s->half_bits));
+}
+
 INLINE f32v softmax_total(const struct softmax_row *s, const struct softmax_sums *sums) {
     if (s->input.type == FLOAT32)
         return sum_of_lanes((sums->floats[0] + sums->floats[1]) + (sums->floats[2] + sums->floats[3]));
-    const u32v high = integer_sum_of_lanes(sums->high),
-               low = integer_sum_of_lanes(sums->whole) - (high << s->half_bits);
-    return to_float(high) * (float)(1 << s->half_bits) + to_float(low);
+    return fixed_total(s, integer_sum_of_lanes(sums->whole), integer_sum_of_lanes(sums->high));
 }
 
-INLINE void softmax_store(const struct softmax_row *s, const f32v *powers, f32v multiplier, uint8_t *output, int at,
-                          int columns) {
+INLINE void softmax_store(const struct softmax_row *s, const f32v *powers, f32v multiplier, uint8_t *output,
+                          ptrdiff_t at, int columns) {
     f32v values[BLOCK_VECTORS];
     EACH_VECTOR(columns) values[vector] = powers[at / LANES + vector];
     finish_block(&s->output, values, multiplier, output, at, columns);
 }
 
-/* `powers` has room for the row, in whole vectors. */
-INLINE void softmax_row(const struct softmax_row *s, const uint8_t *input, const uint8_t *mask, f32v *restrict powers,
-                        uint8_t *output) {
-    /* Starting from the lowest float makes the powers of a row that is all minus infinity zeros, not NaN. */
-    f32v peaks[BLOCK_VECTORS];
-    struct softmax_sums sums = {0};
-    EACH_VECTOR(BLOCK) peaks[vector] = splat(-__FLT_MAX__);
-    EACH_BLOCK(s->count, softmax_scores(s, input, mask, powers, peaks, at, columns));
-    const f32v peak = max_of_lanes(vmax(vmax(peaks[0], peaks[1]), vmax(peaks[2], peaks[3])));
-    EACH_BLOCK(s->count, softmax_powers(s, powers + at / LANES, peak, &sums, columns));
-    const f32v total = softmax_total(s, &sums);
-    f32v multiplier = splat(s->multiplier / total[0]);
-    if (s->zeroes_empty_rows) multiplier = choose(total == 0, splat(0), multiplier);
-    EACH_BLOCK(s->count, softmax_store(s, powers, multiplier, output, at, columns));
+/* Starting from the lowest float makes the powers of a row that is all minus infinity zeros, not NaN. */
+INLINE f32v softmax_peak(const struct softmax_row *s, const uint8_t *input, const uint8_t *mask, f32v *scores) {
+    f32v peaks[BLOCK_VECTORS], peak = splat(-__FLT_MAX__);
+    EACH_VECTOR(BLOCK) peaks[vector] = peak;
+    EACH_BLOCK(s->count, softmax_scores(s, input, mask, scores, peaks, at, columns));
+    EACH_VECTOR(min(s->count, BLOCK)) peak = vector ? vmax(peak, peaks[vector]) : peaks[0];
+    return max_of_lanes(peak);
 }
 
-INLINE const uint8_t *softmax_mask(const struct softmax_row *s, const struct job *job, int matrix, int row) {
-    return s->masked ? matrix_at(&s->mask, job, matrix, row, 0) : NULL;
+/* Turns scores into powers, and returns what scales them to the output. */
+INLINE float softmax_multiplier(const struct softmax_row *s, f32v *scores, f32v peak) {
+    struct softmax_sums sums = {0};
+    EACH_BLOCK(s->count, softmax_powers(s, scores + at / LANES, peak, &sums, columns));
+    const float total = softmax_total(s, &sums)[0];
+    return s->zeroes_empty_rows && total == 0 ? 0 : s->multiplier / total;
+}
+
+#define SOFTMAX_ROWS 8
+
+/* Some rows of one matrix, which lie `pitch` bytes apart. */
+struct softmax_rows {
+    int matrix, first, count;
+    const uint8_t *input;
+    uint8_t *output;
+    ptrdiff_t input_pitch, output_pitch;
+};
+
+/* Each pass ends in a long chain of latencies, which the same pass over the next row can overlap.
+ * `powers` has room for SOFTMAX_ROWS rows, each in whole vectors. */
+INLINE void softmax_rows(const struct softmax_row *s, const struct job *job, struct softmax_rows rows,
+                         f32v *restrict powers) {
+    const ptrdiff_t vectors = ceil_div(s->count, LANES);
+    f32v peaks[SOFTMAX_ROWS];
+    float multipliers[SOFTMAX_ROWS];
+    ROLLED for (int row = 0; row < rows.count; row++) {
+        const uint8_t *mask = s->masked ? matrix_at(&s->mask, job, rows.matrix, rows.first + row, 0) : NULL;
+        peaks[row] = softmax_peak(s, rows.input + row * rows.input_pitch, mask, powers + row * vectors);
+    }
+    ROLLED for (int row = 0; row < rows.count; row++)
+        multipliers[row] = softmax_multiplier(s, powers + row * vectors, peaks[row]);
+    ROLLED for (int row = 0; row < rows.count; row++) {
+        uint8_t *output = rows.output + row * rows.output_pitch;
+        EACH_BLOCK(s->count, softmax_store(s, powers + row * vectors, splat(multipliers[row]), output, at, columns));
+    }
 }
 
 struct softmax {
@@ -102,13 +125,45 @@ struct softmax {
     int rows; /* in each matrix of the mask */
 };
 
+/* Rows of codes so short that each takes a lane instead: LANES of them. */
+INLINE void softmax_by_lanes(const struct softmax_row *s, const uint8_t *input, uint8_t *output) {
+    const ptrdiff_t size = size_of(s->output.type);
+    f32v x[BLOCK_VECTORS], peak = splat(-__FLT_MAX__);
+    struct softmax_sums sums = {0};
+    UNROLL for (int i = 0; i < s->count; i++) {
+        x[i] = to_float(load_strided(s->input.type, input + i * size_of(s->input.type), s->count, LANES));
+        peak = vmax(peak, x[i]);
+    }
+    softmax_powers(s, x, peak, &sums, s->count * LANES);
+    u32v planes[BLOCK_VECTORS];
+    finish_block(&s->output, x, s->multiplier / fixed_total(s, sums.whole, sums.high), (uint8_t *)planes, 0,
+                 s->count * LANES);
+    UNROLL for (int i = 0; i < s->count * LANES; i++)
+        copy_bytes(output + i * size, (const uint8_t *)planes + (i % s->count * LANES + i / s->count) * size,
+                   (size_t)size);
+}
+
 /* Items are rows. */
 INLINE void softmax(const struct softmax *s, const struct job *job) {
-    for (int item = job->begin; item < job->end; item++) {
-        const ptrdiff_t first = (ptrdiff_t)item * s->row.count;
-        softmax_row(&s->row, element_at(&s->input, job, first),
-                    softmax_mask(&s->row, job, item / s->rows, item % s->rows), (f32v *)job->workspace,
-                    element_at(&s->result, job, first));
+    const ptrdiff_t length = s->row.count;
+    int item = job->begin;
+    if (length <= BLOCK_VECTORS && !s->row.masked && s->row.input.type != FLOAT32) {
+        for (; item + LANES <= job->end; item += LANES)
+            softmax_by_lanes(&s->row, element_at(&s->input, job, item * length),
+                             element_at(&s->result, job, item * length));
+    }
+    for (int count; item < job->end; item += count) {
+        count = min(min(SOFTMAX_ROWS, job->end - item), s->rows - item % s->rows);
+        const struct softmax_rows rows = {
+            .matrix = item / s->rows,
+            .first = item % s->rows,
+            .count = count,
+            .input = element_at(&s->input, job, item * length),
+            .output = element_at(&s->result, job, item * length),
+            .input_pitch = length * size_of(s->row.input.type),
+            .output_pitch = length * size_of(s->row.output.type),
+        };
+        softmax_rows(&s->row, job, rows, (f32v *)job->workspace);
     }
 }
 

@@ -74,13 +74,13 @@ INLINE struct moments moments_of_float_row(const struct statistics *s, const flo
 
 /* With `inner` above one, each column has its own mean and gain. */
 INLINE void normalize_block(const struct statistics *s, const uint8_t *input, const float *means, const float *gains,
-                            uint8_t *output, int at, int columns) {
+                            uint8_t *output, ptrdiff_t at, int columns) {
     u32v loaded[BLOCK_VECTORS];
     f32v values[BLOCK_VECTORS];
     load_block(s->input.type, input + at * size_of(s->input.type), columns, loaded);
     EACH_VECTOR(columns) {
         const f32v x = s->input.type == FLOAT32 ? (f32v)loaded[vector] : to_float(loaded[vector]);
-        const int first = at + vector * LANES;
+        const ptrdiff_t first = at + vector * LANES;
         values[vector] = s->inner == 1 ? (x - *means) * *gains
                                        : (x - (f32v)load_vector(means + first)) * (f32v)load_vector(gains + first);
     }
@@ -126,7 +126,8 @@ INLINE int reduce_step(enum reduction reduction, int a, int b) {
     return reduction == REDUCE_SUM ? a + b : reduction == REDUCE_MIN ? min(a, b) : max(a, b);
 }
 
-INLINE void reduce_store(const struct statistics *s, const int32_t *totals, uint8_t *output, int at, int columns) {
+INLINE void reduce_store(const struct statistics *s, const int32_t *totals, uint8_t *output, ptrdiff_t at,
+                         int columns) {
     f32v values[BLOCK_VECTORS];
     EACH_VECTOR(columns) {
         values[vector] = to_float(load_vector(totals + at + vector * LANES));

@@ -10,7 +10,7 @@ from offramp.targets.cpu.tuned import softmax
 from offramp.targets.cpu.tuned.context import Context
 from offramp.targets.cpu.tuned.matmul import Multiplication, batch_of, is_wide, read_matrices, written_through
 from offramp.targets.cpu.tuned.operands import Operands
-from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, encoding, item_size
+from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, encoding, item_size, round_up
 from offramp.targets.cpu.tuned.views import Piece
 from offramp.targets.layers.arithmetic import largest_step
 from offramp.targets.layers.definitions import MatMul, Softmax
@@ -63,15 +63,16 @@ def in_bands(context: Context, last: Node) -> Kernel | None:
         Multiplication(second, target, Piece.whole(found.softmax.output), value),
     )
 
-    keys, scores_pitch = score.columns, aligned(score.columns * item_size(middle.input))
+    keys = round_up(score.columns, target.lanes)
+    scores_pitch = keys * item_size(middle.input)
     sizes = {
         "keys": score.panels * score.panel_size,
         "values": blend.panels * blend.panel_size,
         "packed_queries": band * score.row_size,
         "scores": band * scores_pitch,
         "powers": softmax.powers_bytes(middle, target),
-        "probabilities": keys * item_size(second.left),
-        "packed_probabilities": band * (blend.row_size or 4 * keys),
+        "probabilities": band * keys * item_size(second.left),
+        "packed_probabilities": band * blend.row_size,
     }
     *starts, workspace = itertools.accumulate(map(aligned, sizes.values()), initial=0)
     operands = Operands([query.source, key.source, value.source, *found.softmax.inputs[1:]], last.output)

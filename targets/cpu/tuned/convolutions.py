@@ -81,6 +81,17 @@ def with_table(context: Context, node: Node) -> Kernel | None:
     return _kernel(context, match) if match else None
 
 
+def with_gelu(context: Context, node: Node) -> Kernel | None:
+    """Floats only, since the kernel's GELU is not the definition's to the last bit."""
+    if node.attrs["activation"].kind != "gelu" or node.output.quant or not _private_operands(context, node):
+        return None
+    match = _producer(node.inputs[0])
+    if not match or match.layer.input.quant or node.inputs[0].quant or match.layer.output.activation:
+        return None
+    tail = Tail(output=replace(match.layer.output, activation=node.attrs["activation"]))
+    return _kernel(context, _Match(match.layer, tail, (*match.nodes, node)))
+
+
 def with_gains(context: Context, node: Node) -> Kernel | None:
     """A factor for each channel, after an activation whose result stays in float."""
     layer = lower(node)

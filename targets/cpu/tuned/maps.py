@@ -1,5 +1,6 @@
 """Plans `kernels/map.h`: arithmetic, tables of bytes and rearrangements, fused with the rearrangements before them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from offramp.targets.cpu.tuned.shape import (
     round_up,
 )
 from offramp.targets.cpu.tuned.views import Piece, Reading
-from offramp.targets.layers.arithmetic import OutputStage, all_codes, scale_of
+from offramp.targets.layers.arithmetic import OutputStage, all_codes, largest_step, scale_of
 from offramp.targets.layers.definitions import Elementwise, Rearrangement, Table
 from offramp.targets.layers.lowering import lower
 from offramp.targets.layers.tables import TableChain
@@ -31,7 +32,9 @@ _MAX_AXES, _MAX_INTERLEAVED, _INTERLEAVED_RUN = (
     header_constant("map.h", name) for name in ("MAX_AXES", "MAX_INTERLEAVED", "INTERLEAVED_RUN")
 )
 _BLOCK_VECTORS = header_constant("elements.h", "BLOCK_VECTORS")
+_TILE_BYTES = header_constant("transpose.h", "TILE_BYTES")
 _RUN = 2048  # elements between two computations of an address
+_TRANSPOSED_RUN = 64  # input rows that stay in the cache while their tiles are taken
 _ITEMS = 64  # shares of the work, for the threads to divide
 _SHORT_AXIS = 32
 _LARGEST_TILED_CONSTANT = 1 << 14
@@ -63,22 +66,34 @@ def _tiled(piece: Piece) -> Piece:
     return replace(piece, source=source, offset=0, strides=(*strides[:-2], shape[-1], 1))
 
 
-def _loops(pieces: list[Piece], operands: Operands, lanes: int) -> Fields | None:
-    """The loop nest of one part. `pieces` are the operands and then the output, over one box."""
+def _axis_to_transpose(axes: list[Axis], size: int) -> Axis | None:
+    """The axis along which a copy's input is contiguous, if that is not the output's, and whole tiles fit both."""
+    side = _TILE_BYTES // size
+    if not axes or axes[-1][0] < side or axes[-1][1][0] in (0, 1) or axes[-1][1][1] != 1:
+        return None
+    return next((axis for axis in axes if axis[0] >= side and axis[1][0] == 1), None)
+
+
+def _part(pieces: list[Piece], method: Fields, operands: Operands, lanes: int) -> Fields | None:
+    """One part, with its loop nest. `pieces` are the operands and then the output, over one box."""
     axes, tiled = _merged_axes(pieces), [_tiled(piece) for piece in pieces]
     if len(_merged_axes(tiled)) < len(axes):
         pieces, axes = tiled, _merged_axes(tiled)
     across: Axis = (1, (0,) * len(pieces))
-    if not axes or axes[-1][1][-1] != 1:
+    longest = _RUN
+    if method["method"] == "COPY" and (other := _axis_to_transpose(axes, item_size(pieces[0].source.type))):
+        axes.remove(other)
+        across, longest, method = other, _TRANSPOSED_RUN, {"method": "TRANSPOSE"}
+    elif not axes or axes[-1][1][-1] != 1:
         axes.append((1, (1,) * len(pieces)))
     elif len(axes) > 1 and axes[-2][1][-1] == axes[-1][0] <= _MAX_INTERLEAVED and axes[-2][0] >= lanes:
         # The output's last axis is short, as an image's channels are: vectorize the one before it instead.
         gathers = any(stride not in (0, 1) for stride in axes[-1][1])
-        across = axes.pop() if gathers or axes[-1][0] < lanes // 2 else across
+        if gathers or axes[-1][0] < lanes // 2:
+            across, longest = axes.pop(), _INTERLEAVED_RUN
     length, along = axes.pop()
     if len(axes) > _MAX_AXES:
         return None
-    longest = _INTERLEAVED_RUN if across[0] > 1 else _RUN
     run = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 64))
     *inputs, to = (
         {
@@ -99,6 +114,7 @@ def _loops(pieces: list[Piece], operands: Operands, lanes: int) -> Fields | None
         "operands": len(inputs),
         "inputs": inputs,
         "to": to,
+        **method,
     }
 
 
@@ -111,9 +127,10 @@ def _plan(
     for box in max((reading.pieces for reading in readings), key=len):
         pieces = [box if box in reading.pieces else reading.pieces[0] for reading in readings]
         boxed = [piece.within(box.corner, box.shape) for piece in (*pieces, Piece.whole(result))]
-        if not (loops := _loops(boxed, operands, target.lanes)):
+        part = _part(boxed, method([piece.source.type for piece in pieces], operands), operands, target.lanes)
+        if not part:
             return None
-        parts.append({**loops, **method([piece.source.type for piece in pieces], operands)})
+        parts.append(part)
     listed = "(const struct map_part[]){\n" + "".join(f"        {initializer(part)},\n" for part in parts) + "    }"
     shape = {"output": output, "items": _ITEMS, "count": len(parts), "parts": listed}
     copies = all(part["method"] == "COPY" for part in parts)
@@ -168,8 +185,9 @@ def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target:
         # The layer has made sure that the sum is small, and its own offset holds the output's.
         return _plan(readings, applied, lambda *_: fields, {**output_fields(stage, 0), "offset": 0}, target)
 
+    unit = layer.product_unit
+
     def method(sources: Sequence[TensorType], operands: Operands) -> Fields:
-        unit = layer.product_unit
         return {
             "method": "EVALUATE",
             "steps": [step.op.upper() for step in applied if len(step.inputs) == 2],
@@ -178,7 +196,9 @@ def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target:
             "may_be_nan": stage.type.quant is not None and not unit,
         }
 
-    return _plan(readings, applied, method, output_fields(stage), target)
+    steps = math.prod(largest_step(type.quant) for type in layer.inputs if type.quant)
+    largest = steps * float(stage.multiplier(unit)) if unit and not stage.curve else math.inf
+    return _plan(readings, applied, method, output_fields(stage, largest), target)
 
 
 def plan_map(function: Function, node: Node, layer: Elementwise | Rearrangement, target: Target) -> Kernel | None:

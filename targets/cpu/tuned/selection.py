@@ -25,6 +25,7 @@ PATTERNS = (
     Pattern(convolutions.with_integer_residual, ("add", "sub"), hides_codes=True),
     Pattern(convolutions.with_table, hides_codes=True),
     Pattern(convolutions.with_float_residual, ("add",)),
+    Pattern(convolutions.with_gelu, ("activation",)),
     Pattern(convolutions.with_gains, ("mul",)),
     Pattern(convolutions.into_depthwise, ("conv2d",)),
     Pattern(convolutions.alone, WEIGHTED),

@@ -1,8 +1,10 @@
 """Gives each layer but the matrix products its kernel, and plans the kernels that have little to choose."""
 
+import math
+
 import numpy as np
 
-from offramp.ir import Node
+from offramp.ir import Node, TensorType
 from offramp.ir.ops.layers import grid_to_pixels, neighbours
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
@@ -10,6 +12,7 @@ from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.maps import plan_byte_table, plan_map
 from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import (
+    Fields,
     KernelPlan,
     ceil_div,
     element,
@@ -17,15 +20,22 @@ from offramp.targets.cpu.tuned.shape import (
     even_block,
     item_size,
     output_fields,
+    round_up,
     window_fields,
 )
 from offramp.targets.cpu.tuned.softmax import plan_softmax
 from offramp.targets.layers import definitions as layers
-from offramp.targets.layers.arithmetic import scale_of
+from offramp.targets.layers.arithmetic import OutputStage, largest_step, scale_of
 from offramp.targets.layers.lowering import layer_operands, lower
 from offramp.targets.layers.tables import find_table
 
 _REDUCTIONS = {"sum": "REDUCE_SUM", "mean": "REDUCE_SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
+
+
+def _rescaling(source: TensorType, output: OutputStage) -> Fields:
+    """`struct output` for results that lie among the input's values, and so are bounded if those are codes."""
+    largest = largest_step(source.quant) * float(output.multiplier(source.quant.scale)) if source.quant else math.inf
+    return output_fields(output, largest)
 
 
 def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
@@ -35,7 +45,7 @@ def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
     lanes = target.lanes * (4 if picks_bytes else 1)
     shape = {
         "input": encoding(source),
-        "output": output_fields(output),
+        "output": _rescaling(source, output),
         "multiplier": float(output.multiplier(scale_of(source))),
         "averages": layer.counted_pads is not None,
         "picks_bytes": picks_bytes,
@@ -52,9 +62,10 @@ def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
 
 def plan_resize(layer: layers.Resize, target: Target) -> KernelPlan:
     (batch, height, width, channels), output = layer.input.shape, layer.output
+    line = round_up(len(layer.columns) * channels + target.lanes, target.lanes)
     shape = {
         "input": encoding(layer.input),
-        "output": output_fields(output),
+        "output": _rescaling(layer.input, output),
         "multiplier": float(output.multiplier(scale_of(layer.input))),
         "blends": layer.blends,
         "copies": not layer.blends and layer.input.quant == output.type.quant,
@@ -63,11 +74,11 @@ def plan_resize(layer: layers.Resize, target: Target) -> KernelPlan:
         "channels": channels,
         "out_height": len(layer.rows),
         "out_width": len(layer.columns),
-        "columns": even_block(channels, target.lanes, 4),
+        "line": line,
     }
     samples = np.rec.fromarrays(neighbours((*layer.rows, *layer.columns)), formats=["i4", "i4", "f4"])
     cycles = output.type.nbytes / target.lanes
-    return KernelPlan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 4 * width * channels)
+    return KernelPlan("resize", shape, batch * len(layer.rows), cycles, samples.tobytes(), 2 * 4 * line)
 
 
 def plan_table(layer: layers.Table) -> KernelPlan:

@@ -1,6 +1,7 @@
 """Plans `kernels/softmax.h`, on its own and as the middle of attention."""
 
 from offramp.ir import Node
+from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.operands import Operands
@@ -30,18 +31,17 @@ def row_fields(node: Node, layer: Softmax, operands: Operands) -> Fields:
 
 
 def powers_bytes(layer: Softmax, target: Target) -> int:
-    """The workspace for one row."""
-    return 4 * round_up(layer.input.shape[-1], target.lanes)
+    return header_constant("softmax.h", "SOFTMAX_ROWS") * 4 * round_up(layer.input.shape[-1], target.lanes)
 
 
 def plan_softmax(node: Node, layer: Softmax, target: Target) -> Kernel:
     operands, (rows, count) = Operands(node.inputs, node.output), (1, *layer.input.shape)[-2:]
+    items, cycles = layer.input.size // count, layer.input.size * CYCLES_PER_VECTOR / target.lanes
     shape = {
         "row": row_fields(node, layer, operands),
         "input": operands.place(node.inputs[0]),
         "result": operands.place(node.output),
-        "rows": rows,
+        "rows": rows if layer.mask else items,
     }
-    items, cycles = layer.input.size // count, layer.input.size * CYCLES_PER_VECTOR / target.lanes
     plan = KernelPlan("softmax", shape, items, cycles, workspace=powers_bytes(layer, target))
     return operands.kernel(plan, [node])

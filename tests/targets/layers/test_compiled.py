@@ -82,6 +82,14 @@ def test_a_model_gives_equal_integers_on_the_host_and_on_another_machine(tmp_pat
     assert sqnr_db(run_onnxruntime(path, feed), here) > 10
 
 
+def test_a_gelu_in_a_float_layers_store_is_accurate():
+    x = np.concatenate([np.linspace(-9, 9, 20001), [-1e30, 1e30, 1e-20, np.nan]]).astype(np.float32)[:, None]
+    function = trace(lambda x: b.activate(b.dense(x, ir.constant(np.ones((1, 1), np.float32))), "gelu"), x)
+    (native,) = compile_all([function])
+    assert len(native.routines) == 1
+    np.testing.assert_allclose(native(x)[0], ir.Activation("gelu")(x.astype(float)), rtol=1.2e-7, atol=3e-7)
+
+
 def test_long_float_sums_do_not_drift():
     rng = np.random.default_rng(0)
     image = rng.normal(200, 3, (1, 1080, 1920, 2)).round().astype(np.float32)

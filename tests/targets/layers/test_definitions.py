@@ -6,33 +6,37 @@ import pytest
 from offramp import ir
 from offramp.ir import Quant
 from offramp.ir import builder as b
+from offramp.ir.traits import WEIGHTED
 from offramp.targets.layers.arithmetic import all_codes
-from offramp.targets.layers.lowering import lower, simulate
+from offramp.targets.layers.lowering import layer_operands, lower, simulate
 from offramp.targets.layers.tables import find_table
 from support.graphs import tensor
 from support.random_layers import KINDS, random_layer
 
 
-def bias_rounding(function):
-    """How far a layer's result moves because its bias is a whole number of the sum's units."""
-    layers = [node.inputs[:2] for node in function.nodes if node.op in ("conv2d", "dense")]
-    return sum(x.quant.scale * max(weights.quant.scales) for x, weights in layers if x.quant)
+def assert_agrees(node, found, wanted, name):
+    # A bias is a whole number of the sum's units, and an activation's slope can add half as much again.
+    x, weights = node.inputs[:2] if node.op in WEIGHTED else (None, None)
+    slack, quant = x.quant.scale * max(weights.quant.scales) if x and x.quant else 0, node.output.quant
+    if not quant:
+        return np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4 + slack, err_msg=name)
+    errors = found.astype(float) - wanted
+    assert np.abs(errors).max() <= 1 + slack / quant.scale, name
+    if errors.size > 500 and quant.bits == 8:  # a wrong rounding or zero point is within one code, but biased
+        assert abs(errors.mean()) < 0.05 + slack / quant.scale, name
 
 
 @pytest.mark.parametrize("kind", sorted(set(KINDS)))
 def test_layers_compute_what_their_nodes_mean(kind):
     for draw in range(12):
         function, arguments = random_layer(draw * len(KINDS) + KINDS.index(kind))
-        assert lower(function.nodes[-1]), function.name
-        (found,), (wanted,) = simulate(function, arguments), ir.evaluate(function, arguments)
-        slack, quant = 2 * bias_rounding(function), function.results[0].quant
-        if quant:
-            errors = found.astype(float) - wanted
-            assert np.abs(errors).max() <= 1 + slack / quant.scale, function.name
-            if errors.size > 500 and quant.bits == 8:  # a wrong rounding or zero point is within one code, but biased
-                assert abs(errors.mean()) < 0.05 + slack / quant.scale, function.name
-        else:
-            np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4 + slack, err_msg=function.name)
+        known = dict(zip(function.params, arguments, strict=True))
+        ir.evaluate(function, arguments, known.__setitem__)
+        lowered = {node: layer for node in function.nodes if (layer := lower(node))}
+        assert lowered, function.name
+        for node, layer in lowered.items():
+            found = layer.run(*(known.get(value, value.data) for value in layer_operands(node)))
+            assert_agrees(node, found, known[node.output], function.name)
 
 
 @pytest.mark.parametrize("count", [3, 70_000, 1 << 20])
