@@ -76,10 +76,10 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _drop_unread(graph: onnx.GraphProto) -> None:
-    """Every quantized tensor is decoded as it is made, though some are read only as codes."""
+    """Every quantized tensor is decoded as it is made, and every argsort written whole, though not all are read so."""
     read = {name for node in _all_nodes(graph) for name in node.input} | {output.name for output in graph.output}
     for at in reversed(range(len(graph.node))):
-        if graph.node[at].op_type == "DequantizeLinear" and graph.node[at].output[0] not in read:
+        if read.isdisjoint(graph.node[at].output):
             del graph.node[at]
 
 
@@ -133,8 +133,8 @@ class _Walker:
             tensor, computed = activate(w, tensor, activation, output.dtype), True
         if computed and output.label:
             tensor = w.name_result(tensor, output.label.name)
-        unchanged = not computed and output.quant == node.inputs[0].quant
-        return Held(tensor if unchanged else w.round(tensor, output.quant), held.axes)
+        is_rounded = not computed and w.is_decoded(tensor) and output.quant == node.inputs[0].quant
+        return Held(tensor if is_rounded else w.round(tensor, output.quant), held.axes)
 
     def _bitcast(self, x: Value, result: Value) -> Held:
         w, storages = self.writer, {x.type.storage, result.type.storage}

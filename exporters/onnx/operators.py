@@ -113,12 +113,34 @@ def _broadcast(w: Writer, node: Node) -> Held:
 
 @rule("slice")
 def _slice(w: Writer, node: Node) -> Held:
+    if (ranking := node.inputs[0].producer("argsort")) and _takes_the_first(node, ranking.attrs["axis"]):
+        return _top_k(w, ranking, node.output)
     held = w.held[node.inputs[0]]
     starts, steps, counts = (np.take(node.attrs[name], held.axes) for name in ("starts", "steps", "shape"))
     stops = starts + steps * counts
     stops = np.where(stops < 0, np.iinfo(np.int64).min, stops)  # a negative one would count from the end
     bounds = map(w.literal, (starts, stops, range(len(starts)), steps))
     return Held(w.add("Slice", held.tensor, *bounds), held.axes)
+
+
+def _takes_the_first(node: Node, axis: int) -> bool:
+    """Whether a slice only cuts the end off one axis."""
+    same_elsewhere = np.array_equal(np.delete(node.output.shape, axis), np.delete(node.inputs[0].shape, axis))
+    return same_elsewhere and not any(node.attrs["starts"]) and set(node.attrs["steps"]) == {1}
+
+
+def _top_k(w: Writer, ranking: Node, indices: Value) -> Held:
+    """The IR spells TopK as an argsort, a slice and a gather. Accelerators take only the whole."""
+    (x,), axis, largest = ranking.inputs, ranking.attrs["axis"], int(ranking.attrs["descending"])
+    held, count = w.held[x], w.literal([indices.shape[axis]])
+    values, places = w.add_many("TopK", [held.tensor, count], 2, axis=held.axes.index(axis), largest=largest)
+    w.gathered[x, indices, axis] = Held(values, held.axes)
+    return Held(places, held.axes)
+
+
+@rule("argsort")
+def _argsort(w: Writer, node: Node) -> Held:
+    return _top_k(w, node, node.output)
 
 
 @rule("concat")
@@ -158,6 +180,8 @@ def _scatter(w: Writer, node: Node) -> Held:
 @rule("gather_elements", "scatter_elements")
 def _elements(w: Writer, node: Node) -> Held:
     x, indices, *updates = node.inputs
+    if not updates and (by_top_k := w.gathered.get((x, indices, node.attrs["axis"]))):
+        return by_top_k
     operands = [w.read(x), _indices(w, indices), *map(w.read, updates)]
     attrs = {name: "none" if attr == "replace" else attr for name, attr in node.attrs.items()}
     return in_order(w.add(node.op.title().replace("_", ""), *operands, **attrs), x)
@@ -180,14 +204,11 @@ def _reduce(w: Writer, node: Node) -> Held:
     return Held(w.add("Cast", w.add(op_type, numbers, axes), to=element_type("bool")), held.axes)
 
 
-@rule("softmax", "arg_reduce", "cumulate", "argsort")
+@rule("softmax", "arg_reduce", "cumulate")
 def _along_one_axis(w: Writer, node: Node) -> Held:
     held = w.held[node.inputs[0]]
     axis = held.axes.index(node.attrs["axis"])
-    if node.op == "argsort":
-        count = w.literal([node.output.shape[node.attrs["axis"]]])
-        _, result = w.add_many("TopK", [held.tensor, count], 2, axis=axis, largest=int(node.attrs["descending"]))
-    elif node.op == "cumulate":
+    if node.op == "cumulate":
         if node.attrs["kind"] != "sum":
             raise Unsupported(f"ONNX has no running {node.attrs['kind']}")
         result = w.add("CumSum", held.tensor, w.literal(axis))

@@ -47,6 +47,7 @@ class Writer:
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.held: dict[Value, Held] = {}
+        self.gathered: dict[tuple[Value, Value, int], Held] = {}  # a TopK's values, by operand, indices and axis
         self.layer = "model"  # what new nodes and tensors are named after
         self.tensor_names, self._node_names = Names(port_names), Names()
         self._codes: dict[str, str] = {}  # from each DequantizeLinear's result to its operand
@@ -66,7 +67,7 @@ class Writer:
 
     def name_result(self, tensor: str, name: str) -> str:
         """Renames a tensor that the last node made, and that so has no readers yet."""
-        if not self.nodes or list(self.nodes[-1].output) != [tensor] or tensor in self._codes:
+        if not self.nodes or list(self.nodes[-1].output) != [tensor] or self.is_decoded(tensor):
             return tensor
         self.nodes[-1].output[0] = self.tensor_names.fresh(name)
         return str(self.nodes[-1].output[0])
@@ -104,6 +105,9 @@ class Writer:
         reals = self.add("DequantizeLinear", codes, *(parameters or self._parameters(quant)), axis=quant.axis)
         self._codes[reals] = codes
         return reals
+
+    def is_decoded(self, tensor: str) -> bool:
+        return tensor in self._codes
 
     def round(self, reals: str, quant: Quant | None) -> str:
         """The pair of nodes that stands for storing a tensor as codes."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from offramp import ir
-from offramp.exporters.tflite.kernels import KERNELS, fixed_format, padding_of, picks_pixels, resize_options
+from offramp.exporters.tflite.operators import BUILTINS, fixed_format, padding_of, picks_pixels, resize_options
 from offramp.ir import Activation, Array, Node, Quant, Shape, Value, Window
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, iota
@@ -270,7 +270,7 @@ def _transpose(node: Node) -> Value | None:
     """Beyond a map's four axes, as few as will do."""
     (x,) = node.inputs
     split, order = View.of(x.shape).transposed(node.attrs["axes"]).factored()
-    if len(split) > KERNELS["TRANSPOSE"].max_rank:  # put one axis in its place, which takes four, and then the rest
+    if len(split) > BUILTINS["TRANSPOSE"].max_rank:  # put one axis in its place, which takes four, and then the rest
         place = next(at for at, axis in enumerate(order) if axis != at)
         step = (*order[: place + 1], *sorted(order[place + 1 :]))
         moved = b.transpose(b.reshape(x, split), step)

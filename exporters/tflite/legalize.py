@@ -12,12 +12,12 @@ import numpy as np
 from offramp import ir
 from offramp.exporters.tflite import decompose
 from offramp.exporters.tflite.decompose import stored_as
-from offramp.exporters.tflite.kernels import (
+from offramp.exporters.tflite.operators import (
     FUSED_ACTIVATIONS,
-    Kernel,
+    Builtin,
+    builtin_of,
     fixed_format,
     is_symmetric,
-    kernel_of,
     with_code_type,
 )
 from offramp.ir import RELU, RELU6, Activation, Function, Node, Quant, Value
@@ -62,7 +62,7 @@ def legalize(function: Function) -> Function:
 def _legalize_node(node: Node, _uses: Uses) -> Value | None:
     if OPS[node.op].kind == "control" or node.op in ("convert", "bitcast"):
         return None
-    for step in (_split_activation, decompose.RULES.get(node.op), _fit_kernel):
+    for step in (_split_activation, decompose.RULES.get(node.op), _fit_builtin):
         if step and (result := step(node)):
             return b.convert(result, node.output.quant)
     return None
@@ -92,21 +92,21 @@ def _split_activation(node: Node) -> Value | None:
     return result
 
 
-def _fit_kernel(node: Node) -> Value | None:
-    kernel, quant = kernel_of(node), node.output.quant
+def _fit_builtin(node: Node) -> Value | None:
+    builtin, quant = builtin_of(node), node.output.quant
     operands = [value for value in node.inputs[: 2 if node.op in WEIGHTED else None] if value.dtype == "float32"]
-    if kernel is None or not (quant or any(value.quant for value in node.inputs)):
+    if builtin is None or not (quant or any(value.quant for value in node.inputs)):
         return None
-    if not _runs_on_codes(node, kernel, operands):
+    if not _runs_on_codes(node, builtin, operands):
         return stored_as(None, node.op, *(b.convert(value, None) for value in node.inputs), **node.attrs)
-    if quant is None or kernel.result == "any":
+    if quant is None or builtin.result == "any":
         return None
-    if kernel.result == "same" and (len(operands) > 1 or node.op == "pad"):
+    if builtin.result == "same" and (len(operands) > 1 or node.op == "pad"):
         # These only pick among their operands, so converting the operands first gives the very same codes.
         if all(_equal(value.quant, quant) for value in operands):
             return None
         return clone(node, [b.convert(value, quant) for value in operands])[0]
-    needed = operands[0].quant if kernel.result == "same" else fixed_format(kernel.result, quant.bits)
+    needed = operands[0].quant if builtin.result == "same" else fixed_format(builtin.result, quant.bits)
     return None if _equal(needed, quant) else stored_as(needed, node.op, *node.inputs, **node.attrs)
 
 
@@ -114,14 +114,14 @@ def _equal(first: Quant | None, second: Quant) -> bool:
     return first is not None and with_code_type(first, "int8") == with_code_type(second, "int8")
 
 
-def _runs_on_codes(node: Node, kernel: Kernel, operands: list[Value]) -> bool:
+def _runs_on_codes(node: Node, builtin: Builtin, operands: list[Value]) -> bool:
     """`operands` are those that hold reals, a bias aside."""
     tensors = [*(operands[:1] if node.op in WEIGHTED else operands), *(v for v in node.outputs if v.dtype == "float32")]
     formats = [value.quant for value in tensors if value.quant and value.quant.axis is None]
     if not operands or len(formats) < len(tensors) or len({quant.bits for quant in formats}) > 1:
         return False
     source, result = formats[0], formats[-1]
-    if not kernel.version_for(source) or not all(map(is_tflite_format, formats)):
+    if not builtin.version_for(source) or not all(map(is_tflite_format, formats)):
         return False
     if node.op in ("add", "sub"):
         return 2 * max(quant.scale for quant in formats[:-1]) < _HEADROOM_OF_ADD[result.bits] * result.scale

@@ -1,13 +1,14 @@
 """A module as a TFLite model."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.exporters.names import Names, port_names
 from offramp.exporters.tflite.flatbuffer import Subgraph, Tensor, serialize
-from offramp.exporters.tflite.kernels import Kernel, is_symmetric, kernel_of
 from offramp.exporters.tflite.legalize import flatten, legalize
 from offramp.exporters.tflite.operands import operands_and_options
+from offramp.exporters.tflite.operators import Builtin, builtin_of, is_symmetric
 from offramp.exporters.tflite.ports import move_ports
 from offramp.exporters.tflite.writer import Writer
 from offramp.ir import Function, Module, Node, Origin, Value
@@ -59,23 +60,28 @@ class _Walker:
         w, index = Writer(self.names), len(self.subgraphs)
         self.subgraphs.append(w.subgraph)
         for param, byte in zip(function.params, input_bytes, strict=True):
-            w.tensors[param] = w.tensor_of(param.type, byte)
+            with self._refusing(w, Origin(param.label.name if param.label else function.name, "input"), [param]):
+                w.tensors[param] = w.tensor_of(param.type, byte)
             w.subgraph.inputs.append(w.tensors[param])
         for node in function.nodes:
             label = node.outputs[0].label
             w.layer = label.name if label else node.name
-            try:
+            with self._refusing(w, node.origins[0] if node.origins else Origin(node.op, node.op), node.outputs):
                 w.tensors.update(zip(node.outputs, self._emit(w, node), strict=True))
-            except Unsupported as reason:
-                self.refusals.add(
-                    node.origins[0] if node.origins else Origin(node.op, node.op), f"{reason}; {CUT_HINT}"
-                )
-                w.tensors.update((value, w.tensor(value.shape, value.dtype)) for value in node.outputs)
         for result, byte in zip(function.results, output_bytes, strict=True):
             tensor = w.read(result, byte)
             is_taken = tensor.data is not None or tensor in (*w.subgraph.inputs, *w.subgraph.outputs)
             w.subgraph.outputs.append(w.copy(tensor) if is_taken else tensor)
         return index
+
+    @contextlib.contextmanager
+    def _refusing(self, w: Writer, origin: Origin, made: Sequence[Value]) -> Iterator[None]:
+        """Records a refusal, and leaves stand-ins for what was to be made, so that the walk finds the others too."""
+        try:
+            yield
+        except Unsupported as reason:
+            self.refusals.add(origin, f"{reason}; {CUT_HINT}")
+            w.tensors.update((value, w.tensor(value.shape, value.dtype)) for value in made)
 
     def _emit(self, w: Writer, node: Node) -> list[Tensor]:
         match node.op:
@@ -85,24 +91,24 @@ class _Walker:
                 return [w.convert(w.tensors[node.inputs[0]], w.tensor_of(node.output.type, self.byte))]
             case "bitcast":
                 return [_bitcast(w, node)]
-        kernel = _checked_kernel(node)
+        builtin = _checked_builtin(node)
         has_channel_scales = node.op in WEIGHTED and (quant := node.inputs[1].quant) and quant.axis is not None
-        byte = self.byte if kernel.uint8 and not has_channel_scales else "int8"
-        operands, options = operands_and_options(w, node, kernel.name, byte)
+        byte = self.byte if builtin.uint8 and not has_channel_scales else "int8"
+        operands, options = operands_and_options(w, node, builtin.name, byte)
         result = w.tensor_of(node.output.type, byte)
         if node.op == "reshape":
             w.reshape(operands[0], result)
         elif node.op == "arg_reduce":  # TFLite drops the axis
             axis = node.attrs["axis"]
             indices = w.tensor(result.shape[:axis] + result.shape[axis + 1 :], result.dtype)
-            w.add(kernel.name, operands, [indices], **options)
+            w.add(builtin.name, operands, [indices], **options)
             w.reshape(indices, result)
         elif node.op == "argsort":  # TFLite gives the values too, and 32-bit indices
             indices = w.tensor(result.shape, "int32")
-            w.add(kernel.name, operands, [w.tensor_of(node.inputs[0].type, byte), indices], **options)
+            w.add(builtin.name, operands, [w.tensor_of(node.inputs[0].type, byte), indices], **options)
             w.add("CAST", [indices], [result])
         else:
-            w.add(kernel.name, operands, [result], **options)
+            w.add(builtin.name, operands, [result], **options)
         return [result]
 
     def _control_flow(self, w: Writer, node: Node) -> list[Tensor]:
@@ -119,24 +125,19 @@ class _Walker:
         step, count = node.attrs["body"], len(node.outputs)
         step = Function(step.name, step.params, [*step.results, *step.params[count:]])
         results = [w.tensor_of(value.type, self.byte) for value in node.inputs]
-        w.add(
-            "WHILE",
-            operands,
-            results,
-            cond_subgraph_index=body(node.attrs["condition"]),
-            body_subgraph_index=body(step),
-        )
+        condition = body(node.attrs["condition"])
+        w.add("WHILE", operands, results, cond_subgraph_index=condition, body_subgraph_index=body(step))
         return results[:count]
 
 
-def _checked_kernel(node: Node) -> Kernel:
-    if (kernel := kernel_of(node)) is None:
+def _checked_builtin(node: Node) -> Builtin:
+    if (builtin := builtin_of(node)) is None:
         raise Unsupported(f"TFLite has no operator for {node.op} on {node.output.dtype}")
-    if (dtype := node.inputs[1 if node.op == "where" else 0].dtype) not in kernel.dtypes:
-        raise Unsupported(f"TFLite's {kernel.name} does not take {dtype}")
-    if (rank := max(value.rank for value in (*node.inputs, node.output))) > kernel.max_rank:
-        raise Unsupported(f"TFLite's {kernel.name} takes up to {kernel.max_rank} axes, not {rank}")
-    return kernel
+    if (dtype := node.inputs[1 if node.op == "where" else 0].dtype) not in builtin.dtypes:
+        raise Unsupported(f"TFLite's {builtin.name} does not take {dtype}")
+    if (rank := max(value.rank for value in (*node.inputs, node.output))) > builtin.max_rank:
+        raise Unsupported(f"TFLite's {builtin.name} takes up to {builtin.max_rank} axes, not {rank}")
+    return builtin
 
 
 def _bitcast(w: Writer, node: Node) -> Tensor:

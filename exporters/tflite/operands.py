@@ -6,7 +6,7 @@ import numpy as np
 import tflite
 
 from offramp.exporters.tflite.flatbuffer import Tensor
-from offramp.exporters.tflite.kernels import FUSED_ACTIVATIONS, padding_of, resize_options
+from offramp.exporters.tflite.operators import FUSED_ACTIVATIONS, padding_of, resize_options
 from offramp.exporters.tflite.writer import Writer
 from offramp.ir import Node, Quant
 from offramp.ir import builder as b

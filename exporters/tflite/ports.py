@@ -1,6 +1,7 @@
 """Moves the file's inputs and outputs inward, past the steps that only lead into and out of the integer network."""
 
 from offramp import ir
+from offramp.exporters.names import port_names
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.rewrite import replay
 
@@ -25,7 +26,7 @@ def move_ports(module: Module) -> tuple[Function, list[str]]:
         entries[param] = value
     starts = [entries.get(param, param) for param in main.params]
     results = [*map(_codes_behind, module.outputs), *main.results[len(module.outputs) :]]
-    params = {value: ir.parameter(value.type) for value in starts}
+    params = {value: ir.parameter(value.type, name) for value, name in zip(starts, port_names(module)[0], strict=True)}
     new = replay([node for node in main.nodes if params.keys().isdisjoint(node.outputs)], params)
     return Function(main.name, list(params.values()), [new.get(value, value) for value in results]), transposed
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from offramp.exporters.names import Names
 from offramp.exporters.tflite.flatbuffer import Operator, Subgraph, Tensor
-from offramp.exporters.tflite.kernels import KERNELS, with_code_type
 from offramp.exporters.tflite.legalize import is_tflite_format
+from offramp.exporters.tflite.operators import BUILTINS, with_code_type
 from offramp.ir import Array, Quant, Shape, TensorType, Value
 from offramp.ir.refusals import Unsupported
 
@@ -43,9 +43,9 @@ class Writer:
 
     def add(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **options: Any) -> None:
         """`version` among the options raises the operator's, for a feature that came later than its type."""
-        kernel, quant = KERNELS[name], inputs[0].quant
-        version = max(kernel.version_for(quant), options.pop("version", 1))
-        self.subgraph.operators.append(Operator(name, version, inputs, outputs, kernel.options_table, options))
+        builtin, quant = BUILTINS[name], inputs[0].quant
+        version = max(builtin.version_for(quant), options.pop("version", 1))
+        self.subgraph.operators.append(Operator(name, version, inputs, outputs, builtin.options_table, options))
 
     def convert(self, source: Tensor, target: Tensor) -> Tensor:
         """Gives `source` itself if it has the target's format already."""

@@ -39,7 +39,7 @@ _FUSES_A_RELU = ("Conv", "Gemm", "MatMul", "Add", "Sub", "Mul", "Div")
 
 
 @dataclass(frozen=True)
-class Layer:
+class TidlLayer:
     """`type` is None where TI has no such layer."""
 
     type: str | None
@@ -80,7 +80,7 @@ class LayerGraph:
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
         self._outputs = {port.name for port in graph.output}
         self._taken = set(denied)
-        self.layers: list[Layer] = []
+        self.layers: list[TidlLayer] = []
         for node in graph.node:
             if node.name not in self._taken and node.op_type not in (QUANTIZE, DEQUANTIZE, "Identity"):
                 self.layers.append(layer := self._layer_from(node))
@@ -101,15 +101,15 @@ class LayerGraph:
             chain += readers
         return chain
 
-    def _layer_from(self, first: onnx.NodeProto) -> Layer:
+    def _layer_from(self, first: onnx.NodeProto) -> TidlLayer:
         chain = self._chain(first, len(_GELU))
         kinds = tuple(node.op_type for node in chain)
         if kinds == _GELU:
-            return Layer(_ACTIVATION, tuple(chain))
+            return TidlLayer(_ACTIVATION, tuple(chain))
         if kinds[:2] == ("Sigmoid", "Mul") and first.input[0] in chain[1].input:
-            return Layer(_ACTIVATION, tuple(chain[:2]))
+            return TidlLayer(_ACTIVATION, tuple(chain[:2]))
         has_bias = kinds[:2] == ("MatMul", "Add") and self.stored_constant(chain[1].input[1]) is not None
         length = 2 if has_bias else 1
         if first.op_type in _FUSES_A_RELU and kinds[length : length + 1] in (("Relu",), ("Clip",)):
             length += 1
-        return Layer(_LAYER_TYPES.get(first.op_type), tuple(chain[:length]))
+        return TidlLayer(_LAYER_TYPES.get(first.op_type), tuple(chain[:length]))

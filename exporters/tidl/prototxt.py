@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from offramp.exporters.tidl.layers import Layer, LayerGraph
+from offramp.exporters.tidl.layers import LayerGraph, TidlLayer
 from offramp.ir import Array, Quant
 from offramp.quantizer.formats import range_of
 
@@ -51,7 +51,7 @@ def _entry(name: str, type: str | None, quant: Quant) -> list[str]:
     ]
 
 
-def _parameters(layer: Layer, graph: LayerGraph, formats: Mapping[str, Quant]) -> Iterator[str]:
+def _parameters(layer: TidlLayer, graph: LayerGraph, formats: Mapping[str, Quant]) -> Iterator[str]:
     """A layer's constants come in this order among its operands, before the bounds of a fused clip."""
     fields = {"Convolution": ("weights", "bias"), "InnerProduct": ("weights", "bias"), "PReLU": ("slope",)}
     operands = [name for node in layer.nodes if node.op_type != "Clip" for name in node.input]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import onnx
 
-from offramp.exporters.tidl.layers import DEQUANTIZE, QUANTIZE, Layer, LayerGraph
+from offramp.exporters.tidl.layers import DEQUANTIZE, QUANTIZE, LayerGraph, TidlLayer
 from offramp.ir import Array
 
 NEWEST_IR_VERSION, NEWEST_OPSET = 8, 19  # that release 11.0 loads
@@ -25,7 +25,7 @@ def broken_rules(model: onnx.ModelProto, denied: Collection[str]) -> dict[str, l
     return broken
 
 
-def _broken_by(layer: Layer, graph: LayerGraph) -> Iterator[str]:
+def _broken_by(layer: TidlLayer, graph: LayerGraph) -> Iterator[str]:
     if layer.type is None:
         yield f"TI has no layer for {layer.op_type}"
         return

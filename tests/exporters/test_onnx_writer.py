@@ -12,6 +12,7 @@ from offramp.exporters.onnx.operators import RULES
 from offramp.ir import Quant, TensorType, Window, control
 from offramp.ir import builder as b
 from offramp.ir.activation import FORMULAS
+from offramp.ir.compose.indexing import top_k
 from offramp.ir.compose.resample import source_coordinates
 from offramp.ir.ops import OPS
 
@@ -125,6 +126,16 @@ def test_a_quantized_network_has_its_pairs_and_no_transposes(dtype, scale, opset
     model = check(build, codes=1)
     assert "Transpose" not in [node.op_type for node in model.graph.node]
     assert model.opset_import[0].version == opset
+
+
+@pytest.mark.parametrize("quant", [None, Quant.of("int8", 0.02)])
+def test_top_k_is_one_node(quant):
+    def build(x):
+        values, indices = top_k(b.convert(x, quant), 2, axis=2)
+        return [b.convert(values, None), indices]
+
+    kinds = [node.op_type for node in check(build).graph.node]
+    assert kinds.count("TopK") == 1 and not {"Slice", "GatherElements"} & set(kinds)
 
 
 def test_branches_and_loops():

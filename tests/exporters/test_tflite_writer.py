@@ -271,6 +271,13 @@ def test_an_input_of_pixels_keeps_its_type_and_needs_no_cast():
     np.testing.assert_allclose(run_in_reals(content, feed), ir.evaluate_module(module_of([x], [y]), feed), atol=1.5)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64", "int16", "uint16", "uint32"])
+def test_ports_of_other_types_are_cast(dtype):
+    x = ir.parameter(TensorType((2,), dtype))
+    content = to_tflite(module_of([x], [b.cast(b.cast(x, "float32") * 2, dtype)])).content
+    np.testing.assert_array_equal(run_in_reals(content, {"x": np.array([1, 7], dtype)})[0], [2, 14])
+
+
 def test_codes_can_be_read_as_numbers():
     x = ir.parameter(TensorType((4,)))
     codes = b.bitcast(b.convert(x, Quant.of("uint8", 0.5, 10)), "uint8")
@@ -321,3 +328,6 @@ def test_what_tflite_lacks_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="DIV does not take int64") as caught:
         to_tflite(module_of([x], results))
     assert {refusal.name for refusal in caught.value.refusals} == set(steps)
+    codes = ir.parameter(TensorType((2,), quant=Quant.of("int16", 0.1, 5)))
+    with pytest.raises(UnsupportedError, match=r"x \(input\): TFLite has no int16 codes with a zero point of 5"):
+        to_tflite(module_of([codes], [b.reshape(codes, (1, 2))]))

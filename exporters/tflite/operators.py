@@ -16,7 +16,7 @@ _LARGEST_PADDED_STRIDE = 3  # NPUs take a longer stride only with no implicit pa
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Builtin:
     """`int8` and `int16` give the operator's version for such codes, or 0 if no kernel takes them.
 
     `uint8` says whether LiteRT and Vela both take unsigned codes too. `result` is the format that the kernel needs for
@@ -36,74 +36,74 @@ class Kernel:
         return {8: self.int8, 16: self.int16}.get(quant.bits, 0) if quant else 1
 
 
-KERNELS = {
-    kernel.name: kernel
-    for kernel in (
-        Kernel("CONV_2D", "Conv2DOptions", int8=3, int16=4),
-        Kernel("DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions", int8=3, int16=5),
-        Kernel("FULLY_CONNECTED", "FullyConnectedOptions", int8=5, int16=7),
-        Kernel("BATCH_MATMUL", "BatchMatMulOptions", int8=2, int16=3, uint8=False, max_rank=5),
-        Kernel("AVERAGE_POOL_2D", "Pool2DOptions", int8=2, int16=3, result="same"),
-        Kernel("MAX_POOL_2D", "Pool2DOptions", int8=2, int16=3, result="same"),
-        Kernel("RESIZE_BILINEAR", "ResizeBilinearOptions", int8=3, int16=4, result="same"),
-        Kernel("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighborOptions", int8=3, int16=4, result="same"),
-        Kernel("ADD", "AddOptions", _NUMBERS, int8=2, int16=3),
-        Kernel("SUB", "SubOptions", _NUMBERS, int8=2, int16=3),
-        Kernel("MUL", "MulOptions", _NUMBERS, int8=3, int16=4),
-        Kernel("DIV", "DivOptions", _WITH_INT32, int8=2, max_rank=5),
-        Kernel("MINIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
-        Kernel("MAXIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
-        Kernel("PRELU", int8=1, uint8=False, max_rank=4),
-        Kernel("POW", dtypes=_WITH_INT32, max_rank=4),
-        Kernel("FLOOR_MOD", dtypes=_NUMBERS, max_rank=4),
-        Kernel("ATAN2"),
-        Kernel("RELU", int8=2, int16=3),
-        Kernel("RELU6", int8=2, int16=3),
-        Kernel("LEAKY_RELU", "LeakyReluOptions", int8=1, int16=2),
-        Kernel("HARD_SWISH", int8=1),
-        Kernel("ELU", int8=1, uint8=False),
-        Kernel("GELU", "GeluOptions", int8=2),
-        Kernel("LOGISTIC", int8=2, int16=3, result="unit"),
-        Kernel("TANH", int8=2, int16=3, result="signed_unit"),
-        Kernel("SOFTMAX", "SoftmaxOptions", int8=2, int16=3, result="unit"),
-        Kernel("ABS", dtypes=_WITH_INT32, int8=2, int16=3, uint8=False),
-        Kernel("EXP", int8=2, int16=2, uint8=False),
-        Kernel("LOG", int8=2, int16=2, uint8=False),
-        Kernel("NEG", dtypes=_NUMBERS),
-        Kernel("SIGN", dtypes=_WITH_INT32),
-        *(Kernel(name) for name in ("SQRT", "FLOOR", "CEIL", "ROUND", "SIN", "COS")),
-        Kernel("EQUAL", dtypes=(*_NUMBERS, "bool"), max_rank=4),
-        Kernel("NOT_EQUAL", dtypes=_BOOL, max_rank=4),
-        Kernel("LESS", dtypes=_NUMBERS, max_rank=4),
-        Kernel("LESS_EQUAL", dtypes=_NUMBERS, max_rank=4),
-        *(Kernel(name, dtypes=_BOOL, max_rank=4) for name in ("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT")),
-        Kernel("SELECT_V2", dtypes=_ANY, max_rank=5),
-        Kernel("CAST", dtypes=(*_ANY, "int16")),
-        Kernel("QUANTIZE", int8=1, int16=1),
-        Kernel("DEQUANTIZE", int8=2, int16=3),
-        Kernel("RESHAPE", dtypes=(*_ANY, "int16"), int8=1, int16=1, result="same", max_rank=8),
-        Kernel("SQUEEZE", "SqueezeOptions", int8=1, int16=1),
-        Kernel("TRANSPOSE", dtypes=_ANY, int8=2, int16=5, result="same"),
-        Kernel("TILE", dtypes=_ANY, int8=3, int16=3, result="same"),
-        Kernel("SLICE", dtypes=_ANY, int8=2, int16=4, result="same", max_rank=5),
-        Kernel("STRIDED_SLICE", "StridedSliceOptions", _ANY, int8=2, int16=2, result="same", max_rank=5),
-        Kernel("CONCATENATION", "ConcatenationOptions", _ANY, int8=2, int16=3, result="same"),
-        Kernel("PAD", dtypes=_ANY, int8=2, int16=3, result="same", max_rank=5),
-        Kernel("PADV2", dtypes=_ANY, int8=2, int16=3, result="same", max_rank=5),
-        Kernel("GATHER", "GatherOptions", _ANY, int8=2, int16=4, result="same"),
-        Kernel("MEAN", "ReducerOptions", int8=2, int16=3),
-        Kernel("SUM", "ReducerOptions", _NUMBERS, int8=2, int16=2),
-        Kernel("REDUCE_PROD", "ReducerOptions", _NUMBERS),
-        Kernel("REDUCE_MIN", "ReducerOptions", _NUMBERS, int8=2, int16=3, result="same"),
-        Kernel("REDUCE_MAX", "ReducerOptions", _NUMBERS, int8=2, int16=3, result="same"),
-        Kernel("REDUCE_ALL", "ReducerOptions", _BOOL),
-        Kernel("REDUCE_ANY", "ReducerOptions", _BOOL),
-        Kernel("ARG_MIN", "ArgMinOptions", (*_WITH_INT32, "bool"), int8=2),
-        Kernel("ARG_MAX", "ArgMaxOptions", (*_WITH_INT32, "bool"), int8=2),
-        Kernel("CUMSUM", "CumsumOptions", _NUMBERS),
-        Kernel("TOPK_V2", dtypes=_NUMBERS, int8=2),
-        Kernel("IF", "IfOptions"),
-        Kernel("WHILE", "WhileOptions"),
+BUILTINS = {
+    builtin.name: builtin
+    for builtin in (
+        Builtin("CONV_2D", "Conv2DOptions", int8=3, int16=4),
+        Builtin("DEPTHWISE_CONV_2D", "DepthwiseConv2DOptions", int8=3, int16=5),
+        Builtin("FULLY_CONNECTED", "FullyConnectedOptions", int8=5, int16=7),
+        Builtin("BATCH_MATMUL", "BatchMatMulOptions", int8=2, int16=3, uint8=False, max_rank=5),
+        Builtin("AVERAGE_POOL_2D", "Pool2DOptions", int8=2, int16=3, result="same"),
+        Builtin("MAX_POOL_2D", "Pool2DOptions", int8=2, int16=3, result="same"),
+        Builtin("RESIZE_BILINEAR", "ResizeBilinearOptions", int8=3, int16=4, result="same"),
+        Builtin("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighborOptions", int8=3, int16=4, result="same"),
+        Builtin("ADD", "AddOptions", _NUMBERS, int8=2, int16=3),
+        Builtin("SUB", "SubOptions", _NUMBERS, int8=2, int16=3),
+        Builtin("MUL", "MulOptions", _NUMBERS, int8=3, int16=4),
+        Builtin("DIV", "DivOptions", _WITH_INT32, int8=2, max_rank=5),
+        Builtin("MINIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
+        Builtin("MAXIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
+        Builtin("PRELU", int8=1, uint8=False, max_rank=4),
+        Builtin("POW", dtypes=_WITH_INT32, max_rank=4),
+        Builtin("FLOOR_MOD", dtypes=_NUMBERS, max_rank=4),
+        Builtin("ATAN2"),
+        Builtin("RELU", int8=2, int16=3),
+        Builtin("RELU6", int8=2, int16=3),
+        Builtin("LEAKY_RELU", "LeakyReluOptions", int8=1, int16=2),
+        Builtin("HARD_SWISH", int8=1),
+        Builtin("ELU", int8=1, uint8=False),
+        Builtin("GELU", "GeluOptions", int8=2),
+        Builtin("LOGISTIC", int8=2, int16=3, result="unit"),
+        Builtin("TANH", int8=2, int16=3, result="signed_unit"),
+        Builtin("SOFTMAX", "SoftmaxOptions", int8=2, int16=3, result="unit"),
+        Builtin("ABS", dtypes=_WITH_INT32, int8=2, int16=3, uint8=False),
+        Builtin("EXP", int8=2, int16=2, uint8=False),
+        Builtin("LOG", int8=2, int16=2, uint8=False),
+        Builtin("NEG", dtypes=_NUMBERS),
+        Builtin("SIGN", dtypes=_WITH_INT32),
+        *(Builtin(name) for name in ("SQRT", "FLOOR", "CEIL", "ROUND", "SIN", "COS")),
+        Builtin("EQUAL", dtypes=(*_NUMBERS, "bool"), max_rank=4),
+        Builtin("NOT_EQUAL", dtypes=_BOOL, max_rank=4),
+        Builtin("LESS", dtypes=_NUMBERS, max_rank=4),
+        Builtin("LESS_EQUAL", dtypes=_NUMBERS, max_rank=4),
+        *(Builtin(name, dtypes=_BOOL, max_rank=4) for name in ("LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT")),
+        Builtin("SELECT_V2", dtypes=_ANY, max_rank=5),
+        Builtin("CAST", dtypes=(*_ANY, "int16", "uint16", "uint32", "float16", "float64")),
+        Builtin("QUANTIZE", int8=1, int16=1),
+        Builtin("DEQUANTIZE", int8=2, int16=3),
+        Builtin("RESHAPE", dtypes=(*_ANY, "int16"), int8=1, int16=1, result="same", max_rank=8),
+        Builtin("SQUEEZE", "SqueezeOptions", int8=1, int16=1),
+        Builtin("TRANSPOSE", dtypes=_ANY, int8=2, int16=5, result="same"),
+        Builtin("TILE", dtypes=_ANY, int8=3, int16=3, result="same"),
+        Builtin("SLICE", dtypes=_ANY, int8=2, int16=4, result="same", max_rank=5),
+        Builtin("STRIDED_SLICE", "StridedSliceOptions", _ANY, int8=2, int16=2, result="same", max_rank=5),
+        Builtin("CONCATENATION", "ConcatenationOptions", _ANY, int8=2, int16=3, result="same"),
+        Builtin("PAD", dtypes=_ANY, int8=2, int16=3, result="same", max_rank=5),
+        Builtin("PADV2", dtypes=_ANY, int8=2, int16=3, result="same", max_rank=5),
+        Builtin("GATHER", "GatherOptions", _ANY, int8=2, int16=4, result="same"),
+        Builtin("MEAN", "ReducerOptions", int8=2, int16=3),
+        Builtin("SUM", "ReducerOptions", _NUMBERS, int8=2, int16=2),
+        Builtin("REDUCE_PROD", "ReducerOptions", _NUMBERS),
+        Builtin("REDUCE_MIN", "ReducerOptions", _NUMBERS, int8=2, int16=3, result="same"),
+        Builtin("REDUCE_MAX", "ReducerOptions", _NUMBERS, int8=2, int16=3, result="same"),
+        Builtin("REDUCE_ALL", "ReducerOptions", _BOOL),
+        Builtin("REDUCE_ANY", "ReducerOptions", _BOOL),
+        Builtin("ARG_MIN", "ArgMinOptions", (*_WITH_INT32, "bool"), int8=2),
+        Builtin("ARG_MAX", "ArgMaxOptions", (*_WITH_INT32, "bool"), int8=2),
+        Builtin("CUMSUM", "CumsumOptions", _NUMBERS),
+        Builtin("TOPK_V2", dtypes=_NUMBERS, int8=2),
+        Builtin("IF", "IfOptions"),
+        Builtin("WHILE", "WhileOptions"),
     )
 }
 
@@ -136,11 +136,11 @@ _BY_REDUCTION = {"mean": "MEAN", "sum": "SUM", "prod": "REDUCE_PROD", "min": "RE
 FUSED_ACTIVATIONS = {RELU: "RELU", RELU6: "RELU6"}
 
 
-def kernel_of(node: Node) -> Kernel | None:
-    return KERNELS.get(_kernel_name(node) or "")
+def builtin_of(node: Node) -> Builtin | None:
+    return BUILTINS.get(_builtin_name(node) or "")
 
 
-def _kernel_name(node: Node) -> str | None:
+def _builtin_name(node: Node) -> str | None:
     attrs = node.attrs
     match node.op:
         case "conv2d":
