@@ -1,7 +1,7 @@
 """The compiler's stages, each a function of the one before. `compile`, `check` and `export` are made of these."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from offramp.messages import Notify, Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
 from offramp.quantizer import Quantized, quantize
+from offramp.quantizer.dynamic_range import NeedsFloat
 from offramp.reuse import partition_for, simplify_for
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import with_own_normalisation
@@ -63,7 +64,9 @@ def load_samples(module: Module, options: CompileOptions, notify: Notify = silen
     )
 
 
-def partition_model(module: Module, options: CompileOptions, calibrated: bool) -> Partition:
+def partition_model(
+    module: Module, options: CompileOptions, calibrated: bool, keep_float: Mapping[str, str] | None = None
+) -> Partition:
     """`calibrated` says whether float layers can be given scales."""
     place = partial(
         partition,
@@ -76,7 +79,7 @@ def partition_model(module: Module, options: CompileOptions, calibrated: bool) -
     )
     if (saved := options.quantizing.calibration) and options.offload and options.bits != 32:
         return partition_for(saved, options.chip, options.policy, options.bits, place)
-    return place(options.chip, policy=options.policy)
+    return place(options.chip, policy=options.policy, keep_float=keep_float)
 
 
 def partition_to_build(module: Module, options: CompileOptions, has_samples: bool) -> Partition:
@@ -111,9 +114,22 @@ def lower(
     progress: Progress = silent,
     finished: Callable[[str, Module], None] = silent,
 ) -> Lowered:
-    """`module` is simplified. `finished` hears of each stage and its result."""
-    parts = partition_to_build(module, options, samples is not None)
-    finished("partition", parts.module)
-    quantized = quantize(parts.module, options.chip, samples or (), options.quantizing, progress)
+    """`module` is simplified. `finished` hears of each stage and its result.
+
+    Calibration can find layers that no scale suits. The model is then partitioned again, with those on the CPU.
+    """
+    parts, keep_float = partition_to_build(module, options, samples is not None), dict[str, str]()
+    while True:
+        finished("partition", parts.module)
+        try:
+            quantized = quantize(parts.module, options.chip, samples or (), options.quantizing, progress)
+            break
+        except NeedsFloat as refusal:
+            if refusal.layers.keys() <= keep_float.keys():
+                raise
+            keep_float |= refusal.layers
+            parts = partition_model(module, options, True, keep_float)
+    if keep_float and quantized.calibration:
+        quantized = replace(quantized, calibration=replace(quantized.calibration, float_layers=keep_float))
     finished("quantize", quantized.module)
     return Lowered(options, parts, quantized)

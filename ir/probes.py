@@ -12,6 +12,7 @@ import numpy as np
 
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.ops import OPS
+from offramp.ir.traits import INDEXED
 from offramp.ir.types import FLOATS, Array
 
 # With an integer result: TopK, argmax, the loop of non-maximum suppression, and the running count behind NonZero.
@@ -36,8 +37,7 @@ def _itself(value: Value) -> Value:
 
 def rearranges(node: Node) -> bool:
     """Whether a node only copies elements, to places that are known at compile time."""
-    takes_indices = node.op.startswith(("gather", "scatter"))
-    return node.op == "convert" or (OPS[node.op].kind == "movement" and not takes_indices)
+    return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in INDEXED)
 
 
 def selections(graph: Graph, resolve: Resolve = _itself) -> set[Value]:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.ir import Activation, Array, Node, Value
+from offramp.ir.probes import rearranges
 from offramp.ir.traits import WEIGHTED
-from offramp.quantizer.network import Network, channels, compute, rearranges
+from offramp.quantizer.network import Network, channels, compute
 from offramp.quantizer.observer import Statistics
+from offramp.quantizer.storage import Group
 from offramp.targets.soc import Numerics
 
 PINNED = 0  # the class of channels whose gain is one
@@ -59,12 +61,14 @@ def components(count: int, pairs: Iterable[tuple[Array, Array | int]]) -> Array:
 
 def find_classes(
     network: Network,
-    free: Collection[Value],
+    groups: Collection[Group],
     statistics: Statistics,
     numerics: Numerics,
     uniform: Collection[Node] = (),
 ) -> Classes:
-    """Only tensors in `free` may have gains. All channels of a `uniform` node's result get the same gain."""
+    """Only the tensors of `groups` may have gains. All channels of a `uniform` node's result get the same gain."""
+    free = {value for group in groups for value in group.members}
+    wide = {value for group in groups if group.bits == 16 for value in group.members}
     slots: dict[Value, Array] = {}
     count = PINNED + 1
     for node in network.offloaded:
@@ -83,7 +87,7 @@ def find_classes(
         if rearranges(node) and node.op != "convert":
             pairs.append(_follow_movement(node, list(map(slots_of, node.inputs)), result))
             continue
-        passed, pinned = _roles(node, numerics)
+        passed, pinned = _roles(node, wide, numerics)
         pairs += [(slots_of(value), result) for value in passed if not value.is_constant]
         pairs += [(slots_of(value), PINNED) for value in pinned]
         if activation and activation.kind == "clip" and node.output in free:
@@ -97,7 +101,7 @@ def find_classes(
     return Classes({value: classes[indices] for value, indices in slots.items()}, len(kept), ceilings)
 
 
-def _roles(node: Node, numerics: Numerics) -> tuple[list[Value], list[Value]]:
+def _roles(node: Node, wide: Collection[Value], numerics: Numerics) -> tuple[list[Value], list[Value]]:
     """The operands that share the result's gains, and the tensors that can have none. The rest are independent."""
     inputs, result, activation = list(node.inputs), node.output, node.attrs.get("activation")
     if node.op in WEIGHTED and not inputs[1].quant:
@@ -112,14 +116,30 @@ def _roles(node: Node, numerics: Numerics) -> tuple[list[Value], list[Value]]:
             return ([], []) if numerics.scales_inputs and _is_entry(inputs[0]) else (inputs, [])
         case "add" | "sub" | "minimum" | "maximum" | "activation" | "max_pool2d" | "avg_pool2d" | "resize2d":
             return inputs, []
-        case "mul" if any(value.is_constant for value in inputs) and numerics.widens_small_tensors:  # 16-bit factors
+        case "mul" if any(value.is_constant for value in inputs) and _has_wide_factors(node, wide, numerics):
             return [], [value for value in inputs if not value.is_constant and channels(value) != channels(result)]
         case "mul":
             inputs.sort(key=lambda value: -value.size)
             return inputs[:1], inputs[1:]
+        case "grid_sample":
+            return inputs[:1], inputs[1:]
+        case "gather" | "gather_elements" | "reduce" if _keeps_channels(node) and not inputs[0].is_constant:
+            return inputs[:1], []
         case "div" | "prelu" if not inputs[0].is_constant:
             return inputs[:1], inputs[1:]
     return [], [*inputs, result]
+
+
+def _has_wide_factors(node: Node, wide: Collection[Value], numerics: Numerics) -> bool:
+    """Whether a multiplication's constant has 16 bits. At 8 it is too coarse to take gains."""
+    return numerics.widens_small_tensors or any(value in wide for value in node.inputs)
+
+
+def _keeps_channels(node: Node) -> bool:
+    """Whether each channel of a gather's or reduction's result scales with the same channel of its operand."""
+    last = node.inputs[0].rank - 1
+    axes = node.attrs["axes"] if node.op == "reduce" else (node.attrs["axis"],)
+    return last not in axes and node.attrs.get("kind") != "prod" and channels(node.output) == channels(node.inputs[0])
 
 
 def _is_entry(value: Value) -> bool:

@@ -19,6 +19,7 @@ from offramp.quantizer.storage import Group
 from offramp.targets.soc import Numerics
 
 _ROUNDS = 60
+_ROUNDS_ALONE = 20
 _RATE = 0.7 / (POWER + 2)
 _LARGEST_STEP = 0.5
 _LARGEST_LOG_GAIN = 7.0
@@ -41,11 +42,11 @@ class Gains:
 
 
 def equalize(
-    network: Network, free: Collection[Value], statistics: Statistics, model: NoiseModel, numerics: Numerics
+    network: Network, groups: Collection[Group], statistics: Statistics, model: NoiseModel, numerics: Numerics
 ) -> tuple[Gains, Classes]:
     uniform: set[Node] = set()
     while True:
-        classes = find_classes(network, free, statistics, numerics, uniform)
+        classes = find_classes(network, groups, statistics, numerics, uniform)
         logs = _minimise(classes, model)
         # Two clips on shared channels can make conflicting demands. A violated one gets a single gain, and we retry.
         broken = {ceiling.node for ceiling in classes.ceilings if (_overshoot(ceiling, classes, logs) > 1e-6).any()}
@@ -55,6 +56,12 @@ def equalize(
     gains = _gains(classes, logs)
     tied = {ceiling.node.output: ceiling.tied for ceiling in classes.ceilings if ceiling.tied.any()}
     return replace(gains, clamps={value: float(gains.of(value)[mask][0]) for value, mask in tied.items()}), classes
+
+
+def equalize_alone(value: Value, model: NoiseModel) -> Gains:
+    """The best gains for one tensor whose channels are all free, with every other tensor left as it is."""
+    classes = Classes({value: np.arange(channels(value)) + PINNED + 1}, channels(value) + PINNED + 1, [])
+    return _gains(classes, _minimise(classes, model, _ROUNDS_ALONE))
 
 
 def _gains(classes: Classes, logs: Array) -> Gains:
@@ -70,10 +77,10 @@ def _overshoot(ceiling: Ceiling, classes: Classes, logs: Array) -> Array:
     return np.where(ceiling.tied, 0, np.maximum(own + np.log(ceiling.levels + 1e-30) - own[ceiling.tied][0], 0))
 
 
-def _minimise(classes: Classes, model: NoiseModel) -> Array:
+def _minimise(classes: Classes, model: NoiseModel, rounds: int = _ROUNDS) -> Array:
     """Returns the logarithms of the gains. Each round moves every one toward where its derivative is zero."""
     logs = np.zeros(classes.count)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         gains, total = _gains(classes, logs), 0.0
         up, down = np.zeros(classes.count), np.zeros(classes.count)
         for term in model.terms:

@@ -1,7 +1,8 @@
 """Fits the layers in order, each to the inputs that the quantized layers before it really give.
 
 The float and the quantized network advance side by side, one node at a time over all samples, so the work is linear
-in depth. Only as many samples take part as fit a fixed amount of memory.
+in depth. Only as many samples take part as fit a fixed amount of memory. The quantized network takes each TopK or
+argmax result from the float one, so that the rows of the two stay paired.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from offramp import ir
-from offramp.ir import Array, Node, Quant, Value
+from offramp.ir import Activation, Array, Node, Quant, Value
+from offramp.ir.probes import selections
 from offramp.quantizer.assembly import Weights, typed_constants
 from offramp.quantizer.formats import LARGEST_WEIGHT, nearest_weights, weight_format
 from offramp.quantizer.gradients import slope
@@ -20,6 +22,7 @@ from offramp.targets.soc import Numerics
 
 _CACHE_BYTES = 600 * 2**20
 _MOST_SAMPLES = 64
+_MOST_SAMPLES_FOR_BIAS = 12  # a mean needs far fewer rows than a regression
 _GATHERED_ELEMENTS = 2**22
 _IDLE_EMPHASIS = 0.05  # the least weight of a sum where its activation is flat: on other inputs it may not be
 
@@ -34,10 +37,12 @@ def fit_layers(
     progress: Progress,
 ) -> dict[Node, Weights]:
     """Weights for each layer in `importance`, which says how much each of its filters matters."""
-    runs = list(network.arguments(samples, int(np.clip(_CACHE_BYTES // _peak_bytes(network), 1, _MOST_SAMPLES))))
+    most = _MOST_SAMPLES if recipe.refit or recipe.compensate_rounding else _MOST_SAMPLES_FOR_BIAS
+    runs = list(network.arguments(samples, int(np.clip(_CACHE_BYTES // _peak_bytes(network), 1, most))))
     floats = {value: [run[slot] for run in runs] for slot, value in enumerate(network.module.main.params)}
     codes = {value: list(arrays) for value, arrays in floats.items()}
     offloaded, fitted = set(network.offloaded), dict[Node, Weights]()
+    chosen = selections(network, network.resolve)
 
     def decoded(value: Value, run: int) -> Array:
         quant = formats.get(value, value.quant)
@@ -50,7 +55,7 @@ def fit_layers(
         if node in importance:
             source = formats.get(operands[0], operands[0].quant)
             assert source
-            rows = _Rows(node, len(runs))
+            rows = _Rows(node, _activation_of(node, network), len(runs))
             floats[node.output] = [rows.run(floats[operands[0]][i], decoded(operands[0], i)) for i in range(len(runs))]
             fitted[node] = fit_layer(
                 node, rows.regression(importance[node]), source, importance[node], recipe, numerics.for_weights_of(node)
@@ -62,9 +67,12 @@ def fit_layers(
             _advance(node, operands, floats, len(runs))
             typed = typed_constants(node, formats, numerics) if node in offloaded else node.inputs
             constants = {slot: value.array for slot, value in enumerate(typed) if value.is_constant}
+        exact = {value: floats[value] for value in node.outputs}
         for value in spent:
             del floats[value]
-        if node in offloaded:
+        if not chosen.isdisjoint(node.outputs):
+            codes.update(exact)
+        elif node in offloaded:
             quant = formats.get(node.output, node.output.quant)
             reals = (
                 [constants[s] if s in constants else decoded(v, i) for s, v in enumerate(operands)]
@@ -76,6 +84,14 @@ def fit_layers(
         for value in spent:
             del codes[value]
     return fitted
+
+
+def _activation_of(layer: Node, network: Network) -> Activation | None:
+    """The activation that a layer's sums go through, be it fused or a layer of its own."""
+    users = network.users[layer.output]
+    following = users[0].attrs["activation"] if len(users) == 1 and users[0].op == "activation" else None
+    activation: Activation | None = layer.attrs.get("activation", following)
+    return activation
 
 
 def _advance(node: Node, operands: list[Value], cache: dict[Value, list[Array]], count: int) -> None:
@@ -112,8 +128,8 @@ def _peak_bytes(network: Network) -> int:
 class _Rows:
     """Runs a float layer, and gathers some of its sums together with the quantized inputs at the same places."""
 
-    def __init__(self, node: Node, runs: int) -> None:
-        self._node, self._groups = node, node.attrs.get("groups", 1)
+    def __init__(self, node: Node, activation: Activation | None, runs: int) -> None:
+        self._node, self._activation, self._groups = node, activation, node.attrs.get("groups", 1)
         self._weights = node.inputs[1].array
         length = self._weights[0].size
         wanted = max(_GATHERED_ELEMENTS // (length * self._groups + len(self._weights)), min(6 * length, 8192), 1024)
@@ -139,8 +155,8 @@ class _Rows:
     def regression(self, importance: Array) -> Regression:
         inputs, sums = (np.ascontiguousarray(np.concatenate(parts, 1)) for parts in (self._inputs, self._sums))
         emphasis = np.ones_like(sums)
-        if activation := self._node.attrs.get("activation"):
-            emphasis = slope(activation, sums) ** 2
+        if self._activation:
+            emphasis = slope(self._activation, sums) ** 2
             emphasis += _IDLE_EMPHASIS * emphasis.mean() + 1e-6
         shares = np.maximum(importance / importance.max(), 1e-9).astype(np.float32)
         emphasis *= shares.reshape(self._groups, 1, -1) / emphasis.mean(1, keepdims=True)

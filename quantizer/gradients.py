@@ -7,12 +7,15 @@ import numpy as np
 
 from offramp.ir import Activation, Array, Node, Shape, Window
 from offramp.ir.ops import OPS
-from offramp.ir.ops.layers import neighbours, pool_divisors
+from offramp.ir.ops.layers import grid_to_pixels, neighbours, pool_divisors
+from offramp.ir.probes import rearranges
 from offramp.ir.traits import WEIGHTED
-from offramp.quantizer.network import compute, rearranges
+from offramp.quantizer.network import compute
 
 # Takes the node, its operands, its result before any fused activation, that result's gradient, and an operand's slot.
 Rule = Callable[[Node, Sequence[Array], Array, Array, int], Array]
+
+_GRID_NUDGE = 2.0**-13  # a small part of a cell of any map, and still far above float32's precision
 
 
 def slope(activation: Activation, x: Array) -> Array:
@@ -55,7 +58,7 @@ def _conv2d(node: Node, operands: Sequence[Array], _: Array, gradient: Array, sl
 
 
 def _dense(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
-    return np.asarray(gradient @ operands[1])
+    return np.asarray(gradient.reshape(-1, gradient.shape[-1]) @ operands[1]).reshape(operands[0].shape)
 
 
 def _matmul(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
@@ -89,7 +92,8 @@ def _resize2d(node: Node, operands: Sequence[Array], _: Array, gradient: Array, 
 
 
 def _softmax(node: Node, operands: Sequence[Array], result: Array, gradient: Array, slot: int) -> Array:
-    return np.asarray(result * (gradient - (gradient * result).sum(node.attrs["axis"], keepdims=True)))
+    free = gradient - (gradient * result).sum(node.attrs["axis"], keepdims=True)
+    return _sum_to(result * free, operands[slot].shape)
 
 
 def _normalize(node: Node, operands: Sequence[Array], result: Array, gradient: Array, slot: int) -> Array:
@@ -108,11 +112,38 @@ def _reduce(node: Node, operands: Sequence[Array], result: Array, gradient: Arra
     return np.broadcast_to(gradient * (result.size / x.size if node.attrs["kind"] == "mean" else 1), x.shape)
 
 
+def _activation(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
+    return np.asarray(gradient * slope(node.attrs["activation"], operands[0]))
+
+
+def _add(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
+    return _sum_to(gradient, operands[slot].shape)
+
+
+def _mul(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
+    return _sum_to(gradient * operands[1 - slot], operands[slot].shape)
+
+
+def _grid_sample(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
+    x, grid = operands
+    if slot == 1:
+        nudges = np.eye(2, dtype=grid.dtype) * _GRID_NUDGE
+        changes = [compute(node, [x, grid + nudge]) - compute(node, [x, grid - nudge]) for nudge in nudges]
+        return np.stack([(gradient * change).sum(3) / (2 * _GRID_NUDGE) for change in changes], 3)
+    # Each sample takes from a cell by the product of two tent functions, of its distance in rows and in columns.
+    tents = []
+    for extent, unit in zip(x.shape[1:3], (grid[..., 1], grid[..., 0]), strict=True):
+        scale, offset = grid_to_pixels(extent, node.attrs["align_corners"])
+        pixels = ((unit + 1) * scale + offset).reshape(len(x), 1, -1)
+        tents.append(np.maximum(1 - np.abs(pixels - np.arange(extent, dtype=x.dtype)[:, None]), 0))
+    down, across = tents
+    rows = gradient.reshape(len(x), -1, x.shape[3])
+    return np.stack([(across * down[:, row, None]) @ rows for row in range(x.shape[1])], 1)
+
+
 def _elementwise(node: Node, operands: Sequence[Array], _: Array, gradient: Array, slot: int) -> Array:
     """By a central difference, which serves every formula alike."""
     x = operands[slot]
-    if node.op == "activation":
-        return np.asarray(gradient * slope(node.attrs["activation"], x))
     nudge = 1e-5 * (np.abs(x, dtype=np.float64) + 1e-3)
     above, below = (
         compute(node, [*operands[:slot], x + way, *operands[slot + 1 :]], activate=False) for way in (nudge, -nudge)
@@ -125,7 +156,10 @@ def _movement(node: Node, operands: Sequence[Array], _: Array, gradient: Array, 
     shape = operands[slot].shape
     if node.op in ("reshape", "convert"):
         return gradient.reshape(shape)
-    indices = [np.broadcast_to(np.int32(0), operand.shape) for operand in operands]
+    if node.op == "transpose":
+        return gradient.transpose(np.argsort(node.attrs["axes"]))
+    # The integer operands of a gather are its indices, and stay as they are.
+    indices = [np.broadcast_to(np.int32(0), one.shape) if one.dtype.kind == "f" else one for one in operands]
     indices[slot] = np.arange(1, math.prod(shape) + 1, dtype=np.int32).reshape(shape)
     move = OPS[node.op].evaluate
     assert move is not None
@@ -140,7 +174,14 @@ _RULES: dict[str, Rule] = {
     "max_pool2d": _max_pool2d,
     "avg_pool2d": _avg_pool2d,
     "resize2d": _resize2d,
+    "grid_sample": _grid_sample,
+    "gather": _movement,
+    "gather_elements": _movement,
+    "activation": _activation,
+    "add": _add,
+    "mul": _mul,
     "softmax": _softmax,
+    "masked_softmax": _softmax,
     "normalize": _normalize,
     "reduce": _reduce,
 }
@@ -155,4 +196,4 @@ def gradient_rule(node: Node) -> Rule | None:
         return None
     if rearranges(node):
         return _movement
-    return _elementwise if OPS[node.op].kind == "elementwise" else _RULES.get(node.op)
+    return _RULES.get(node.op, _elementwise if OPS[node.op].kind == "elementwise" else None)

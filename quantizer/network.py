@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -13,7 +13,9 @@ from offramp import ir
 from offramp.ir import Array, Function, Label, Module, Node, Value
 from offramp.ir.ops import OPS
 from offramp.ir.rewrite import Rule, clone, replay
-from offramp.ir.traits import INDEXED, WEIGHTED
+from offramp.ir.traits import WEIGHTED
+
+Change = Callable[[Value, Array], Array]
 
 
 class Samples(Protocol):
@@ -24,6 +26,25 @@ class Samples(Protocol):
     def __iter__(self) -> Iterator[Mapping[str, Array]]: ...
 
 
+@dataclass(frozen=True)
+class Subset:
+    """The samples at some `indices`."""
+
+    samples: Samples
+    indices: frozenset[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __iter__(self) -> Iterator[Mapping[str, Array]]:
+        return (sample for index, sample in enumerate(self.samples) if index in self.indices)
+
+
+def evenly_spaced(total: int, count: int) -> frozenset[int]:
+    """Up to `count` indices below `total`."""
+    return frozenset(np.linspace(0, total, min(count, total), endpoint=False).astype(int).tolist())
+
+
 def subgraph_of(node: Node) -> Function | None:
     function: Function | None = node.attrs["function"] if node.attrs.get("device") == "accelerator" else None
     return function
@@ -32,11 +53,6 @@ def subgraph_of(node: Node) -> Function | None:
 def channels(value: Value) -> int:
     """Statistics and gains run along the last axis, whatever it means."""
     return value.shape[-1] if value.shape else 1
-
-
-def rearranges(node: Node) -> bool:
-    """Whether a node only copies elements, to places that are known at compile time."""
-    return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in INDEXED)
 
 
 def compute(node: Node, reals: Sequence[Array], activate: bool = True) -> Array:
@@ -116,7 +132,7 @@ class Network:
     def arguments(self, samples: Samples, count: int | None = None) -> Iterator[list[Array]]:
         """What to run the model on for `count` evenly spaced samples. Recurrent state carries over between samples."""
         total, state = len(samples), list(self.module.state)
-        wanted = set(np.linspace(0, total, min(count or total, total), endpoint=False).astype(int).tolist())
+        wanted = evenly_spaced(total, count or total)
         for index, sample in enumerate(samples):
             arguments = [*(np.asarray(sample[name]) for name in self.module.input_names), *state]
             if index in wanted:
@@ -124,32 +140,47 @@ class Network:
             if state:
                 state = ir.evaluate(self.module.main, arguments)[-len(state) :]
 
+    def trace(self, arguments: Sequence[Array], change: Change | None = None) -> Iterator[tuple[Value, Array]]:
+        """Runs the model once, and yields each tensor as it is stored. `change` may put another in its place."""
+        live = dict(zip(self.module.main.params, arguments, strict=True))
+        yield from list(live.items())
+        for node in self.nodes:
+            operands = [live[value] if value.data is None else value.data for value in self.operands(node)]
+            for value, stored in zip(node.outputs, ir.evaluate_node(node, operands), strict=True):
+                live[value] = change(value, stored) if change else stored
+                yield value, live[value]
+            for value in self.spent_by(node):
+                del live[value]
+
     def watch(self, arguments: Sequence[Array], values: Collection[Value], see: Callable[[Value, Array], None]) -> None:
-        """Runs the model once, and shows the real contents of each of `values`."""
-
-        def observe(value: Value, stored: Array) -> None:
-            if value in values:
+        """Runs the model as far as it needs to, and shows the real contents of each of `values`."""
+        pending = set(values)
+        for value, stored in self.trace(arguments):
+            if value in pending:
                 see(value, real(value, stored))
-
-        for value, stored in zip(self.module.main.params, arguments, strict=True):
-            observe(value, stored)
-        ir.evaluate(self.module.main, arguments, observe)
+                pending.remove(value)
+            if not pending:
+                return
 
     def map_subgraphs(self, transform: Callable[[Function], Function]) -> Module:
+        return self._map_subgraphs(transform)[0]
+
+    def _map_subgraphs(self, transform: Callable[[Function], Function]) -> tuple[Module, dict[Value, Value]]:
         def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
             subgraph = subgraph_of(node)
             return clone(node, inputs, function=transform(subgraph)) if subgraph else None
 
         main = self.module.main
         new = replay(main.nodes, {}, rule)
-        return replace(self.module, main=Function(main.name, main.params, [new.get(v, v) for v in main.results]))
+        return replace(self.module, main=Function(main.name, main.params, [new.get(v, v) for v in main.results])), new
 
     def rewrite(self, rule: Rule) -> tuple[Module, dict[Value, Value]]:
-        """Applies `rule` to each offloaded node. Also returns what stands for each of their results."""
+        """Applies `rule` to each offloaded node. Also returns what stands for the result of each node."""
         new: dict[Value, Value] = {}
 
         def transform(function: Function) -> Function:
             new.update(replay(function.nodes, {}, rule))
             return Function(function.name, function.params, [new.get(value, value) for value in function.results])
 
-        return self.map_subgraphs(transform), new
+        module, outside = self._map_subgraphs(transform)
+        return module, new | outside

@@ -11,12 +11,15 @@ import numpy as np
 
 from offramp.ir import Array, Node, Value
 from offramp.quantizer.formats import LARGEST_WEIGHT
+from offramp.quantizer.network import channels
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.sensitivity import Sensitivity
 from offramp.quantizer.storage import Group
 from offramp.targets.soc import Numerics
 
-POWER = 16
+POWER = 16  # a power of two
+# The steps across a tensor's range. A 16-bit range has twice the headroom, and is rounded up to a power of two.
+_LEVELS = {8: 255, 16: 65535 / 3}
 _TINY = 1e-250
 _WEIGHT_SHARE = 0.5  # the part of the weights' rounding noise that is left after layer fitting
 
@@ -49,9 +52,26 @@ class TensorNoise:
             sides = [[2 * np.maximum(below, above) for below, above in zip(*sides, strict=True)]]
         self._sides = [[ends**POWER for ends in side] for side in sides]
         self._weights = [sensitivity.tensors[value] * sensitivity.inexact[value] for value in group.rounded]
+        self._variances = [statistics[value].variance for value in group.rounded]
 
     def predict(self, gains_of: GainsOf) -> tuple[float, list[Pull]]:
         gains = list(map(gains_of, self.group.rounded))
+        span, shares = self._span(gains)
+        variance = (span * self._unit / _LEVELS[self.group.bits]) ** 2 / 12
+        parts = [variance * weights / gain**2 for weights, gain in zip(self._weights, gains, strict=True)]
+        noise = float(sum(map(np.sum, parts)))
+        members = zip(self.group.rounded, parts, shares, strict=True)
+        return noise, [Pull(value, part, noise * share / span) for value, part, share in members]
+
+    def error(self, gains_of: GainsOf, bits: int) -> float:
+        """Truer than `predict`, but not convex: a channel far below one step can lose no more than its own variance."""
+        gains = list(map(gains_of, self.group.rounded))
+        variance = (self._span(gains)[0] * self._unit / _LEVELS[bits]) ** 2 / 12
+        members = zip(self._weights, gains, self._variances, strict=True)
+        return sum(float(weights @ np.minimum(variance / gain**2, own)) for weights, gain, own in members)
+
+    def _span(self, gains: list[Array]) -> tuple[float, list[Array]]:
+        """The width of the group's range, and each channel's part in it."""
         span, shares = 0.0, [np.zeros(len(gain)) for gain in gains]
         for side in self._sides:
             powers = [ends * gain**POWER for ends, gain in zip(side, gains, strict=True)]
@@ -59,11 +79,7 @@ class TensorNoise:
             span += total ** (1 / POWER)
             for share, power in zip(shares, powers, strict=True):
                 share += power / total * total ** (1 / POWER)
-        variance = (span * self._unit / (2**self.group.bits - 1)) ** 2 / 12
-        parts = [variance * weights / gain**2 for weights, gain in zip(self._weights, gains, strict=True)]
-        noise = float(sum(map(np.sum, parts)))
-        members = zip(self.group.rounded, parts, shares, strict=True)
-        return noise, [Pull(value, part, noise * share / span) for value, part, share in members]
+        return span, shares
 
 
 class WeightNoise:
@@ -73,16 +89,23 @@ class WeightNoise:
         self, node: Node, source: Group | None, statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics
     ) -> None:
         self.node, self.source, self._per_channel = node, source, numerics.for_weights_of(node).per_channel_weights
+        self._most_bits = numerics.weight_bits
         weights, groups = np.abs(node.inputs[1].array), node.attrs.get("groups", 1)
         taps = weights.reshape(groups, len(weights) // groups, -1, weights.shape[-1])
         self._unit = float(weights.max()) or 1.0
-        self._powers = (taps.max(2).astype(np.float64) / self._unit) ** POWER
+        self._powers = taps.max(2).astype(np.float64) / self._unit
+        for _ in range(POWER.bit_length() - 1):  # repeated squaring is far faster than NumPy's power
+            self._powers *= self._powers
         self._variances = statistics[node.inputs[0]].variance.reshape(groups, -1) * taps.shape[2]
         self._weights = sensitivity.sums[node].reshape(groups, -1)
 
     @property
     def bits(self) -> int:
-        return self.source.bits if self.source else 8
+        return min(self.source.bits if self.source else 8, self._most_bits)
+
+    def error(self, gains_of: GainsOf, bits: int) -> float:
+        """If the layer's input had that many bits."""
+        return self.predict(gains_of)[0] * (LARGEST_WEIGHT[self.bits] / LARGEST_WEIGHT[min(bits, self._most_bits)]) ** 2
 
     def largest(self, gains_of: GainsOf) -> float:
         """The largest weight once the gains are folded in."""
@@ -113,17 +136,42 @@ class WeightNoise:
         return noise, pulls
 
 
+class ConstantNoise:
+    """The output error from rounding what a node adds or multiplies by. That has the width of the other operand."""
+
+    def __init__(self, node: Node, statistics: Statistics, sensitivity: Sensitivity) -> None:
+        self.node = node
+        live, constant = sorted(node.inputs, key=lambda value: value.is_constant)
+        self._live, self._weights = live, sensitivity.tensors[node.output]
+        if node.op == "mul" and live in statistics:
+            self._weights = self._weights * statistics[live].power
+        self._rows = constant.array.reshape(-1, channels(constant)).astype(np.float64)
+
+    @staticmethod
+    def applies_to(node: Node) -> bool:
+        return node.op in ("add", "sub", "mul") and any(value.is_constant and not value.quant for value in node.inputs)
+
+    def error(self, gains_of: GainsOf, bits: int) -> float:
+        factors = gains_of(self.node.output) / (gains_of(self._live) if self.node.op == "mul" else 1)
+        scaled = self._rows * factors
+        step = np.abs(scaled).max() / (2 ** (bits - 1) - 1) + _TINY
+        misses = (np.rint(scaled / step) * step - scaled) / factors
+        return float(np.nan_to_num(np.square(misses).mean(0) @ self._weights))
+
+
 @dataclass(frozen=True)
 class NoiseModel:
-    """Both kinds of term read their widths from the groups, and so follow them when they are widened."""
+    """The `terms` read their widths from the groups, and so follow them when they are widened."""
 
     tensors: list[TensorNoise]
     weights: list[WeightNoise]
+    constants: list[ConstantNoise]  # these guide the choice of widths, but not of gains
 
     @staticmethod
     def of(
         layers: list[Node], groups: list[Group], statistics: Statistics, sensitivity: Sensitivity, numerics: Numerics
     ) -> "NoiseModel":
+        """For rounding `groups`, and the weights of `layers`. A layer that reads none of the groups has 8 bits."""
         group_of = {value: group for group in groups for value in group.members}
         return NoiseModel(
             [TensorNoise(group, statistics, sensitivity) for group in groups],
@@ -131,6 +179,11 @@ class NoiseModel:
                 WeightNoise(node, group_of.get(node.inputs[0]), statistics, sensitivity, numerics)
                 for node in layers
                 if not node.inputs[1].quant and node.inputs[0] in statistics
+            ],
+            [
+                ConstantNoise(node, statistics, sensitivity)
+                for node in dict.fromkeys(node for group in groups for node in group.readers)
+                if ConstantNoise.applies_to(node) and node.output in statistics and not numerics.widens_small_tensors
             ],
         )
 

@@ -8,14 +8,16 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp.ir import Array, Node, Value
+from offramp.ir.probes import rearranges
+from offramp.ir.traits import SOFTMAXES
 from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.options import Progress
-from offramp.quantizer.storage import copies, find_scores
+from offramp.quantizer.storage import copies
 
 _HUGE = 1e30  # stands in for infinity, so that arithmetic on statistics stays finite
-_LARGEST_OPERAND = 1e12  # the sums of its squares must fit in float32
+LARGEST_VALUE = 1e12  # of a tensor that can be calibrated: the sums of its squares must fit in float32
+_CORRUPT_RATIO = 1e9  # a sample that passes that limit, and is this much larger than every other, is taken as corrupt
 _MOMENT_ROWS = 1024  # means and powers need no more rows than this of one sample
-_MASKED = -5000.0  # a row of scores that peaks below this is masked as a whole
 _NEGLIGIBLE_SCORE = 32.0  # this far below its row's peak, a score has no share of a softmax
 _SILENT_RANGE = 2.0**-6  # stands in for the range of a tensor that is always zero
 _LEAST_DEVIATION = 0.01  # of a channel's range: one that was constant in calibration need not stay so
@@ -30,6 +32,11 @@ _STRONG_CHANNEL = 0.85  # the quantile of a tensor's channels that a rare one ma
 # Fitted on YOLOX-nano, which lost 3 dB at a power of 3, when channels that merely have long tails got room too.
 _RARITY_POWER = 6
 _USUAL_MARGIN = 2  # in tail scales: an exponential tail passes this once in about seven calibration sets
+
+
+def _finite(numbers: Array) -> Array:
+    wide = numbers.astype(np.float64)
+    return wide if np.abs(wide).max() < _HUGE else np.nan_to_num(wide).clip(-_HUGE, _HUGE)
 
 
 @dataclass
@@ -54,12 +61,12 @@ class ChannelStatistics:
         some = rows[:: len(rows) // _MOMENT_ROWS | 1]
         with np.errstate(all="ignore"):
             moments = np.ones(len(some), np.float32) @ some, np.einsum("rc,rc->c", some, some)
-        mean, power = (np.nan_to_num(sums).clip(-_HUGE, _HUGE).astype(np.float64) / len(some) for sums in moments)
+        mean, power = (_finite(sums) / len(some) for sums in moments)
         low, high = lines.min(0).reshape(-1, count).min(0), lines.max(0).reshape(-1, count).max(0)
         return ChannelStatistics(low, high, low, high, mean, power, len(rows))
 
     def finite(self) -> "ChannelStatistics":
-        low, high = (np.nan_to_num(end.astype(np.float64)).clip(-_HUGE, _HUGE) for end in (self.low, self.high))
+        low, high = _finite(self.low), _finite(self.high)
         return ChannelStatistics(low, high, low.copy(), high.copy(), self.mean, self.power, self.rows)
 
     def merge(self, other: "ChannelStatistics") -> None:
@@ -112,38 +119,47 @@ Statistics = dict[Value, ChannelStatistics]
 def observe(network: Network, samples: Samples, values: Iterable[Value], progress: Progress) -> Statistics:
     wanted, multiplied = set(values), {node.inputs[0] for node in network.layers}
     softmaxes = [node for node in network.nodes if node.op == "softmax"]
-    readers = {network.operands(node)[0] for node in softmaxes}
     lowest_peaks = dict.fromkeys(softmaxes, math.inf)
     found: Statistics = {}
+    extents: dict[Value, list[float]] = {value: [] for value in network.names if value in wanted}
 
     def see(value: Value, reals: Array) -> None:
         for node in filter(lowest_peaks.__contains__, network.users[value]):
-            peaks = reals.max(node.attrs["axis"])
-            lowest_peaks[node] = float(peaks.min(where=peaks > _MASKED, initial=lowest_peaks[node]))
+            lowest_peaks[node] = float(np.fmin(lowest_peaks[node], reals.max(node.attrs["axis"]).min()))
         if value not in wanted:
             return
         seen = ChannelStatistics.of(reals)
-        usable = seen.extent < _LARGEST_OPERAND if value in multiplied else (seen.high < math.inf).all()
-        if value in network.names and not usable:
-            raise OfframpError(
-                f"calibration sample {index + 1} gives NaN or a huge value in {network.names[value]!r}; "
-                "check that sample and its preprocessing"
-            )
+        if value in extents:
+            # Minus infinity is a fine score for a softmax, but nothing to multiply by weights.
+            if not (seen.high.max() < math.inf and (value not in multiplied or seen.low.min() > -math.inf)):
+                raise _broken_sample(index, network.names[value])
+            extents[value].append(seen.extent)
         if value in found:
             found[value].merge(seen.finite())
         else:
             found[value] = seen.finite()
 
-    watched = wanted | readers
+    watched = wanted | {network.operands(node)[0] for node in softmaxes}
     for index, arguments in enumerate(network.arguments(samples)):
         network.watch(arguments, watched, see)
         progress("measuring ranges", index + 1, len(samples))
-    floors = _lowest_useful_scores(network, lowest_peaks, found)
+    floors = _lowest_useful_scores(network, lowest_peaks)
     for value, statistics in found.items():
         low, high = _bounds(value)
         statistics.bounds = max(low, min(floors.get(value, -math.inf), 0)), high
         _apply_bounds(statistics, channels(value))
+    for value, by_sample in extents.items():
+        *others, largest = sorted(by_sample)
+        if found[value].extent > LARGEST_VALUE and others and largest > _CORRUPT_RATIO * others[-1] > 0:
+            raise _broken_sample(by_sample.index(largest), network.names[value])
     return found
+
+
+def _broken_sample(index: int, tensor: str) -> OfframpError:
+    return OfframpError(
+        f"calibration sample {index + 1} gives NaN or a huge value in {tensor!r}; "
+        "check that sample and its preprocessing"
+    )
 
 
 def _bounds(value: Value) -> tuple[float, float]:
@@ -151,27 +167,23 @@ def _bounds(value: Value) -> tuple[float, float]:
     while node and copies(node) and node.op != "pad" and node.inputs[0].node:
         node = node.inputs[0].node
     activation = node.attrs.get("activation") if node else None
-    if (node and node.op == "softmax") or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
+    if (node and node.op in SOFTMAXES) or (activation and activation.kind in ("sigmoid", "hard_sigmoid")):
         return 0, 1
     return (activation.alpha, activation.beta) if activation and activation.kind == "clip" else (-math.inf, math.inf)
 
 
-def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float], found: Statistics) -> dict[Value, float]:
-    """A mask adds huge negative numbers, which would leave the real scores no resolution if they set the range."""
-    scores, floors = find_scores(network), dict[Value, float]()
+def _lowest_useful_scores(network: Network, lowest_peaks: dict[Node, float]) -> dict[Value, float]:
+    """For each tensor that only softmaxes read, the score below which none of them can tell the difference."""
+    floors: dict[Value, float] = {}
 
-    def largest(value: Value) -> float:
-        return float(np.max(value.array if value.is_constant else found[value].high if value in found else math.inf))
-
-    def floor_for(user: Node, value: Value) -> float:
-        if user.op == "softmax":
-            return lowest_peaks[user] - _NEGLIGIBLE_SCORE if lowest_peaks[user] < math.inf else -math.inf
-        added = [other for other in network.operands(user) if user.op == "add" and other is not value]
-        return floors[user.output] - max([0.0, *map(largest, added)])
+    def floor_for(user: Node) -> float:
+        if user in lowest_peaks:
+            return lowest_peaks[user] - _NEGLIGIBLE_SCORE
+        return floors.get(user.output, -math.inf) if rearranges(user) else -math.inf
 
     for node in reversed(network.nodes):
-        for value in scores.intersection(node.outputs):
-            floors[value] = min(floor_for(user, value) for user in network.users[value])
+        for value in set(node.outputs).difference(network.results):
+            floors[value] = min(map(floor_for, network.users[value]), default=-math.inf)
     return floors
 
 

@@ -67,3 +67,8 @@ class QuantizeOptions:
     @property
     def recipe(self) -> Recipe:
         return self.effort if isinstance(self.effort, Recipe) else EFFORTS[self.effort]
+
+    @property
+    def cheaper_efforts(self) -> list[str]:
+        """The efforts that the result must be no worse than, dearest first. A `Recipe` is followed as it stands."""
+        return [] if isinstance(self.effort, Recipe) else list(EFFORTS)[: list(EFFORTS).index(self.effort)][::-1]

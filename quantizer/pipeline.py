@@ -4,17 +4,18 @@ from dataclasses import dataclass, replace
 
 from offramp.ir import Module, Node, Value
 from offramp.ir.passes import expand_transposed_convolutions
+from offramp.quantizer.adapters import as_convolutions, with_adapters
 from offramp.quantizer.assembly import assemble
 from offramp.quantizer.boundaries import open_boundaries
 from offramp.quantizer.calibration import Calibration, Widened
-from offramp.quantizer.calibrator import Calibrator
 from offramp.quantizer.gates import with_gates
 from offramp.quantizer.gating import choose_gates, gating_notices
 from offramp.quantizer.matching import gains_of, match, require_same_settings, sketch
 from offramp.quantizer.network import Network, Samples
 from offramp.quantizer.options import Progress, QuantizeOptions
-from offramp.quantizer.precision import widen_by_name
+from offramp.quantizer.precision import Harm, widen_by_name
 from offramp.quantizer.rescale import rescale
+from offramp.quantizer.selection import calibrate
 from offramp.quantizer.storage import conform_ranges, find_sources
 from offramp.targets.soc import Numerics, Soc
 
@@ -28,6 +29,7 @@ class Quantized:
     widened: tuple[Widened, ...] = ()
     calibration: Calibration | None = None
     notices: tuple[str, ...] = ()
+    harms: tuple[Harm, ...] = ()  # worst first; empty for a saved calibration, and at effort minmax without a budget
 
 
 def quantize(
@@ -46,7 +48,7 @@ def quantize(
             return _reuse(network, saved, soc, options.bits)
         if samples:
             return _calibrate(network, soc, samples, options, progress or (lambda *_: None))
-    widen_by_name(network, [], options.widen)  # refuses each name, since there is nothing to widen
+    widen_by_name(network, [], options.widen, soc)  # refuses each name, since there is nothing to widen
     module = expand_transposed_convolutions(module)
     return Quantized(module, module)
 
@@ -54,7 +56,7 @@ def quantize(
 def network_for(module: Module, calibration: Calibration) -> Network:
     """The float network whose tensors the calibration's entries name."""
     network = open_boundaries(module, calibration.numerics, decode_weights=calibration.version > 1)
-    return with_gates(network, calibration.gated)
+    return with_adapters(with_gates(network, calibration.gated), calibration.adapters)
 
 
 def _has_floats(network: Network, numerics: Numerics) -> bool:
@@ -64,11 +66,13 @@ def _has_floats(network: Network, numerics: Numerics) -> bool:
 def _calibrate(network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress) -> Quantized:
     gated = choose_gates(network, soc, samples, progress) if options.recipe.equalize else ()
     network = with_gates(network, gated)
-    calibration = Calibrator(network, soc, samples, options, progress).run()
+    chosen = calibrate(network, soc, samples, options, progress, lambda *candidate: _realize(*candidate).module)
+    network, calibration = chosen.network, chosen.calibration
     layers = {network.names[node.output]: node for node in network.layers}
     sketches = {name: sketch(layers[name]) for name in calibration.weights}
     calibration = replace(calibration, source=network.module.digests, gated=gated, sketches=sketches)
-    return _realize(network, calibration)
+    quantized = _realize(network, calibration)
+    return replace(quantized, notices=(*quantized.notices, *chosen.notices), harms=chosen.harms)
 
 
 def _reuse(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantized:
@@ -89,9 +93,9 @@ def _realize(network: Network, calibration: Calibration) -> Quantized:
     formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
+    module = assemble(rescaled.network, formats, fitted, numerics)
     return Quantized(
-        assemble(rescaled.network, formats, fitted, numerics),
-        rescaled.network.rewrite(_skip_idle_convert)[0],
+        *as_convolutions(module, rescaled.network.rewrite(_skip_idle_convert)[0], numerics),
         calibration.widened,
         calibration,
         tuple(gating_notices(calibration.gated)),

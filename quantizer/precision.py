@@ -1,44 +1,82 @@
-"""Mixed precision: which tensors of an 8-bit model go to 16 bits. A layer is as wide as the tensor that it reads."""
+"""Mixed precision: which tensors of an 8-bit model get 16 bits. A layer is as wide as the tensor that it reads."""
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from offramp.errors import OfframpError
-from offramp.ir import Node
+from offramp.ir import Node, Value
+from offramp.ir.traits import SOFTMAXES, computes
 from offramp.quantizer.calibration import Widened
-from offramp.quantizer.equalization import Gains
 from offramp.quantizer.network import Network
-from offramp.quantizer.noise import NoiseModel
 from offramp.quantizer.storage import Group, copies
+from offramp.quantizer.widths import Rounding, Step, WidthPlanner, may_widen
 from offramp.targets.mma import timing
 from offramp.targets.soc import Soc
 
-_NEGLIGIBLE = 1e-3  # of the predicted error: not worth any time
+# Errors are shares of the outputs' power.
+_UNUSABLE = 0.05  # 13 dB
+_NOTICEABLE = 0.02  # 17 dB
+_AMPLE = 3e-4  # 35 dB: no more is worth any time
+_FEW = 8  # so many sets of tensors may be the outliers of a model,
+_DOMINANT = 10  # if they cause this many times the error of the others, both one by one and together
+# The error that a step must remove to be worth doubling the time. Fitted so that DINOv2-small and ViT-B keep their
+# results, and higher for an accelerator, whose tools may not import 16-bit tensors and which users choose for speed.
+_PRICE_ON_CPU, _PRICE_ON_ACCELERATOR = 0.03, 0.1
 
 
-def _names(node: Node) -> list[str]:
-    return [origin.name for origin in node.origins] + ([node.output.label.name] if node.output.label else [])
+@dataclass(frozen=True)
+class Harm:
+    """What quantizing a layer is predicted to cost. `widen` and `deny` both accept the name in `layer`."""
+
+    layer: str
+    share: float  # the power of the error, over that of the outputs
+    bits: int  # at 16, only keeping the layer in float can still help
 
 
-def widen_by_name(network: Network, groups: Iterable[Group], names: Sequence[str]) -> list[Widened]:
-    """Widens what each named layer reads and writes. A layer goes by its own name or its result's."""
+def widen_by_name(network: Network, groups: Iterable[Group], names: Sequence[str], soc: Soc) -> list[Widened]:
+    """Widens what each named layer reads and writes.
+
+    A layer goes by its result's name, or that of any source node that was fused into it. An input's name stands for
+    the layers that read it.
+    """
     group_of = {value: group for group in groups for value in group.members}
-    nodes: dict[str, list[Node]] = defaultdict(list)
-    for node in network.offloaded:
-        for name in _names(node) if node.op != "convert" else ():
-            nodes[name].append(node)
+    nodes = _nodes_by_name(network)
     widened: dict[str, str] = {}
     for name in dict.fromkeys(names):
-        touched = [group_of[v] for node in nodes.get(name, ()) for v in (*node.inputs, node.output) if v in group_of]
+        touched = [group_of[v] for node in nodes.get(name, ()) for v in _tensors_of(node, group_of) if v in group_of]
         if not touched:
             raise OfframpError(f"cannot widen {name!r}: {_why_not(network, name, nodes)}")
+        if not all(may_widen(group, soc) for group in touched):
+            raise OfframpError(
+                f"cannot widen {name!r}: the {soc.name} has no 16-bit form of a layer that it would need"
+            )
         for group in touched:
             group.widen()
         widened[name] = "asked for by name"
         for node in (node for group in touched for node in group.layers if node not in nodes[name]):
             widened.setdefault(node.name, f"shares a tensor with {name!r}")
     return [Widened(layer, reason) for layer, reason in widened.items()]
+
+
+def _nodes_by_name(network: Network) -> dict[str, list[Node]]:
+    nodes: dict[str, list[Node]] = defaultdict(list)
+    for node in network.offloaded:
+        names = [network.names[node.output], *(origin.name for origin in node.origins)]
+        for name in dict.fromkeys(names + ([node.output.label.name] if node.output.label else [])):
+            nodes[name].append(node)
+    return nodes
+
+
+def _tensors_of(node: Node, quantized: Collection[Value]) -> list[Value]:
+    """What a node reads and writes. One that only moves a float result stands for the layers that made it."""
+    found, pending = [node.output], list(node.inputs)
+    while pending:
+        found.append(value := pending.pop())
+        if value not in quantized and value.node:
+            pending += [operand for operand in value.node.inputs if operand not in found]
+    return found
 
 
 def _why_not(network: Network, name: str, offloaded: Iterable[str]) -> str:
@@ -50,43 +88,75 @@ def _why_not(network: Network, name: str, offloaded: Iterable[str]) -> str:
     return "no offloaded layer has that name" + (f"; did you mean {' or '.join(map(repr, close))}?" if close else "")
 
 
-def widen_within_budget(
-    network: Network, groups: Sequence[Group], model: NoiseModel, gains: Gains, soc: Soc, budget: float
-) -> list[Widened]:
-    """Greedily, by predicted error removed per estimated millisecond added. What is already wide is paid for first."""
-    extra = {node: timing.layer_ms(node, soc, 16) - timing.layer_ms(node, soc, 8) for node in network.offloaded}
+def widen_by_error(network: Network, planner: WidthPlanner, soc: Soc, budget: float | None) -> list[Widened]:
+    """First what the model is unusable without, and then what `budget` times the time of that will buy.
 
-    def readers(chosen: Iterable[Group]) -> set[Node]:
-        return {node for one in chosen for group in one.linked for node in group.readers if node in extra}
-
-    def added_ms(nodes: set[Node]) -> float:
-        return sum(sorted(extra[node] for node in nodes))
-
-    wide = readers(group for group in groups if group.bits == 16)
-    spare = (budget - 1) * timing.estimate(network.module, soc, 8).total_ms - added_ms(wide)
-    errors = dict.fromkeys(groups, 0.0)
-    for tensor in model.tensors:
-        errors[tensor.group] += tensor.predict(gains.of)[0]
-    for weights in model.weights:
-        if weights.source:
-            errors[weights.source] += weights.predict(gains.of)[0]
-    total = sum(errors.values())
-
+    Both go greedily, by predicted error removed per estimated millisecond. The budget also pays for what was wide.
+    """
+    narrow_ms, total, owed_ms = timing.estimate(network.module, soc, 8).total_ms, planner.error, planner.added_ms
     widened: list[Widened] = []
-    candidates = [group for group in groups if group.bits == 8 and errors[group] > _NEGLIGIBLE * total]
-    while True:
-        costs = {group: added_ms(readers([group]) - wide) for group in candidates}
-        if not (candidates := [group for group in candidates if costs[group] <= spare]):
-            return widened
-        best = max(candidates, key=lambda group: sum(map(errors.__getitem__, group.linked)) / (costs[group] + 1e-6))
-        best.widen()
-        candidates = [group for group in candidates if group.bits == 8]
-        spare -= costs[best]
-        weights_too = " and weights" if best.layers else ""
-        reason = (
-            f"rounding its input {network.names[best.rounded[0]]!r}{weights_too} caused a "
-            f"predicted {errors[best] / total:.1%} of the output error; adds an estimated {costs[best]:.3f} ms"
-        )
-        named = [node for group in best.linked for node in group.readers if not copies(node)] or best.readers
-        widened += [Widened(name, reason) for name in dict.fromkeys(node.name for node in named if node not in wide)]
-        wide |= readers([best])
+
+    def take(steps: Iterable[Step], motive: str) -> bool:
+        if step := max(steps, key=lambda step: step.rate, default=None):
+            planner.take(step)
+            widened.extend(_explain(network, step, total, motive, soc))
+        return step is not None
+
+    if _needs_16_bits(planner):
+        price = (_PRICE_ON_ACCELERATOR if soc.has_accelerator else _PRICE_ON_CPU) / narrow_ms
+        motive = "the model is unusable at 8 bits throughout: "
+        while planner.error > _AMPLE and take((step for step in planner.steps() if step.rate >= price), motive):
+            pass
+    if budget is not None:
+        most_ms = budget * (narrow_ms + planner.added_ms - owed_ms) - narrow_ms
+        while take((step for step in planner.steps() if planner.added_ms + step.added_ms <= most_ms), ""):
+            pass
+    return widened
+
+
+def _needs_16_bits(planner: WidthPlanner) -> bool:
+    """Whether the error is of a kind that neither equalization nor fitting will mend.
+
+    That is so when a few tensors spoil a model that is otherwise sound, or when the error enters through norms and
+    softmaxes, which let no gains pass. The error of a hard convolutional network is spread over all its layers.
+    """
+    errors = {group: error.total for group, error in planner.errors.items()}
+    by_set = sorted((sum(map(errors.__getitem__, g.linked)) for g in errors if g is g.linked[0]), reverse=True)
+    for count in range(1, min(_FEW, len(by_set) - 1) + 1):
+        outliers, rest = sum(by_set[:count]), sum(by_set[count:])
+        if (
+            rest < _UNUSABLE
+            and outliers > max(_NOTICEABLE, _DOMINANT * rest)
+            and by_set[count - 1] > _DOMINANT * by_set[count]
+        ):
+            return True
+    return sum(error for group, error in errors.items() if _meets_norm_or_softmax(group)) > _UNUSABLE
+
+
+def _meets_norm_or_softmax(group: Group) -> bool:
+    writers = [value.node for value in group.rounded if value.node and value.node.op in SOFTMAXES]
+    return bool(writers) or any(node.op in ("normalize", *SOFTMAXES) for node in group.readers)
+
+
+def _explain(network: Network, step: Step, total: float, motive: str, soc: Soc) -> list[Widened]:
+    """An entry for each layer that the step makes 16-bit, or else for the one whose result it widens."""
+    tensor = step.groups[0].rounded[0]
+    reason = (
+        f"{motive}rounding {network.names[tensor]!r} caused a predicted {step.benefit / total:.1%} of the output error"
+    )
+    if soc.can_estimate:
+        reason += f"; adds an estimated {step.added_ms:.3f} ms"
+    layers = [node for node in step.readers if not copies(node)] or ([tensor.node] if tensor.node else [])
+    return [Widened(name, reason) for name in dict.fromkeys(node.name for node in layers)]
+
+
+def rank_layers(errors: Mapping[Group, Rounding]) -> tuple[Harm, ...]:
+    """Worst first. A tensor's error goes to the layer that reads it, or else to the one that wrote it."""
+    harms: dict[str, Harm] = {}
+    for group, error in errors.items():
+        writers = [value.node for value in group.rounded if value.node]
+        layer = next((node for node in (*group.layers, *group.readers, *writers) if computes(node)), None)
+        if layer and error.total > 0:
+            known = harms.get(layer.name, Harm(layer.name, 0.0, group.bits))
+            harms[layer.name] = Harm(layer.name, known.share + error.total, min(known.bits, group.bits))
+    return tuple(sorted(harms.values(), key=lambda harm: -harm.share))

@@ -9,6 +9,7 @@ Rows are in sample order, so that the last ones, which are held out, come from o
 
 import itertools
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,7 @@ _WIDEST_BLOCK = 1152  # longer filters are treated in independent blocks, which 
 _PANEL = 64
 _RIDGES = (0.02, 0.3, 5.0)  # times the inputs' mean power and the ratio of unknowns to rows
 _FEWEST_ROWS = 8
+_MOST_RESTORED = 2.0  # a filter that lost more than half of its response has little but noise to amplify
 
 
 def _t(matrices: Array) -> Array:
@@ -27,6 +29,12 @@ def _t(matrices: Array) -> Array:
 def _damped(gram: Array, share: float) -> Array:
     power = np.einsum("gkk->g", gram, dtype=np.float64) / gram.shape[1]
     return np.asarray(gram + np.eye(gram.shape[1]) * (share * power + 1e-9 * power.max() + 1e-30)[:, None, None])
+
+
+def _response(targets: Array, errors: Array) -> Array:
+    """For each filter, the slope of its sums against their centred `targets`, which is one without attenuation."""
+    power = np.einsum("grf,grf->gf", targets, targets)
+    return np.asarray(1 - np.einsum("grf,grf->gf", targets, errors) / np.where(power > 0, power, 1))
 
 
 class Regression:
@@ -41,9 +49,16 @@ class Regression:
         # A group's filters share one Gram matrix, and so one weight per row.
         shares = emphasis.sum(2, keepdims=True)
         self._shares = shares / shares.mean(1, keepdims=True)
-        self._centred = self._centre(inputs)
+
+    @cached_property
+    def _centred(self) -> Array:
+        return self._centre(self._inputs)
+
+    @cached_property
+    def _grams(self) -> list[tuple[Array, Array]]:
+        """For each block of inputs, the Gram matrix of the rows that are fitted, and of those that are held out."""
         parts = [np.split(self._centred[:, :, block], [self._split], 1) for block in self._blocks]
-        self._grams = [(_t(kept) @ kept, _t(held) @ held) for kept, held in parts]
+        return [(_t(kept) @ kept, _t(held) @ held) for kept, held in parts]
 
     def _centre(self, columns: Array) -> Array:
         """Subtracts each column's weighted mean, since the bias corrects means, and applies the rows' weights."""
@@ -56,7 +71,9 @@ class Regression:
         if self._rows < _FEWEST_ROWS:
             return weights
         weights, importance = weights.copy(), self._emphasis.mean(1)
-        errors = self._centre(self._targets - self._inputs @ _t(weights))
+        targets = self._centre(self._targets)
+        errors = targets - self._centred @ _t(weights)
+        before = _response(targets, errors)
         for block, (kept, held) in zip(self._blocks, self._grams, strict=True):
             inputs = self._centred[:, :, block]
             from_kept = _t(inputs[:, : self._split]) @ errors[:, : self._split]
@@ -69,7 +86,10 @@ class Regression:
                 change = np.linalg.solve(_damped(kept + held, ridge), from_kept + from_held).astype(np.float32)
                 weights[:, :, block] += _t(change)
                 errors -= inputs @ change
-        return weights
+        # Least squares on noisy inputs shrinks the weights. That suits the many weak rows, but it also weakens the
+        # rare strong ones, such as a detector's objects. So each filter gets back the response that it had.
+        restored = (np.minimum(before, 1) / np.maximum(_response(targets, errors), 1e-6)).clip(1, _MOST_RESTORED)
+        return np.asarray(weights * restored[:, :, None])
 
     def round(self, steps: Array, largest: int) -> Array:
         """Rounds weights given in steps, one input at a time, letting the later ones make up for the error so far."""
@@ -87,9 +107,10 @@ class Regression:
         """Adds the mean error to `prior` [G, filters], shrunk by how much two halves of the rows disagree on it."""
         if self._rows < 2:
             return prior
-        errors = (self._targets - self._inputs @ _t(weights) - prior[:, None]) * self._emphasis
-        halves = zip(np.array_split(errors, 2, 1), np.array_split(self._emphasis, 2, 1), strict=True)
-        first, second = (error.sum(1, np.float64) / emphasis.sum(1, np.float64) for error, emphasis in halves)
+        halves = zip(
+            *(np.array_split(rows, 2, 1) for rows in (self._inputs, self._targets, self._emphasis)), strict=True
+        )
+        first, second = (_mean_error(weights, *half) - prior for half in halves)
         mean, importance = (first + second) / 2, self._emphasis.mean(1)
         trust = (first * second * importance).sum() / ((mean**2 * importance).sum() + 1e-300)
         return np.asarray(prior + np.clip(trust, 0, 1) * mean)
@@ -98,7 +119,15 @@ class Regression:
         return np.asarray(_t(self._shares) @ self._inputs / self._rows)
 
     def input_power(self) -> Array:
-        return np.concatenate([np.einsum("gkk->gk", kept + held) for kept, held in self._grams], 1)
+        return np.asarray(np.einsum("grk,grk->gk", self._centred, self._centred))
+
+
+def _mean_error(weights: Array, inputs: Array, targets: Array, emphasis: Array) -> Array:
+    """Each filter's weighted mean error."""
+    if (emphasis == emphasis[:, :1]).all():  # the mean of the sums is then the sum of the means, which is far cheaper
+        return np.asarray(targets.mean(1, np.float64) - (weights @ inputs.mean(1, np.float64)[:, :, None])[:, :, 0])
+    errors = (targets - inputs @ _t(weights)) * emphasis
+    return np.asarray(errors.sum(1, np.float64) / emphasis.sum(1, np.float64))
 
 
 def _round_with_feedback(steps: Array, feedback: Array, largest: int) -> Array:

@@ -13,12 +13,16 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import Array, Node, Value
+from offramp.ir.probes import split_into_parts
+from offramp.ir.traits import SOFTMAXES
 from offramp.quantizer.gradients import gradient_rule, slope
-from offramp.quantizer.network import Network, Samples, channels, compute, real, rearranges
+from offramp.quantizer.network import Network, Samples, channels, compute, real
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
 
 _PASSES = 12
+_SILENT_POWER = 1e-10
+_PROBABILITY_CODES = 255
 _FLOOR = 0.05  # of its tensor's average, added to each channel: a few passes can miss one that matters
 
 
@@ -28,25 +32,35 @@ class Sensitivity:
 
     tensors: dict[Value, Array]
     sums: dict[Node, Array]
-    inexact: dict[Value, float]  # the share of a tensor's sensitivity that is not at zeros, which round exactly
+    # The error from rounding a tensor, over that from uniform noise on each element. Zeros round exactly, which
+    # lowers it. A softmax's small probabilities all round down together, which can raise it.
+    inexact: dict[Value, float]
 
 
 def find_probes(network: Network) -> list[Value]:
     """Where error is judged: each part of each output, before any last softmax, and wherever gradients stop."""
-    ends = set(network.results)
-    for node in reversed(network.nodes):
-        passes = rearranges(node) or node.op == "softmax"
-        if not gradient_rule(node) or (passes and node.output in ends):
-            ends.difference_update(node.outputs)
-            ends.update(network.operands(node))
-    return [value for node in network.nodes for value in node.outputs if value in ends and value.dtype == "float32"]
+    stops = [node for node in network.nodes if not gradient_rule(node)]
+    ends = [*network.results, *(value for node in stops for value in network.operands(node))]
+    parts = split_into_parts(network, ends, network.resolve)
+    return [value for value in parts if value.node and gradient_rule(value.node)]
+
+
+def weigh_probes(network: Network, statistics: Statistics) -> dict[Value, float]:
+    """For each probe, what turns its squared error into a share of its power.
+
+    A probe that holds nothing but float noise, beside others that hold a signal, counts for nothing.
+    """
+    powers = {value: float(statistics[value].power.mean()) for value in find_probes(network)}
+    silence = _SILENT_POWER * min(max(powers.values(), default=0), 1)
+    return {value: 1 / (power * value.size) if power > silence else 0.0 for value, power in powers.items()}
 
 
 def measure_sensitivity(network: Network, samples: Samples, statistics: Statistics, progress: Progress) -> Sensitivity:
     random = np.random.default_rng(0)
-    weights = {value: (statistics[value].power.mean() * value.size + 1e-30) ** -0.5 for value in find_probes(network)}
+    weights = {value: weight**0.5 for value, weight in weigh_probes(network, statistics).items()}
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
-    at_nonzeros: dict[Value, Array] = defaultdict(lambda: np.zeros(1))
+    rounding: dict[Value, float] = defaultdict(float)
+    layers = set(network.layers)
     runs = itertools.islice(itertools.cycle(network.arguments(samples, _PASSES)), _PASSES)
     for done, arguments in enumerate(runs, 1):
         reals, unactivated = _trace(network, arguments)
@@ -57,11 +71,12 @@ def measure_sensitivity(network: Network, samples: Samples, statistics: Statisti
             value, operands = node.output, network.operands(node)
             with np.errstate(all="ignore"):
                 if value in statistics:
-                    tensors[value] = tensors[value] + _energy(gradient, value)
-                    at_nonzeros[value] = at_nonzeros[value] + _energy(gradient * (reals[value] != 0), value)
+                    tensors[value] = tensors[value] + (energy := _energy(gradient, value))
+                    rounding[value] += _rounding_energy(node, gradient, reals[value], energy)
                 if node in unactivated:
                     gradient = gradient * slope(node.attrs["activation"], unactivated[node])
-                tensors[node] = tensors[node] + _energy(gradient, value)
+                if node in layers:
+                    tensors[node] = tensors[node] + _energy(gradient, value)
                 arrays = [operand.array if operand.is_constant else reals[operand] for operand in operands]
                 for slot, operand in enumerate(operands):
                     if operand.node and operand.dtype == "float32":
@@ -77,13 +92,22 @@ def measure_sensitivity(network: Network, samples: Samples, statistics: Statisti
     return Sensitivity(
         {value: floored(value, value) for value in statistics},
         {node: floored(node, node.output) for node in network.layers},
-        {value: float(max(at_nonzeros[value].sum() / (tensors[value].sum() + 1e-300), 0.1)) for value in statistics},
+        {value: float(max(rounding[value] / (tensors[value].sum() + 1e-300), 0.1)) for value in statistics},
     )
 
 
 def _energy(gradient: Array, value: Value) -> Array:
     rows = gradient.reshape(-1, channels(value))
     return np.asarray(np.nan_to_num(np.einsum("rc,rc->c", rows, rows)), np.float64)
+
+
+def _rounding_energy(node: Node, gradient: Array, reals: Array, energy: Array) -> float:
+    """The `energy` that uniform noise would need, to do the harm that rounding `reals` does."""
+    if node.op in SOFTMAXES:
+        steps = reals * _PROBABILITY_CODES
+        effects = (gradient * (np.rint(steps) - steps)).sum(node.attrs["axis"])
+        return 12 * float(np.nan_to_num(np.square(effects, dtype=np.float64).sum()))
+    return float((energy if reals.all() else _energy(gradient * (reals != 0), node.output)).sum())
 
 
 def _trace(network: Network, arguments: list[Array]) -> tuple[dict[Value, Array], dict[Node, Array]]:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import networkx as nx
 
 from offramp.ir import Function, Node, Value
+from offramp.ir.probes import rearranges
 from offramp.ir.traits import MATRIX_PRODUCTS
 from offramp.quantizer.formats import Range
 from offramp.quantizer.gates import activation_of
-from offramp.quantizer.network import Network, channels, rearranges
+from offramp.quantizer.network import Network, channels
 from offramp.targets.soc import Numerics
 from offramp.targets.soc.numerics import BOUNDED, CONSTANT, INPUT, layer_kind, lists
 
@@ -189,7 +190,8 @@ def _apply_layer_rules(network: Network, numerics: Numerics, group_of: Mapping[V
             group.signed |= lists(numerics.signed_operand_layers, kind)
         for group in result:
             group.signed |= lists(numerics.signed_result_layers, kind)
-        if not lists(numerics.width_changing_layers, kind):
+        # A dense layer that changes width is written as a convolution: see `adapters.as_convolutions`.
+        if not any(lists(numerics.width_changing_layers, one) for one in (kind, kind.replace("dense", "conv2d"))):
             nx.add_path(same_width, operands + result)
     order = {group: place for place, group in enumerate(same_width)}
     for component in nx.connected_components(same_width):

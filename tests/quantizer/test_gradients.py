@@ -32,6 +32,14 @@ OPERATORS = {
     "product": lambda x, y: x * y,
     "silu": lambda x, _: b.activate(x, "silu"),
     "concat": lambda x, y: b.concat([x, b.broadcast(y, x.shape)], 2),
+    "sum": lambda x, y: x + y,
+    "quotient": lambda x, y: x / (y * y),
+    "transpose": lambda x, _: b.transpose(x, (3, 0, 2, 1)),
+    "gather": lambda x, _: b.gather(x, ir.constant([[4, 0], [0, -1]], "int64"), 1),
+    "masked softmax": lambda x, y: ir.apply("masked_softmax", x, y, axis=3, zeroes_empty_rows=False),
+    "grid sample": lambda x, _: ir.apply(
+        "grid_sample", x, ir.parameter(ir.TensorType((2, 3, 4, 2))), align_corners=False
+    ),
     "pad": lambda x, _: b.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 3),
     "slice": lambda x, _: b.slice_axis(x, 2, 5, 0, -2),
 }

@@ -54,3 +54,21 @@ def test_a_name_that_cannot_be_widened_is_refused(name, message):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(OfframpError, match=message):
         QuantizeOptions(**options)
+
+
+def test_layers_are_ranked_by_harm_and_widening_the_worst_helps():
+    module = mobile_net(HARD_SWISH)
+    samples, others = pictures(module, 4), pictures(module, 4, seed=1)
+    plain = quantized(module, samples, effort="balanced")
+    shares = [harm.share for harm in plain.harms]
+    assert shares == sorted(shares, reverse=True)
+    worst, least = (
+        fidelity(module, quantized(module, samples, effort="balanced", widen=[h.layer for h in harms]).module, others)
+        for harms in (plain.harms[:2], plain.harms[-1:])
+    )
+    assert worst > max(least, fidelity(module, plain.module, others)) + 1
+
+
+def test_an_inputs_name_widens_the_layer_that_reads_it():
+    module = mobile_net()
+    assert wide_layers(quantized(module, pictures(module, 2), effort="minmax", widen=["x"]).module) == {"stem"}

@@ -1,0 +1,63 @@
+"""Measures, end to end, how far a quantized model is from the float one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from offramp.ir import Array, Value
+from offramp.ir.probes import selections
+from offramp.quantizer.network import Change, Network, Samples, real
+from offramp.quantizer.observer import Statistics
+from offramp.quantizer.sensitivity import find_probes, weigh_probes
+
+
+class Judge:
+    """Errors are summed over the probes, each as a share of that probe's own power.
+
+    The model under test takes each TopK or argmax result from the float one. So its rows stay in the same order, and
+    the layers after a sort are judged too. The keys of the sort are probes, which judges the choice of rows.
+    """
+
+    def __init__(self, network: Network, samples: Samples, statistics: Statistics) -> None:
+        self._runs = list(network.arguments(samples))
+        probes, chosen = find_probes(network), _selections(network)
+        self._weights = list(weigh_probes(network, statistics).values())
+        self._expected: list[list[Array]] = []
+        self._choices: list[list[Array]] = []
+        for arguments in self._runs:
+            seen: dict[Value, Array] = {}
+            network.watch(arguments, {*probes, *chosen}, seen.__setitem__)
+            self._expected.append([seen[value] for value in probes])
+            self._choices.append([seen[value] for value in chosen])
+
+    def error(self, network: Network, change: Change | None = None) -> float:
+        """`network` is the float one or a quantized form of it, and `change` may alter its tensors as they are made."""
+        probes, chosen, total = find_probes(network), _selections(network), 0.0
+        for arguments, expected, choices in zip(self._runs, self._expected, self._choices, strict=True):
+            wanted = dict(zip(probes, zip(expected, self._weights, strict=True), strict=True))
+            for value, stored in network.trace(arguments, _holding(dict(zip(chosen, choices, strict=True)), change)):
+                if value in wanted:
+                    exact, weight = wanted[value]
+                    total += _squared_error(exact, real(value, stored)) * weight
+        return total / len(self._runs)
+
+
+def _selections(network: Network) -> list[Value]:
+    chosen = selections(network, network.resolve)
+    return [value for node in network.nodes for value in node.outputs if value in chosen]
+
+
+def _holding(choices: Mapping[Value, Array], change: Change | None) -> Change:
+    def hold(value: Value, stored: Array) -> Array:
+        if value in choices:
+            return choices[value]
+        return change(value, stored) if change else stored
+
+    return hold
+
+
+def _squared_error(exact: Array, actual: Array) -> float:
+    """Over the elements that are finite in the float model. One that is not in the other counts as lost."""
+    finite = np.isfinite(exact.ravel())
+    found = np.nan_to_num(actual.ravel()[finite].astype(np.float64), posinf=0, neginf=0)
+    return float(np.square(found - exact.ravel()[finite]).sum())

@@ -1,0 +1,171 @@
+"""Weighs the predicted error of each 8-bit tensor against the estimated time that 16 bits would add.
+
+Errors are powers, as a share of the outputs' power, and so they add up.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from offramp.ir import Node, Value
+from offramp.quantizer.adapters import adapter, has_float_weights
+from offramp.quantizer.equalization import Gains, equalize_alone
+from offramp.quantizer.noise import ConstantNoise, NoiseModel, WeightNoise
+from offramp.quantizer.observer import Statistics
+from offramp.quantizer.sensitivity import Sensitivity
+from offramp.quantizer.storage import Group
+from offramp.targets.mma import timing
+from offramp.targets.soc import Soc
+from offramp.targets.soc.numerics import lists
+from offramp.targets.soc.operators import operator_name
+
+_NEGLIGIBLE = 1e-3  # of the predicted error: not worth any time
+_LEAST_MS = 1e-6  # keeps a free step's benefit for its time finite
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The error from rounding a group's tensors, and the weights and constants of the layers that read them."""
+
+    tensors: float = 0.0
+    weights: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.tensors + self.weights
+
+
+def predict_errors(
+    groups: Iterable[Group], model: NoiseModel, gains: Gains, bits: int | None = None
+) -> dict[Group, Rounding]:
+    """If each group had that many `bits`, and by default at the widths that they have."""
+    tensors = {term.group: term for term in model.tensors}
+    weights: dict[Node, WeightNoise | ConstantNoise] = {term.node: term for term in model.weights}
+    weights |= {term.node: term for term in model.constants}
+
+    def rounding(group: Group, width: int) -> Rounding:
+        own = tensors[group].error(gains.of, width) if group in tensors else 0.0
+        readers = [node for node in dict.fromkeys(group.readers) if node in weights]
+        return Rounding(own, sum(weights[node].error(gains.of, width) for node in readers))
+
+    return {group: rounding(group, bits or group.bits) for group in groups}
+
+
+def may_widen(group: Group, soc: Soc) -> bool:
+    """False if the chip has no 16-bit form of a layer that reads the group, or one that is linked to it."""
+    narrow = soc.limits.only_8_bit or ()
+    return not any(operator_name(node) in narrow for linked in group.linked for node in linked.readers)
+
+
+def _layer_inputs(group: Group) -> list[Value]:
+    return list(dict.fromkeys(node.inputs[0] for node in group.readers if has_float_weights(node)))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Gives `groups` 16 bits. Adapters narrow the `adapted` ones again, for the layers with weights that read them."""
+
+    groups: Sequence[Group]
+    adapted: frozenset[Group]
+    readers: Sequence[Node]  # the layers that become 16-bit
+    benefit: float
+    added_ms: float
+
+    @property
+    def rate(self) -> float:
+        return self.benefit / max(self.added_ms, _LEAST_MS)
+
+
+class WidthPlanner:
+    """Widens groups one `Step` at a time, and keeps account of the error that is left and the time that is added."""
+
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        model: NoiseModel,
+        gains: Gains,
+        statistics: Statistics,
+        sensitivity: Sensitivity,
+        soc: Soc,
+    ) -> None:
+        self._statistics, self._sensitivity, self._soc = statistics, sensitivity, soc
+        self.errors, self._wide_errors = predict_errors(groups, model, gains), predict_errors(groups, model, gains, 16)
+        self._adapted: set[Group] = set()
+        self._adapted_errors: dict[Group, Rounding] = {}
+        self._extra_ms = {
+            node: timing.layer_ms(node, soc, 16) - timing.layer_ms(node, soc, 8)
+            for group in groups
+            for node in group.readers
+        }
+        self._wide = dict.fromkeys(node for group in groups if group.bits == 16 for node in group.readers)
+        self.added_ms = sum(map(self._extra_ms.__getitem__, self._wide))
+        self._inexact = {term.group for term in model.tensors}
+        self._adapters_ms = {
+            group: sum(timing.layer_ms(adapter(value), soc, 16) for value in _layer_inputs(group)) for group in groups
+        }
+
+    @property
+    def error(self) -> float:
+        return sum(error.total for error in self.errors.values())
+
+    @property
+    def adapted_values(self) -> list[Value]:
+        return [value for group in self.errors if group in self._adapted for value in _layer_inputs(group)]
+
+    def steps(self) -> Iterator[Step]:
+        """Every step that could come next, and would make a difference."""
+        least = _NEGLIGIBLE * self.error
+        has_adapters = lists(self._soc.numerics.width_changing_layers, "mul")
+        for group, error in self.errors.items():
+            if group in self._adapted and error.total > least:
+                yield self._step([group], frozenset())
+            elif group.bits == 8 and group is group.linked[0] and may_widen(group, self._soc):
+                if sum(self.errors[linked].total for linked in group.linked) <= least:
+                    continue
+                yield self._step(group.linked, frozenset())
+                if has_adapters and (adapted := frozenset(filter(self._may_adapt, group.linked))):
+                    step = self._step(group.linked, adapted)
+                    if step.benefit > least:
+                        yield step
+
+    def take(self, step: Step) -> None:
+        for group in step.groups:
+            self.errors[group] = self._error_after(group, group in step.adapted)
+        step.groups[0].widen()
+        self._adapted = self._adapted.difference(step.groups) | step.adapted
+        self._wide |= dict.fromkeys(step.readers)
+        self.added_ms += step.added_ms
+
+    def _may_adapt(self, group: Group) -> bool:
+        """Exact pixels are left alone: their gains and offsets are folded into the layers that read them."""
+        return group in self._inexact and bool(_layer_inputs(group))
+
+    def _step(self, groups: Sequence[Group], adapted: frozenset[Group]) -> Step:
+        readers = dict.fromkeys(
+            node
+            for group in groups
+            for node in group.readers
+            if node not in self._wide and not (group in adapted and has_float_weights(node))
+        )
+        added_ms = sum(map(self._extra_ms.__getitem__, readers))
+        added_ms += sum(self._adapters_ms[group] for group in groups if group in adapted)
+        added_ms -= sum(self._adapters_ms[group] for group in groups if group in self._adapted)
+        benefit = sum(self.errors[group].total - self._error_after(group, group in adapted).total for group in groups)
+        return Step(groups, adapted, list(readers), benefit, added_ms)
+
+    def _error_after(self, group: Group, adapted: bool) -> Rounding:
+        wide = self._wide_errors[group]
+        if not adapted:
+            return wide
+        if group not in self._adapted_errors:
+            parts = [self._behind_adapter(group, value) for value in _layer_inputs(group)]
+            tensors = wide.tensors + sum(part.tensors for part in parts)
+            self._adapted_errors[group] = Rounding(tensors, sum(part.weights for part in parts))
+        return self._adapted_errors[group]
+
+    def _behind_adapter(self, group: Group, value: Value) -> Rounding:
+        """The error of an 8-bit copy of `value` with gains of its own."""
+        numerics = self._soc.numerics
+        layers = [node for node in group.readers if has_float_weights(node) and node.inputs[0] is value]
+        copy = Group([value], [value], layers, symmetric=not numerics.allows_zero_point("mul"))
+        model = NoiseModel.of(layers, [copy], self._statistics, self._sensitivity, numerics)
+        return predict_errors([copy], model, equalize_alone(value, model))[copy]
