@@ -30,6 +30,8 @@ def run(convert: Converter, operands: Sequence[Value | None], attributes: Mappin
         built = convert(*operands, **attributes)
     except OfframpError as error:
         raise Unsupported(f"its registered converter failed: {error}") from error
+    except MemoryError:
+        raise
     except Exception as error:
         raise Unsupported(f"its registered converter raised {type(error).__name__}: {error}") from error
     results: list[Any] = list(built) if isinstance(built, tuple | list) else [built]

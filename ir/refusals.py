@@ -12,7 +12,7 @@ DATA_DEPENDENT_SHAPE = f"the shape of its output depends on the data; {CUT_HINT}
 UNKNOWN_OPERATOR = f"Offramp does not know this operator; {PLUGIN_HINT}"
 
 # What Python and NumPy raise when a converter meets operands or attributes that its format forbids.
-MALFORMED = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Unsupported(Exception):
@@ -52,6 +52,11 @@ class Refusals:
             self.raise_if_any()
             detail = " ".join(str(error).split()) or type(error).__name__
             raise OfframpError(f"the node {origin.name!r} ({origin.op_type}) is not valid: {detail}") from error
+        except MemoryError as error:
+            raise OfframpError(
+                f"out of memory while importing the node {origin.name!r} ({origin.op_type}); "
+                "free some memory, or check that the node's shapes are as you expect"
+            ) from error
 
     def raise_if_any(self) -> None:
         if self._found:

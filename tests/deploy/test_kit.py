@@ -1,5 +1,7 @@
 import ast
 import collections
+import errno
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +16,10 @@ from offramp.cli import main
 from offramp.deploy.writer import write_bundle
 from support.programs import Assembler, assert_same, split_feed, split_program, split_result
 
-# Runs a script as a device would: Offramp itself cannot be imported.
+# Runs a script as a device would: Offramp itself cannot be imported, nor what Debian 11's NumPy 1.19 lacks.
 ON_A_DEVICE = """
-import runpy, sys
-sys.modules["offramp"] = None
+import runpy, sys, numpy, PIL.Image
+sys.modules["offramp"] = sys.modules["numpy.typing"] = None
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -80,6 +82,21 @@ def test_packaging_again_keeps_an_edited_example(kit, tmp_path):
     assert result.exit_code == 1 and "example.c would be overwritten" in result.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["example.c"]
     assert_same(offramp.load(kit / "bundle").run(split_feed()), split_result(split_feed()))
+
+
+def test_a_package_that_fails_leaves_the_kit_as_it_was(kit, other_bundle, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in kit.rglob("*")}
+
+    before = contents()
+    monkeypatch.setattr("offramp.deploy.kit.build_example", fill_the_disk)
+    for folder in (kit, tmp_path / "new"):
+        result = package(other_bundle, folder)
+        assert result.exit_code == 1 and str(folder) in result.stderr and "No space left" in result.stderr
+    assert contents() == before and list(tmp_path.iterdir()) == []
 
 
 def test_the_pipeline_benchmark_runs(kit):
