@@ -5,7 +5,9 @@ python scripts/train_demo_model.py driver/demo/shapes.onnx
 """
 
 import argparse
+import functools
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,8 @@ BATCH = 28
 PEAK_RATE = 0.01
 EPSILON = 1e-5
 THRESHOLD = 0.05  # small enough that a network trained with a Relu in its place stays as accurate
+
+Loss = Callable[[Array], tuple[Array, float]]  # from outputs to their gradient, and the share of classes that are right
 
 
 class Layer:
@@ -174,19 +178,18 @@ def with_a_fallback(layers: dict[str, Layer]) -> dict[str, Layer]:
     return dict(thresholded if name == "relu2" else (name, layer) for name, layer in layers.items())
 
 
-def train(layers: list[Layer], steps: int) -> None:
-    """Adam on the cross-entropy, with a rate that warms up and then falls to zero. No image is seen twice."""
+def optimize(layers: list[Layer], steps: int, batch: Callable[[], tuple[Array, Loss]]) -> None:
+    """Adam, with a rate that warms up and then falls to zero. `batch` gives images, and the loss of their outputs."""
     parameters = [parameter for layer in layers for parameter in layer.parameters]
     moments = [np.zeros((2, *parameter.shape), np.float32) for parameter in parameters]
-    stream, correct = labelled_images(steps * BATCH, SEED), []
+    correct = []
     for step in range(1, steps + 1):
-        images, labels = map(np.array, zip(*itertools.islice(stream, BATCH), strict=True))
+        images, loss = batch()
         x = images / np.float32(255)
         for layer in layers:
             x = layer.forward(x)
-        correct.append(np.mean(x.argmax(1) == labels))
-        powers = np.exp(x - x.max(1, keepdims=True))
-        gradient = (powers / powers.sum(1, keepdims=True) - np.eye(len(CLASSES), dtype=np.float32)[labels]) / BATCH
+        gradient, share = loss(x)
+        correct.append(share)
         for layer in reversed(layers):
             gradient = layer.backward(gradient)
         rate = PEAK_RATE * min(step / 30, 1) * (1 - step / steps)
@@ -196,17 +199,40 @@ def train(layers: list[Layer], steps: int) -> None:
             square += 0.01 * (gradient**2 - square)
             parameter -= rate * mean / (1 - 0.9**step) / (np.sqrt(square / (1 - 0.99**step)) + 1e-8)
         if step % 50 == 0:
-            print(f"step {step}: {np.mean(correct[-50:]):.1%} of the last {50 * BATCH} images right", flush=True)
+            print(f"step {step}: {np.mean(correct[-50:]):.1%} of the classes right in the last 50 steps", flush=True)
 
 
-def to_onnx(layers: dict[str, Layer]) -> onnx.ModelProto:
+def cross_entropy(labels: Array, logits: Array) -> tuple[Array, float]:
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    gradient = (powers / powers.sum(1, keepdims=True) - np.eye(len(CLASSES), dtype=np.float32)[labels]) / BATCH
+    return gradient, float(np.mean(logits.argmax(1) == labels))
+
+
+def train(layers: list[Layer], steps: int) -> None:
+    """No image is seen twice."""
+    stream = labelled_images(steps * BATCH, SEED)
+
+    def batch() -> tuple[Array, Loss]:
+        images, labels = map(np.array, zip(*itertools.islice(stream, BATCH), strict=True))
+        return images, functools.partial(cross_entropy, labels)
+
+    optimize(layers, steps, batch)
+
+
+def onnx_nodes(layers: dict[str, Layer], output: str) -> tuple[list[onnx.NodeProto], list[TensorProto]]:
+    """From the tensor "image" to `output`, with the initializers."""
     nodes, initializers, previous = [], [], "image"
     for name, layer in layers.items():
         arrays = [numpy_helper.from_array(array, f"{name}.{slot}") for slot, array in enumerate(layer.initializers())]
         inputs = [previous, *(array.name for array in arrays)]
-        previous = "logits" if isinstance(layer, Dense) else name
+        previous = output if len(nodes) == len(layers) - 1 else name
         nodes.append(helper.make_node(layer.op_type, inputs, [previous], name, **layer.attributes))
         initializers += arrays
+    return nodes, initializers
+
+
+def to_onnx(layers: dict[str, Layer]) -> onnx.ModelProto:
+    nodes, initializers = onnx_nodes(layers, "logits")
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, SIZE, SIZE])
     logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, [1, len(CLASSES)])
     graph = helper.make_graph(nodes, "shapes", [image], [logits], initializers)

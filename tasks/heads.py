@@ -84,7 +84,8 @@ def _table(outputs: Sequence[Array]) -> Array | None:
     """The only output, if it is a matrix of reals apart from its batch axis."""
     if len(outputs) != 1 or outputs[0].dtype.kind != "f" or outputs[0].shape[:-2] not in ((), (1,)):
         return None
-    return outputs[0].reshape(outputs[0].shape[-2:]) if outputs[0].ndim > 1 else None
+    is_vector = outputs[0].shape[:-1] in ((), (1,))
+    return None if is_vector else outputs[0].reshape(outputs[0].shape[-2:])
 
 
 def _are_probabilities(scores: Array) -> bool:
@@ -150,10 +151,13 @@ def _best_class(table: Value, start: int, stop: int, axis: int = 1) -> tuple[Val
     """The highest of each row's probabilities from `start` to `stop`, and its class.
 
     This reads nearly all of a detector's output, so it makes one pass where an argmax makes two. Positive floats
-    order as their bits do, and the class takes the place of the lowest bits.
+    order as their bits do, and the class takes the place of the lowest bits; or it goes below a quantized code.
     """
     mask = 2 ** (stop - start - 1).bit_length() - 1
-    bits = b.bitcast(_real(b.slice_axis(table, axis, start, stop)), "int32")
+    if table.quant and table.quant.bits <= 16:
+        bits = b.cast(b.slice_axis(b.bitcast(table, table.quant.dtype), axis, start, stop), "int32") * (mask + 1)
+    else:
+        bits = b.slice_axis(b.bitcast(_real(table), "int32"), axis, start, stop)
     keys = (bits | mask) - along(iota(stop - start, "int32"), axis, 2)
     classes = mask - (b.reduce("max", keys, axis) & mask)
     scores = gather_elements(table, b.expand_dims(classes + start, axis), axis)

@@ -50,6 +50,7 @@ def command(keep: Path | None) -> None:
     if keep:
         say(f"The whole report is {keep / BUNDLE / 'tempDir' / 'report.html'}")
         say(f"Next: {shlex.join(['offramp', 'run', str(keep / BUNDLE), str(keep / files.SAMPLE)])}")
+        say(f"The folder also has {files.DETECTOR} and labelled scenes, to try `offramp compile --task detect` on.")
     else:
         say("Next: `offramp demo --keep DIR` leaves the model, the images and the bundle for you to try.")
 

@@ -1,1 +1,1 @@
-"""The demo: a small trained classifier, and the pictures of shapes that it tells apart."""
+"""The demo: a small trained classifier and detector, and the pictures of shapes that they tell apart."""

@@ -1,4 +1,4 @@
-"""Draws the demo's labelled images: one shape each, in any colour, size, place and rotation, over a noisy gradient."""
+"""Draws the demo's labelled images: shapes of any colour, size, place and rotation, over a noisy gradient."""
 
 from collections.abc import Iterator
 
@@ -31,28 +31,56 @@ _SHAPES: dict[str, list[Array]] = {
 CLASSES = tuple(_SHAPES)
 
 
-def _coverage(shape: str, rng: np.random.Generator) -> Array:
-    """How much of each pixel the shape covers, from 0 to 1."""
-    side = SIZE * _OVERSAMPLING
-    radius = rng.uniform(0.22, 0.44) * side
-    centre = complex(*rng.uniform(radius, side - radius, 2))
-    placement = radius * np.exp(2j * np.pi * rng.random())
-    mask = Image.new("L", (side, side))
-    for index, outline in enumerate(_SHAPES[shape]):
-        corners = centre + outline * placement
+def _coverage(outlines: list[Array], width: int, height: int) -> Array:
+    """How much of each pixel a shape covers, from 0 to 1. Its outlines are in oversampled pixels."""
+    mask = Image.new("L", (width * _OVERSAMPLING, height * _OVERSAMPLING))
+    for index, corners in enumerate(outlines):
         ImageDraw.Draw(mask).polygon([(corner.real, corner.imag) for corner in corners], fill=0 if index else 255)
     return np.asarray(mask.reduce(_OVERSAMPLING), np.float32)[..., None] / 255
 
 
+def _placed(shape: str, centre: complex, radius: float, rng: np.random.Generator) -> list[Array]:
+    placement = radius * np.exp(2j * np.pi * rng.random())
+    return [centre + outline * placement for outline in _SHAPES[shape]]
+
+
+def _ink(paper: Array, rng: np.random.Generator) -> Array:
+    return np.asarray((paper + rng.uniform(70, 185, 3)) % 255)  # far from the paper in every channel
+
+
+def _light_and_noise(width: int, height: int, rng: np.random.Generator) -> Array:
+    rows, columns = np.mgrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j][..., None]
+    light = rows * rng.uniform(-20, 20) + columns * rng.uniform(-20, 20)
+    return np.asarray(light + rng.standard_normal((height, width, 3), np.float32) * rng.uniform(0, 12))
+
+
 def draw(shape: str, rng: np.random.Generator) -> Array:
     """RGB pixels, [SIZE, SIZE, 3]."""
-    paper = rng.uniform(0, 255, 3)
-    ink = (paper + rng.uniform(70, 185, 3)) % 255  # far from the paper in every channel
-    rows, columns = np.mgrid[-1 : 1 : SIZE * 1j, -1 : 1 : SIZE * 1j][..., None]
-    light = rows * rng.uniform(-20, 20) + columns * rng.uniform(-20, 20)
-    noise = rng.standard_normal((SIZE, SIZE, 3), np.float32) * rng.uniform(0, 12)
-    pixels = paper + (ink - paper) * _coverage(shape, rng) + light + noise
+    paper, side = rng.uniform(0, 255, 3), SIZE * _OVERSAMPLING
+    ink, blemishes = _ink(paper, rng), _light_and_noise(SIZE, SIZE, rng)
+    radius = rng.uniform(0.22, 0.44) * side
+    outlines = _placed(shape, complex(*rng.uniform(radius, side - radius, 2)), radius, rng)
+    pixels = paper + (ink - paper) * _coverage(outlines, SIZE, SIZE) + blemishes
     return np.asarray(pixels.clip(0, 255).round(), np.uint8)
+
+
+def draw_scene(
+    width: int, height: int, radii: tuple[float, float], attempts: int, rng: np.random.Generator
+) -> tuple[Array, list[int], Array]:
+    """RGB pixels with up to `attempts` shapes that lie apart; each one's index in CLASSES; and their boxes' corners."""
+    paper = rng.uniform(0, 255, 3)
+    pixels, labels, boxes = paper + _light_and_noise(width, height, rng), [], []
+    circles: dict[complex, float] = {}
+    for radius in rng.uniform(*radii, attempts):
+        centre = complex(*rng.uniform(radius, (width - radius, height - radius)))
+        if all(abs(centre - other) > radius + reach for other, reach in circles.items()):
+            circles[centre] = radius
+            labels.append(int(rng.integers(len(CLASSES))))
+            outlines = _placed(CLASSES[labels[-1]], centre * _OVERSAMPLING, radius * _OVERSAMPLING, rng)
+            pixels += (_ink(paper, rng) - paper) * _coverage(outlines, width, height)
+            points = np.stack([outlines[0].real, outlines[0].imag], 1) / _OVERSAMPLING
+            boxes.append([*points.min(0), *points.max(0)])
+    return np.asarray(pixels.clip(0, 255).round(), np.uint8), labels, np.array(boxes)
 
 
 def labelled_images(count: int, seed: int) -> Iterator[tuple[Array, int]]:

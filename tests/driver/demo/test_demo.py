@@ -53,6 +53,16 @@ def test_files_can_be_written_twice_but_never_over_a_users_own(tmp_path):
     assert len(list((tmp_path / "demo" / files.CALIBRATION).iterdir())) == files.CALIBRATION_IMAGES
 
 
+def test_the_detectors_trainer_saves_yolov8s_layout(monkeypatch):
+    monkeypatch.syspath_prepend(TRAINER.parent)
+    trainer = runpy.run_path(str(TRAINER.with_name("train_demo_detector.py")))
+    layers = trainer["network"](np.random.default_rng(0))
+    trainer["train"](list(layers.values()), steps=1)
+    layers["head"].parameters[0][:], layers["bias"].parameters[0][:5] = 0, (0.25, 0, 2, 1, 0)
+    (columns,) = classify(trainer["to_onnx"](layers).SerializeToString(), [np.zeros((160, 160, 3), np.uint8)])
+    assert columns.shape == (11, 400) and columns[:5, 22].tolist() == [24, 12, 32, 16, 0.5]
+
+
 def test_the_trainer_saves_the_network_that_it_runs():
     trainer = runpy.run_path(str(TRAINER))
     layers = trainer["network"](np.random.default_rng(0))
