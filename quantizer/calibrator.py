@@ -12,7 +12,7 @@ from offramp.quantizer.channels import Classes
 from offramp.quantizer.equalization import Gains, equalize, fill_powers_of_two
 from offramp.quantizer.fitting import fit_layers
 from offramp.quantizer.formats import Range
-from offramp.quantizer.network import Network, Samples
+from offramp.quantizer.network import Network, Samples, Subset, evenly_spaced
 from offramp.quantizer.noise import NoiseModel
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress, QuantizeOptions, Recipe
@@ -24,6 +24,7 @@ from offramp.quantizer.storage import Group, find_groups, find_sources
 from offramp.targets.soc import Numerics
 
 _FEW_SAMPLES = 32  # with fewer samples than this, even min/max ranges get a margin
+_FEWEST_FOR_TAILS = 10
 _UNNOTICED = 1e-6  # of the outputs' power: 60 dB
 _SAFE_MARGIN = 5  # in tail scales
 
@@ -124,7 +125,11 @@ class Calibrator:
         tails = {}
         if recipe.trim_ranges and (narrow := [group for group in inexact if group.bits == 8]):
             known = self.statistics, gains, self.sensitivity
-            tails = measure_tails(self.network, self.samples, narrow, *known, self.progress)
+            some = Subset(
+                self.samples,
+                evenly_spaced(total := len(self.samples), self.network.affordable(total, _FEWEST_FOR_TAILS)),
+            )
+            tails = measure_tails(self.network, some, narrow, *known, self.progress)
             ranges |= {group: tail.best() for group, tail in tails.items()}
         if recipe.trim_ranges:
             ranges |= {group: self._without_headroom(group, gains, ranges[group]) for group in self._cramped(gains)}

@@ -21,8 +21,7 @@ from offramp.quantizer.regression import Regression
 from offramp.targets.soc import Numerics
 
 _CACHE_BYTES = 600 * 2**20
-_MOST_SAMPLES = 64
-_MOST_SAMPLES_FOR_BIAS = 12  # a mean needs far fewer rows than a regression
+_SAMPLES, _SAMPLES_FOR_BIAS = (64, 16), (12, 4)  # the most and the fewest; a mean needs fewer rows than a regression
 _GATHERED_ELEMENTS = 2**22
 _IDLE_EMPHASIS = 0.05  # the least weight of a sum where its activation is flat: on other inputs it may not be
 
@@ -37,7 +36,7 @@ def fit_layers(
     progress: Progress,
 ) -> dict[Node, Weights]:
     """Weights for each layer in `importance`, which says how much each of its filters matters."""
-    most = _MOST_SAMPLES if recipe.refit or recipe.compensate_rounding else _MOST_SAMPLES_FOR_BIAS
+    most = network.affordable(*(_SAMPLES if recipe.refit or recipe.compensate_rounding else _SAMPLES_FOR_BIAS))
     runs = list(network.arguments(samples, int(np.clip(_CACHE_BYTES // _peak_bytes(network), 1, most))))
     floats = {value: [run[slot] for run in runs] for slot, value in enumerate(network.module.main.params)}
     codes = {value: list(arrays) for value, arrays in floats.items()}

@@ -11,9 +11,12 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import Array, Function, Label, Module, Node, Value
+from offramp.ir.cost import macs
 from offramp.ir.ops import OPS
 from offramp.ir.rewrite import Rule, clone, replay
 from offramp.ir.traits import WEIGHTED
+
+_ORDINARY_MACS = 1_900_000_000  # up to about ResNet-18, every step takes all the samples that it can use
 
 Change = Callable[[Value, Array], Array]
 
@@ -128,6 +131,10 @@ class Network:
             for value in node.inputs:
                 digest.update(value.array.tobytes() if value.is_constant else b"")
         return digest.hexdigest()[:16]
+
+    def affordable(self, most: int, fewest: int) -> int:
+        """How many samples a step can take that would like `most`: fewer for a large model, whose samples hold more."""
+        return int(np.clip(most * _ORDINARY_MACS // (sum(map(macs, self.nodes)) + 1), fewest, most))
 
     def arguments(self, samples: Samples, count: int | None = None) -> Iterator[list[Array]]:
         """What to run the model on for `count` evenly spaced samples. Recurrent state carries over between samples."""

@@ -20,7 +20,7 @@ from offramp.quantizer.network import Network, Samples, channels, compute, real
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
 
-_PASSES = 12
+_MOST_PASSES, _FEWEST_PASSES = 12, 8
 _SILENT_POWER = 1e-10
 _PROBABILITY_CODES = 255
 _FLOOR = 0.05  # of its tensor's average, added to each channel: a few passes can miss one that matters
@@ -57,11 +57,12 @@ def weigh_probes(network: Network, statistics: Statistics) -> dict[Value, float]
 
 def measure_sensitivity(network: Network, samples: Samples, statistics: Statistics, progress: Progress) -> Sensitivity:
     random = np.random.default_rng(0)
+    passes = min(network.affordable(_MOST_PASSES, _FEWEST_PASSES), max(len(samples), _FEWEST_PASSES))
     weights = {value: weight**0.5 for value, weight in weigh_probes(network, statistics).items()}
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
     rounding: dict[Value, float] = defaultdict(float)
     layers = set(network.layers)
-    runs = itertools.islice(itertools.cycle(network.arguments(samples, _PASSES)), _PASSES)
+    runs = itertools.islice(itertools.cycle(network.arguments(samples, passes)), passes)
     for done, arguments in enumerate(runs, 1):
         reals, unactivated = _trace(network, arguments)
         gradients = {v: random.choice(np.array([-w, w], np.float32), v.shape) for v, w in weights.items()}
@@ -83,11 +84,11 @@ def measure_sensitivity(network: Network, samples: Samples, statistics: Statisti
                         sent = rule(node, arrays, unactivated.get(node, reals[value]), gradient, slot)
                         sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
                         gradients[operand] = gradients[operand] + sent if operand in gradients else sent
-        progress("measuring sensitivity", done, _PASSES)
+        progress("measuring sensitivity", done, passes)
 
     def floored(key: Value | Node, value: Value) -> Array:
         spread = statistics[value].expected_extremes().sum(0) ** 2 if value in statistics else np.ones(channels(value))
-        return np.asarray((tensors[key] + (_FLOOR * np.mean(tensors[key] * spread) + 1e-12) / spread) / _PASSES)
+        return np.asarray((tensors[key] + (_FLOOR * np.mean(tensors[key] * spread) + 1e-12) / spread) / passes)
 
     return Sensitivity(
         {value: floored(value, value) for value in statistics},
