@@ -20,10 +20,15 @@ class Core:
     second_level_bytes: int = 256 << 10
 
 
-# Two multiply pipes and two load pipes, as AMD's Zen and Intel's Skylake have. AVX2 has a third pipe for additions.
-X86_VNNI = Core(dict.fromkeys((FMA_F32, DOT2_I16, DOT4_I8), (0.5, 4.5)), vector=0.5, load=0.5, issue=0.08)
-X86_AVX512 = replace(X86_VNNI, products={FMA_F32: (0.5, 4.5), DOT2_I16: (1, 1.5), DOT4_I8: (1.5, 1.5)})
-X86_AVX2 = replace(X86_VNNI, products={FMA_F32: (0.5, 4.5), DOT2_I16: (0.69, 1.5), DOT4_I8: (1.03, 1.5)}, vector=0.345)
+# Two multiply pipes and two load pipes, as AMD's Zen 3 and Intel's Skylake have. AVX2 has a third pipe for additions.
+X86_AVX512 = Core({FMA_F32: (0.5, 4.5), DOT2_I16: (1, 1.5), DOT4_I8: (1.5, 1.5)}, vector=0.5, load=0.5, issue=0.08)
+X86_AVX2 = replace(
+    X86_AVX512, products={FMA_F32: (0.5, 4.5), DOT2_I16: (0.69, 1.5), DOT4_I8: (1.03, 1.5)}, vector=0.345
+)
+# AMD's Zen 4, where a multiplication costs twice what another instruction does.
+X86_VNNI = Core(
+    dict.fromkeys((FMA_F32, DOT2_I16, DOT4_I8), (1, 5)), vector=0.5, load=0.75, issue=0.16, second_level_bytes=384 << 10
+)
 
 # In order, with one 128-bit vector instruction a cycle. A 128-bit load takes two cycles, and little overlaps it.
 CORTEX_A53 = Core(

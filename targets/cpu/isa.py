@@ -98,7 +98,7 @@ _REVERSED_CHAIN = ProductForm(
 
 def _neon(header: str, byte_products: Mapping[Product, ProductForm]) -> InstructionSet:
     products = {FMA_F32: _BY_LANE, DOT2_I16: replace(_BY_LANE, planar=True), **byte_products}
-    return InstructionSet(header, 4, 32, products, (12, 2))
+    return InstructionSet(header, 4, 32, products, (12, 4))
 
 
 PORTABLE = InstructionSet("portable.h", 4, 16, {FMA_F32: _broadcasting(1), DOT2_I16: _broadcasting(2)}, (12, 4))

@@ -44,23 +44,24 @@ INLINE ptrdiff_t conv_segment(const struct conv *s, int y, int x) {
 }
 
 /* Adds one segment to a tile, and moves `weights` and `bitmap` past it. */
-INLINE void conv_add_segment(const struct conv *s, int nv, const uint8_t *const *inputs, ptrdiff_t offset,
+INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, ptrdiff_t offset,
                              const uint8_t **weights, const uint64_t **bitmap, struct prefetch *prefetch, u32v *sums,
                              u32v *high) {
+    const int nv = ceil_div(columns, LANES);
     if (s->input.saturation.plane)
-        *bitmap = add_residuals(&s->input.saturation, s->mr, nv, sums, inputs, offset, s->steps, *weights, *bitmap);
+        *bitmap = add_residuals(&s->input.saturation, mr, nv, sums, inputs, offset, s->steps, *weights, *bitmap);
     if (!s->chunk) {
-        *weights =
-            accumulate(s->input.product, s->widens, s->mr, nv, sums, inputs, offset, s->steps, *weights, prefetch);
+        *weights = accumulate_columns(s->input.product, s->widens, mr, columns, sums, inputs, offset, s->steps,
+                                      *weights, prefetch);
         return;
     }
     ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
         u32v parts[MAX_TILE];
-        UNROLL for (int i = 0; i < s->mr * nv; i++)
+        UNROLL for (int i = 0; i < mr * nv; i++)
             parts[i] = (u32v){0};
-        *weights = accumulate(s->input.product, s->widens, s->mr, nv, parts, inputs, offset + 4 * step,
-                              min(s->chunk, s->steps - step), *weights, prefetch);
-        UNROLL for (int i = 0; i < s->mr * nv; i++) {
+        *weights = accumulate_columns(s->input.product, s->widens, mr, columns, parts, inputs, offset + 4 * step,
+                                      min(s->chunk, s->steps - step), *weights, prefetch);
+        UNROLL for (int i = 0; i < mr * nv; i++) {
             if (s->epilogue.accumulator == ACC_I48) add_to_wide(&sums[i], &high[i], parts[i]);
             else sums[i] = (u32v)((f32v)sums[i] + (f32v)parts[i]);
         }
@@ -68,24 +69,26 @@ INLINE void conv_add_segment(const struct conv *s, int nv, const uint8_t *const 
 }
 
 /* `bitmap` is read only where products saturate, and `high` is written only for ACC_I48. */
-INLINE void conv_sums(const struct conv *s, int nv, const uint8_t *const *inputs, const uint8_t *panel,
+INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, const uint8_t *panel,
                       const uint64_t *bitmap, struct prefetch *prefetch, u32v *sums, u32v *high) {
+    const int nv = ceil_div(columns, LANES);
     const uint8_t *weights = panel + constants_size(&s->epilogue, nv);
-    load_bias(panel, BIAS, s->mr, nv, sums);
-    if (s->epilogue.accumulator == ACC_I48) load_bias(panel, BIAS_HIGH, s->mr, nv, high);
-    regroup_sums(s->input.product, s->mr, nv, sums);
+    load_bias(panel, BIAS, mr, nv, sums);
+    if (s->epilogue.accumulator == ACC_I48) load_bias(panel, BIAS_HIGH, mr, nv, high);
+    regroup_sums(s->input.product, mr, nv, sums);
     if (s->unrolls) {
         UNROLL for (int i = 0; i < s->segments[0] * s->segments[1]; i++) {
             const ptrdiff_t offset = conv_segment(s, i / s->segments[1], i % s->segments[1]);
-            conv_add_segment(s, nv, inputs, offset, &weights, &bitmap, prefetch, sums, high);
+            conv_add_segment(s, mr, columns, inputs, offset, &weights, &bitmap, prefetch, sums, high);
         }
     } else {
         ROLLED for (int y = 0; y < s->segments[0]; y++) {
             ROLLED for (int x = 0; x < s->segments[1]; x++)
-                conv_add_segment(s, nv, inputs, conv_segment(s, y, x), &weights, &bitmap, prefetch, sums, high);
+                conv_add_segment(s, mr, columns, inputs, conv_segment(s, y, x), &weights, &bitmap, prefetch, sums,
+                                 high);
         }
     }
-    regroup_sums(s->input.product, s->mr, nv, sums);
+    regroup_sums(s->input.product, mr, nv, sums);
 }
 
 /* Where the windows of a tile's pixels begin, if `packed` starts at output row `first_row`. */
@@ -133,7 +136,7 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
             places[row] = row * pitch;
         u32v sums[MAX_TILE], high[MAX_TILE];
         const uint64_t *bitmap = s->input.saturation.plane ? conv_bitmap(s, job, tile - tiles.begin) : NULL;
-        conv_sums(s, ceil_div(columns, LANES), inputs, panel, bitmap, &prefetch, sums, high);
+        conv_sums(s, s->mr, columns, inputs, panel, bitmap, &prefetch, sums, high);
         store_tile(&s->epilogue, panel, sums, high, s->mr, columns, sink_after(&s->epilogue, sink, start * pitch),
                    places);
     }

@@ -8,6 +8,8 @@
 
 #include "conv.h"
 
+#define WIDENED_AT_ONCE 4 /* pixels */
+
 struct depthwise {
     enum element type;
     int flip, padding; /* added to each code; the zero point with that added */
@@ -32,25 +34,41 @@ INLINE u32v depthwise_padding(const struct depthwise *s) {
     return depthwise_in_floats(s) ? (u32v)splat((float)s->padding) : (u32v){0} + (uint32_t)s->padding;
 }
 
-/* Row `y` of the source's result. `packed` is where the source's packed rows would start if they were all there. */
-INLINE void depthwise_compute_row(const struct depthwise *s, const uint8_t *packed, const uint8_t *panel, int y,
+/* `mr` pixels of the source's result, whose windows start at `first`. */
+INLINE void depthwise_source_tile(const struct depthwise *s, int mr, const uint8_t *first, const uint8_t *panel,
                                   u32v *ring) {
     const struct conv *source = s->source;
-    const ptrdiff_t across = source->strides[1] * packed_pixel(&source->input);
-    ROLLED for (int x = 0; x < s->width; x += source->mr) {
-        const ptrdiff_t start = min(x, s->width - source->mr);
-        const uint8_t *first = packed + y * source->strides[0] * packed_row(&source->input) + start * across,
-                      *inputs[MAX_MR];
-        ptrdiff_t places[MAX_MR];
-        u32v sums[MAX_TILE];
-        UNROLL for (int row = 0; row < source->mr; row++) {
-            inputs[row] = first + row * across;
-            places[row] = row * s->nv * LANES;
-        }
-        conv_sums(source, s->nv, inputs, panel, NULL, NULL, sums, NULL);
-        const struct sink sink = {.output = (uint8_t *)(ring + start * s->nv)};
-        store_tile(&source->epilogue, panel, sums, NULL, source->mr, s->nv * LANES, sink, places);
+    const uint8_t *inputs[MAX_MR];
+    ptrdiff_t places[MAX_MR];
+    u32v sums[MAX_TILE];
+    UNROLL for (int row = 0; row < mr; row++) {
+        inputs[row] = first + row * source->strides[1] * packed_pixel(&source->input);
+        places[row] = row * s->nv * LANES;
     }
+    conv_sums(source, mr, s->nv * LANES, inputs, panel, NULL, NULL, sums, NULL);
+    store_tile(&source->epilogue, panel, sums, NULL, mr, s->nv * LANES, (struct sink){(uint8_t *)ring}, places);
+}
+
+/* Row `y` of the source's result. `packed` is where the source's packed rows would start if they were all there. */
+INLINE void depthwise_source_row(const struct depthwise *s, const uint8_t *packed, const uint8_t *panel, int y,
+                                 u32v *ring) {
+    const int mr = s->source->mr;
+    const ptrdiff_t across = s->source->strides[1] * packed_pixel(&s->source->input);
+    packed += y * s->source->strides[0] * packed_row(&s->source->input);
+    ROLLED for (int tile = 0; tile < s->width / mr; tile++, packed += mr * across, ring += mr * s->nv)
+        depthwise_source_tile(s, mr, packed, panel, ring);
+    if (s->width % mr) depthwise_source_tile(s, s->width % mr, packed, panel, ring);
+}
+
+/* Widens `count` pixels of a block's channels. */
+INLINE void depthwise_widen(const struct depthwise *s, const uint8_t *input, int count, u32v *to) {
+    u32v lanes[WIDENED_AT_ONCE * MAX_NV];
+    UNROLL for (int i = 0; i < count * s->nv; i++) {
+        const uint8_t *from = input + ((ptrdiff_t)(i / s->nv) * s->channels + i % s->nv * LANES) * size_of(s->type);
+        lanes[i] = load_lanes(s->type, from, lanes_of(i % s->nv, depthwise_columns(s))) + (uint32_t)s->flip;
+    }
+    UNROLL for (int i = 0; i < count * s->nv; i++)
+        to[i] = s->epilogue.accumulator == ACC_I24 ? (u32v)to_float(lanes[i]) : lanes[i];
 }
 
 /* Row `y` of the input, or padding, into the middle of a ring row. */
@@ -63,44 +81,50 @@ INLINE void depthwise_pack_row(const struct depthwise *s, const uint8_t *input, 
         return;
     }
     if (s->source) {
-        depthwise_compute_row(s, input, panel, y, to);
+        depthwise_source_row(s, input, panel, y, to);
         return;
     }
     input += (ptrdiff_t)y * s->width * s->channels * size;
-    ROLLED for (int x = 0; x < s->width; x++, input += s->channels * size, to += s->nv) {
-        UNROLL for (int vector = 0; vector < s->nv; vector++) {
-            const u32v lanes =
-                load_lanes(s->type, input + vector * LANES * size, lanes_of(vector, depthwise_columns(s))) +
-                (uint32_t)s->flip;
-            to[vector] = s->epilogue.accumulator == ACC_I24 ? (u32v)to_float(lanes) : lanes;
-        }
+    ROLLED for (int left = s->width / WIDENED_AT_ONCE; left != 0; left--) {
+        depthwise_widen(s, input, WIDENED_AT_ONCE, to);
+        input += WIDENED_AT_ONCE * size * s->channels;
+        to += WIDENED_AT_ONCE * s->nv;
     }
+    depthwise_widen(s, input, s->width % WIDENED_AT_ONCE, to);
 }
 
-INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, int start,
-                           const uint8_t *constants, struct sink sink) {
+/* Adds row `y` of the windows. */
+INLINE void depthwise_add_row(const struct depthwise *s, const u32v *ring, int first_slot, int y, const u32v *weights,
+                              u32v *sums) {
+    int slot = first_slot + y * s->dilations[0];
+    if (slot >= depthwise_span(s)) slot -= depthwise_span(s);
+    const u32v *row = ring + (ptrdiff_t)slot * s->ring_width * s->nv;
+    UNROLL for (int x = 0; x < s->kernel[1]; x++) {
+        UNROLL for (int i = 0; i < s->pixels * s->nv; i++) {
+            const u32v value = row[(i / s->nv * s->strides[1] + x * s->dilations[1]) * s->nv + i % s->nv];
+            const u32v weight = weights[(y * s->kernel[1] + x) * s->nv + i % s->nv];
+            sums[i] = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)sums[i])
+                                             : sums[i] + multiply_halves(value, weight);
+        }
+    }
+    UNROLL for (int i = 0; i < s->pixels * s->nv; i++)
+        sums[i] = in_order(sums[i]);
+}
+
+INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int first_slot, const uint8_t *constants,
+                           struct sink sink) {
     const int count = s->pixels * s->nv, wide = s->epilogue.accumulator == ACC_I48;
     const u32v *weights = (const u32v *)(constants + constants_size(&s->epilogue, s->nv));
     u32v sums[MAX_TILE], high[MAX_TILE];
     load_bias(constants, BIAS, s->pixels, s->nv, sums);
     UNROLL for (int i = 0; i < (wide ? count : 0); i++)
         sums[i] = (u32v){0};
-    int slot = first_slot;
-    ROLLED for (int y = 0; y < s->kernel[0]; y++, weights += s->kernel[1] * s->nv) {
-        const u32v *row = ring + ((ptrdiff_t)slot * s->ring_width + start * s->strides[1]) * s->nv;
-        /* In the order of the input columns, so that each is loaded once and then dropped. */
-        UNROLL for (int vector = 0; vector < s->nv; vector++) {
-            UNROLL for (int tap = 0; tap < s->pixels * s->kernel[1]; tap++) {
-                const int pixel = tap / s->kernel[1], x = tap % s->kernel[1];
-                const u32v value = row[(pixel * s->strides[1] + x * s->dilations[1]) * s->nv + vector],
-                           weight = weights[x * s->nv + vector];
-                u32v *sum = &sums[pixel * s->nv + vector];
-                *sum = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)*sum)
-                                              : *sum + multiply_halves(value, weight);
-            }
-        }
-        slot += s->dilations[0];
-        if (slot >= depthwise_span(s)) slot -= depthwise_span(s);
+    if (s->kernel[0] <= 3) {
+        UNROLL for (int y = 0; y < s->kernel[0]; y++)
+            depthwise_add_row(s, ring, first_slot, y, weights, sums);
+    } else {
+        ROLLED for (int y = 0; y < s->kernel[0]; y++)
+            depthwise_add_row(s, ring, first_slot, y, weights, sums);
     }
     UNROLL for (int i = 0; i < (wide ? count : 0); i++) {
         const u32v part = sums[i];
@@ -110,7 +134,7 @@ INLINE void depthwise_tile(const struct depthwise *s, const u32v *ring, int firs
     }
     ptrdiff_t places[MAX_MR];
     UNROLL for (int pixel = 0; pixel < s->pixels; pixel++)
-        places[pixel] = ((ptrdiff_t)start + pixel) * s->channels;
+        places[pixel] = (ptrdiff_t)pixel * s->channels;
     store_tile(&s->epilogue, constants, sums, high, s->pixels, depthwise_columns(s), sink, places);
 }
 
@@ -132,8 +156,11 @@ INLINE void depthwise_block(const struct depthwise *s, const struct job *job, co
                                ring + (ptrdiff_t)(packed % span) * s->ring_width * s->nv);
         const struct sink sink =
             sink_at(&s->epilogue, job, ((ptrdiff_t)image * s->out_height + y) * s->out_width * s->channels + channel);
-        ROLLED for (int x = 0; x < s->out_width; x += s->pixels)
-            depthwise_tile(s, ring, top % span, min(x, s->out_width - s->pixels), constants, sink);
+        ROLLED for (ptrdiff_t next = 0; next < s->out_width; next += s->pixels) {
+            const ptrdiff_t x = s->out_width % s->pixels ? min((int)next, s->out_width - s->pixels) : next;
+            depthwise_tile(s, ring + x * s->strides[1] * s->nv, top % span, constants,
+                           sink_after(&s->epilogue, sink, x * s->channels));
+        }
     }
 }
 

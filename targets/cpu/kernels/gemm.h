@@ -18,20 +18,28 @@ INLINE u32v load_weights(int widens, const uint8_t *from) {
 #ifndef multiply_block
 #define BLOCK_STEPS 1
 
-INLINE u32v multiply_step(enum product product, u32v sum, const uint8_t *x, u32v weights) {
-    if (product == FMA_F32) return (u32v)multiply_add(splat(*(const float *)x), (f32v)weights, (f32v)sum);
-    return product == DOT2_I16 ? dot2_i16(sum, x, weights) : dot4_i8(sum, x, weights);
+INLINE void multiply_row(enum product product, int nv, u32v *sums, const void *x, const u32v *weights) {
+    UNROLL for (int v = 0; v < nv; v++) {
+        if (product == FMA_F32) sums[v] = (u32v)multiply_add(splat(*(const float *)x), (f32v)weights[v], (f32v)sums[v]);
+        else sums[v] = product == DOT2_I16 ? dot2_i16(sums[v], x, weights[v]) : dot4_i8(sums[v], x, weights[v]);
+    }
 }
 
-INLINE void multiply_block(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
+/* The same for a row that does not use the upper half of its last vector. */
+#ifndef multiply_short_row
+#define multiply_short_row multiply_row
+#endif
+
+INLINE void multiply_block(enum product product, int widens, int mr, int columns, int steps, u32v *sums,
                            const uint8_t **rows, const uint8_t **packed) {
+    const int nv = ceil_div(columns, LANES);
     u32v weights[MAX_NV];
     UNROLL for (int v = 0; v < nv; v++, *packed += weight_vector_size(widens))
         weights[v] = load_weights(widens, *packed);
     UNROLL for (int row = 0; row < mr; row++) {
         u32v *sum = sums + row * nv;
-        UNROLL for (int v = 0; v < nv; v++)
-            sum[v] = multiply_step(product, sum[v], rows[row], weights[v]);
+        if (lanes_of(nv - 1, columns) > LANES / 2) multiply_row(product, nv, sum, rows[row], weights);
+        else multiply_short_row(product, nv, sum, rows[row], weights);
         UNROLL for (int v = 0; v < nv; v++)
             sum[v] = in_order(sum[v]);
         rows[row] += 4;
@@ -50,22 +58,31 @@ struct prefetch {
     int distance;
 };
 
-/* Adds `steps` steps, from `offset` bytes into each input row, to mr x nv sums. Returns the next weights.
- * An integer product may read one step more, to fill a block. */
-INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int nv, u32v *sums,
-                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
-                                 struct prefetch *prefetch) {
+/* Adds `steps` steps, from `offset` bytes into each input row, to `mr` rows of `columns` sums. Returns the next
+ * weights. An integer product may read one step more, to fill a block. */
+INLINE const uint8_t *accumulate_columns(enum product product, int widens, int mr, int columns, u32v *sums,
+                                         const uint8_t *const *inputs, ptrdiff_t offset, int steps,
+                                         const uint8_t *weights, struct prefetch *prefetch) {
     const uint8_t *rows[MAX_MR];
     UNROLL for (int row = 0; row < mr; row++)
         rows[row] = inputs[row] + offset;
     ROLLED for (ptrdiff_t left = steps / BLOCK_STEPS; left != 0; left--) {
         if (prefetch && prefetch->distance)
             __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)(BLOCK_STEPS * prefetch->distance)), 0, 2);
-        multiply_block(product, widens, mr, nv, BLOCK_STEPS, sums, rows, &weights);
+        multiply_block(product, widens, mr, columns, BLOCK_STEPS, sums, rows, &weights);
+        UNROLL for (int row = 0; row < (steps >= 2 * BLOCK_STEPS ? mr : 0); row++)
+            rows[row] = advanced(rows[row]);
     }
     UNROLL for (int rest = 1; rest < BLOCK_STEPS; rest++)
-        if (steps % BLOCK_STEPS == rest) multiply_block(product, widens, mr, nv, rest, sums, rows, &weights);
+        if (steps % BLOCK_STEPS == rest) multiply_block(product, widens, mr, columns, rest, sums, rows, &weights);
     return weights;
+}
+
+/* The same for rows of `nv` whole vectors. */
+INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int nv, u32v *sums,
+                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
+                                 struct prefetch *prefetch) {
+    return accumulate_columns(product, widens, mr, nv * LANES, sums, inputs, offset, steps, weights, prefetch);
 }
 
 #endif

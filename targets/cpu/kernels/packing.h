@@ -31,12 +31,16 @@ INLINE void pack_input_padding(const struct packing *s, uint8_t *to, ptrdiff_t b
         store_packed(s, to + at, (u32v){0} + s->padding);
 }
 
-INLINE void pack_input_vector(const struct packing *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
+INLINE u32v load_input(const struct packing *s, const uint8_t *from, ptrdiff_t at, int count) {
     from += at * size_of(s->type);
     u32v x = {0};
     if (s->product == DOT2_I16) x = load_halves(s->type, from, count);
     else copy_bytes(&x, from, (size_t)(count * size_of(s->type)));
-    store_packed(s, to + at * operand_size(s->product), x ^ s->flip);
+    return x ^ s->flip;
+}
+
+INLINE void pack_input_vector(const struct packing *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
+    store_packed(s, to + at * operand_size(s->product), load_input(s, from, at, count));
 }
 
 INLINE void pack_input_run(const struct packing *s, uint8_t *to, const uint8_t *from, ptrdiff_t count) {
@@ -45,7 +49,15 @@ INLINE void pack_input_run(const struct packing *s, uint8_t *to, const uint8_t *
         pack_input_vector(s, to, from, 0, (int)count);
         return;
     }
-    ROLLED for (ptrdiff_t at = 0; at < count - whole; at += whole)
+    ptrdiff_t at = 0;
+    ROLLED for (; at < count - 4 * whole; at += 4 * whole) {
+        u32v loaded[4];
+        UNROLL for (int i = 0; i < 4; i++)
+            loaded[i] = load_input(s, from, at + i * whole, whole);
+        UNROLL for (int i = 0; i < 4; i++)
+            store_packed(s, to + at * operand_size(s->product) + i * VECTOR_BYTES, loaded[i]);
+    }
+    ROLLED for (; at < count - whole; at += whole)
         pack_input_vector(s, to, from, at, whole);
     pack_input_vector(s, to, from, count - whole, whole);
 }

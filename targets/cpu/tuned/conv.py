@@ -86,7 +86,7 @@ class Direct:
         self._finish_cycles = self.epilogue.cycles(target)
 
     def tile_cycles(self, mr: int, nv: int) -> float:
-        if not nv:
+        if not mr or not nv:
             return 0
         step = gemm.step_cycles(self.product, self.target, mr, nv, self.widens)
         step *= 1 + _MARKED_SHARE * self.packing.splits

@@ -75,9 +75,12 @@ class _Tiling:
         """The cycles to fill one ring row, and with a source, the pixels of its tile."""
         width, source, core = self.epilogue.layer.input.shape[2], self.source, self.target.core
         if not source:
-            return width * (self.nv + 0.7) * 2 * core.load + 10, 0
+            return width * (self.nv + 0.25) * 2 * core.load + 10, 0
         fitting = (mr for mr, nv in gemm.tiles(FMA_F32, self.target, width) if nv == self.nv)
-        return min((ceil_div(width, mr) * source.tile_cycles(mr, self.nv), mr) for mr in fitting)
+        return min(
+            (width // mr * source.tile_cycles(mr, self.nv) + source.tile_cycles(width % mr, self.nv), mr)
+            for mr in fitting
+        )
 
     def cost(self) -> float:
         layer, core = self.epilogue.layer, self.target.core
@@ -86,7 +89,8 @@ class _Tiling:
         loads = self.nv * (taps + min((self.pixels - 1) * window.strides[1] + window.span(1), self.pixels * taps))
         multiply, latency = core.products[FMA_F32]
         tap_row = max(count * taps * multiply, loads * core.load, latency * taps) + core.issue * loads + 2
-        tile = window.kernel[0] * tap_row + count * self.epilogue.cycles(self.target) + self.pixels * 0.7 + 8
+        tile = window.kernel[0] * tap_row + count * self.epilogue.cycles(self.target) + 8
+        tile += self.pixels * (0.7 + 2 * core.issue)  # each pixel is packed and stored at an address of its own
         misses = 1.15 if self._ring_bytes > core.first_level_bytes else 1
         row = ceil_div(out_width, self.pixels) * tile * misses + window.strides[0] * self._source_tile()[0]
         return batch * out_height * len(self._blocks) * row

@@ -19,6 +19,7 @@ from offramp.targets.layers.definitions import Convolution
 _EXACT_BITS = {2: 29, 4: 25}
 # Per patch size and vector: instructions to transform the input, the weights and the output.
 _TRANSFORM_WORK = {2: (90, 150, 70), 4: (280, 290, 240)}
+_SUM_TRAFFIC = 5  # loads that cost as much as passing a vector of sums through the second-level cache
 
 
 def _is_exact(layer: Convolution, size: int) -> bool:
@@ -103,6 +104,7 @@ class _Tiling:
 
     def cost(self) -> float:
         inputs, weights, outputs = (count * self.target.core.vector for count in _TRANSFORM_WORK[self.size])
+        outputs += self.points * _SUM_TRAFFIC * self.target.core.load
         patches, finish = self.tiles * self.mr, self.size**2 * self.epilogue.cycles(self.target)
         tile = self.steps * gemm.step_cycles(self.product, self.target, self.mr, self.nv)
         tile += ceil_div(self.steps, self.chunk) * (self.mr * self.nv + 8)

@@ -3,6 +3,15 @@
 #include <immintrin.h>
 #endif
 
+/* Without it, where part of a vector is stored, the compiler keeps a second copy of the sums, and spills. */
+#ifndef OFR_EMULATED_AVX512
+#define in_order in_order
+INLINE u32v in_order(u32v x) {
+    __asm__ volatile("" : "+v"(x));
+    return x;
+}
+#endif
+
 #define vfma vfma
 INLINE f32v vfma(f32v a, f32v b, f32v c) { return _mm512_fmadd_ps(a, b, c); }
 

@@ -126,4 +126,9 @@ INLINE u32v in_order(u32v x) { return x; }
 INLINE const uint8_t *reloaded(const uint8_t *address) { return address; }
 #endif
 
+/* Returns the address, and makes a loop advance it in the load itself, where that is free. */
+#ifndef advanced
+INLINE const uint8_t *advanced(const uint8_t *address) { return address; }
+#endif
+
 #undef EACH_LANE

@@ -29,6 +29,11 @@ INLINE const uint8_t *reloaded(const uint8_t *address) {
     return address;
 }
 
+#define advanced advanced
+INLINE const uint8_t *advanced(const uint8_t *address) {
+    return OFR_VECTORS_PER_LOAD == 4 ? reloaded(address) : address;
+}
+
 #define pack_halves pack_halves
 INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {
     if (is_signed) return (u32v)vqmovn_high_s32(vqmovn_s32((int32x4_t)a), (int32x4_t)b);
@@ -84,8 +89,7 @@ INLINE u32v load_steps(enum product product, const uint8_t **row, int steps) {
     return in_order(x); /* or the compiler loads and broadcasts each lane apart */
 }
 
-/* Loads up to four vectors and moves past them, in one instruction where the core gains by it. Hiding the new address
- * from the compiler makes it advance the address in the load. */
+/* Loads up to four vectors and moves past them, in one instruction where the core gains by it. */
 INLINE void load_vectors(const uint8_t **from, int count, u32v *to) {
     if (count <= 0) return;
     if (OFR_VECTORS_PER_LOAD < 4) {
@@ -105,7 +109,7 @@ INLINE void load_vectors(const uint8_t **from, int count, u32v *to) {
         LOAD_TOGETHER(2)
     } else to[0] = load_vector(*from);
 #undef LOAD_TOGETHER
-    *from = reloaded(*from + count * VECTOR_BYTES);
+    *from = advanced(*from + count * VECTOR_BYTES);
 }
 
 INLINE u32v multiply_lane(enum product product, int half, u32v sum, u32v weights, u32v x, int step) {
@@ -157,8 +161,9 @@ INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v
                            const uint8_t **packed);
 
 #define multiply_block multiply_block
-INLINE void multiply_block(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
+INLINE void multiply_block(enum product product, int widens, int mr, int columns, int steps, u32v *sums,
                            const uint8_t **rows, const uint8_t **packed) {
+    const int nv = ceil_div(columns, LANES);
     if (product == FMA_F32 || product == DOT2_I16) multiply_by_lane(product, widens, mr, nv, steps, sums, rows, packed);
     else multiply_bytes(product, mr, nv, steps, sums, rows, packed);
 }
