@@ -16,6 +16,7 @@ from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Feed, Samples, made_up_feed
 
 _MOST_SAMPLES, _MACS_TO_SPEND = 8, 2.5e9
+_MOST_TAPPED = 2**26  # elements of all layers together; comparing them holds several float copies at once
 _FLOAT_DB, _QUANTIZED_DB, _QUANTIZED_NOISE_DB = 40, 15, 5  # below these, outputs are far off
 
 
@@ -28,6 +29,10 @@ def _feeds(source: Module, samples: Samples | None) -> tuple[Sequence[Feed], str
     if any(node.op == "while" for node in source.main.walk()):
         return [], "the model has a loop, which made-up data might never leave"
     return [made_up_feed(input_ports(source))], "one made-up input"
+
+
+def layers_fit_in_memory(built: Module) -> bool:
+    return sum(value.size for node in built.main.walk() if not node.bodies for value in node.outputs) <= _MOST_TAPPED
 
 
 def verify_bundle(

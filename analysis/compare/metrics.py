@@ -8,6 +8,7 @@ import numpy as np
 from offramp.ir import Array
 
 EXACT_DB = 200.0  # stands for no error at all, and its negative for nothing but error
+_BLOCK = 2**16  # elements that are held in float64 at a time
 _HUGE = 1e30  # a mask's "minus infinity", which would drown every real value
 
 
@@ -21,7 +22,11 @@ class Difference:
 
     def add(self, expected: Array, actual: Array) -> None:
         """Elements that are alike in being NaN or out of all range are left out; any other such is a total loss."""
-        wanted, got = (np.asarray(array, np.float64).ravel() for array in (expected, actual))
+        flat = np.ravel(expected), np.ravel(actual)
+        for start in range(0, flat[0].size, _BLOCK):
+            self._add_block(*(array[start : start + _BLOCK].astype(np.float64) for array in flat))
+
+    def _add_block(self, wanted: Array, got: Array) -> None:
         ordinary = (np.abs(wanted) < _HUGE) & (np.abs(got) < _HUGE)
         if not ordinary.all():
             if not np.allclose(wanted[~ordinary], got[~ordinary], rtol=1e-3, equal_nan=True):

@@ -12,6 +12,8 @@ from offramp.ir.ops.registry import common_dtype, define, require, require_float
 from offramp.ir.types import Array, TensorType
 from offramp.ir.window import Pads, Pair, Window
 
+_PATCH_ELEMENTS = 2**21  # copied at a time: a whole map's patches are many times the map
+
 
 def _finish(sums: Array, bias: Array, activation: Activation | None) -> Array:
     sums += bias
@@ -38,12 +40,22 @@ def _check_filters(x: TensorType, weights: TensorType, bias: TensorType, window:
 def convolve(x: Array, weights: Array, window: Window, groups: int) -> Array:
     """The sums of a convolution, in the operands' own dtype."""
     patches = window.patches(x)
+    rows = max(_PATCH_ELEMENTS // max(patches[:, :1].size, 1), 1)
+    if rows >= patches.shape[1]:
+        return _convolve_patches(patches, weights, groups)
+    sums = np.empty((*patches.shape[:3], len(weights)), np.result_type(x, weights))
+    for top in range(0, patches.shape[1], rows):
+        sums[:, top : top + rows] = _convolve_patches(patches[:, top : top + rows], weights, groups)
+    return sums
+
+
+def _convolve_patches(patches: Array, weights: Array, groups: int) -> Array:
     size, filters = patches.shape[:3], len(weights)
     if groups == 1:
         return np.asarray(patches.reshape(-1, weights[0].size) @ weights.reshape(filters, -1).T).reshape(*size, filters)
-    if groups == filters == x.shape[3]:
+    if groups == filters == patches.shape[-1]:
         return np.asarray(np.einsum("nhwijc,ijc->nhwc", patches, weights[..., 0].transpose(1, 2, 0).copy()))
-    rows = patches.reshape(-1, window.taps, groups, weights.shape[3]).transpose(2, 0, 1, 3)
+    rows = patches.reshape(-1, math.prod(weights.shape[1:3]), groups, weights.shape[3]).transpose(2, 0, 1, 3)
     sums = rows.reshape(groups, -1, weights[0].size) @ weights.reshape(groups, filters // groups, -1).swapaxes(1, 2)
     return np.asarray(sums.swapaxes(0, 1)).reshape(*size, filters)
 

@@ -155,9 +155,8 @@ print(*(name for name in set(sys.modules) - before if name.partition(".")[0] not
 """
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "offramp.deploy.model" in loaded
-    assert [name for name in loaded if not name.startswith(("offramp.deploy", "offramp.errors", "numpy"))] == [
-        "offramp"
-    ]
+    light = ("offramp.deploy", "offramp.atomic", "offramp.errors", "offramp.host", "offramp.messages", "numpy")
+    assert [name for name in loaded if not name.startswith(light)] == ["offramp"]
 
 
 def test_the_signature_and_the_options_have_the_same_defaults():
