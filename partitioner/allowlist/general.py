@@ -9,7 +9,7 @@ from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.traits import INDEXED, WEIGHTED, stays_float
 from offramp.partitioner.allowlist.constraint import by, constraint
 from offramp.targets.soc import Limits
-from offramp.targets.soc.operators import SIMULATED_OPERATORS, operator_name
+from offramp.targets.soc.operators import SIMULATED_OPERATORS, behind_views, operator_name
 
 _ACTIVATED = ("activation", *WEIGHTED, *ARITHMETIC)
 _FIND_INDICES = ("arg_reduce", "argsort")
@@ -24,11 +24,13 @@ def operator(node: Node, limits: Limits) -> str | None:
         return "it reads the same bytes as another type, which takes no time on the CPU"
     if node.bodies:
         return f"control flow ({node.op}) and all that is inside it runs on the CPU"
-    if operator_name(node) in limits.operators or node.op == "convert":
+    if (name := operator_name(node)) in limits.operators or node.op == "convert":
         return None
     if limits.operators is SIMULATED_OPERATORS:  # the description lists none, so the limit is the simulator's
-        return f"there is no integer kernel for {operator_name(node)}"
-    return f"the accelerator has no {operator_name(node)} layer"
+        return f"there is no integer kernel for {name!r}"
+    if node.origins and node.origins[0].op_type.lower() != name:
+        return f"it is computed with {name!r}, for which the accelerator has no layer"
+    return f"the accelerator has no {name} layer"
 
 
 @constraint(remedy="export this part of the model in float32")
@@ -48,10 +50,7 @@ def _reals(node: Node) -> Sequence[Value]:
         return (node.inputs[0], *node.inputs[2:], node.output)
     if node.op in _FIND_INDICES:
         return node.inputs
-    source = node.outputs[0]
-    while view := source.producer("reshape", "transpose", "slice"):
-        source = view.inputs[0]
-    return () if source.producer(*_FIND_INDICES) else (*node.inputs, *node.outputs)
+    return () if behind_views(node.outputs[0]).producer(*_FIND_INDICES) else (*node.inputs, *node.outputs)
 
 
 @constraint(remedy="remove the infinite or NaN values from the model")

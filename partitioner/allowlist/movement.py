@@ -54,6 +54,30 @@ def slice_step(node: Node, limits: Limits) -> str | None:
     return f"it has a step of {steps[0]}, and must have 1" if steps else None
 
 
+@constraint("slice", key="slices_are_4d", remedy="reshape it to four axes first")
+def slice_rank(node: Node, limits: Limits) -> str | None:
+    """It has four axes. A TopK's own slice may have any number."""
+    if node.output.rank == 4 or node.inputs[0].producer("argsort"):
+        return None
+    return f"it has {node.output.rank} axes, and must have 4"
+
+
+@constraint("concat", key="concat_axes", remedy="merge the axes that come after the joined one")
+def concat_axis(node: Node, limits: Limits) -> str | None:
+    """It joins along one of the last {concat_axes} axes."""
+    rank, axis = node.output.rank, node.attrs["axis"]
+    return f"it joins along axis {axis} of {rank}" if rank - axis > (limits.concat_axes or rank) else None
+
+
+@constraint("transpose", key="free_transpose_rank", remedy="transpose in two steps")
+def transpose_order(node: Node, limits: Limits) -> str | None:
+    """With more than {free_transpose_rank} axes, the last does not become the first or second."""
+    rank, axes = node.output.rank, node.attrs["axes"]
+    if rank > (limits.free_transpose_rank or rank) and rank - 1 in axes[:2]:
+        return f"its order is {words(axes)}, which takes the last axis to the front"
+    return None
+
+
 @constraint("pad", key="zero_padding", remedy="pad only H and W, with zeros")
 def zero_padding(node: Node, limits: Limits) -> str | None:
     """It pads a map's H and W, with zeros."""

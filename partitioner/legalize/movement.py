@@ -45,6 +45,38 @@ def unstride_slice(node: Node, limits: Limits) -> Value | None:
     return x
 
 
+def _around(x: Value, axis: int) -> Value:
+    """`x` as [1, all before the axis, the axis, all after it]."""
+    return b.reshape(x, (1, math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+
+
+def slice_in_4d(node: Node, limits: Limits) -> Value:
+    """A slice with too few axes gets more in front. One with too many cuts an axis at a time, the others merged."""
+    (x,), shape = node.inputs, node.output.shape
+    cuts = zip(node.attrs["starts"], node.attrs["steps"], shape, strict=True)
+    slices = [slice(start, stop if (stop := start + step * count) >= 0 else None, step) for start, step, count in cuts]
+    if x.rank < 4:
+        grown = b.reshape(x, (1, 1, 1, *x.shape)[-4:])
+        return b.reshape(b.strided_slice(grown, [slice(None)] * (4 - x.rank) + slices), shape)
+    for axis, cut in enumerate(slices):
+        if cut != slice(0, x.shape[axis], 1):
+            part = b.strided_slice(_around(x, axis), [slice(None), slice(None), cut])
+            x = b.reshape(part, (*shape[: axis + 1], *x.shape[axis + 1 :]))
+    return x
+
+
+def concat_in_4d(node: Node, limits: Limits) -> Value:
+    parts = [_around(part, node.attrs["axis"]) for part in node.inputs]
+    return b.reshape(clone(node, parts, axis=2)[0], node.output.shape)
+
+
+def transpose_in_two_steps(node: Node, limits: Limits) -> Value:
+    """The last axis first moves to the third place, from where it may go anywhere."""
+    (x,) = node.inputs
+    first = (0, 1, x.rank - 1, *range(2, x.rank - 1))
+    return b.transpose(b.transpose(x, first), [first.index(axis) for axis in node.attrs["axes"]])
+
+
 def pad_by_concat(node: Node, limits: Limits) -> Value:
     """Padding on the channels, or with another value than zero, is a concatenation with constants."""
     x, quant = b.convert(node.inputs[0], node.output.quant), node.output.quant

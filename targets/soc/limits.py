@@ -50,6 +50,9 @@ class Limits:
     simple_scatters: bool = False
     whole_batch: bool = False
     unit_steps: bool = False
+    slices_are_4d: bool = False
+    concat_axes: int | None = None
+    free_transpose_rank: int | None = None
     zero_padding: bool = False
     power_of_two_resize: bool = False
     resize_modes: tuple[ResizeMode, ...] | None = None

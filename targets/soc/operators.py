@@ -33,9 +33,15 @@ def operator_name(node: Node) -> str:
 
 def _ranks(indices: Value, x: Value) -> bool:
     """Whether the indices are the first ones in a sorted order of `x`."""
-    cut = indices.producer("slice")
-    sort = (cut.inputs[0] if cut else indices).producer("argsort")
-    return sort is not None and sort.inputs[0] is x
+    sort = behind_views(indices).producer("argsort")
+    return sort is not None and behind_views(sort.inputs[0]) is behind_views(x)
+
+
+def behind_views(value: Value) -> Value:
+    """The tensor of which this one is a reshape, transpose or slice."""
+    while view := value.producer("reshape", "transpose", "slice"):
+        value = view.inputs[0]
+    return value
 
 
 def is_depthwise(node: Node) -> bool:

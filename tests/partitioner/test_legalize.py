@@ -13,7 +13,6 @@ from offramp.ir.compose.indexing import top_k
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone
-from offramp.partitioner import partition
 from offramp.targets.soc.versions import as_version_1
 from support.graphs import assert_same_meaning, module_of, ops, tensor
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
@@ -76,6 +75,13 @@ def strided_slice(rng, x):
     return b.strided_slice(x, kept + parts)
 
 
+def other_ranks(rng, x):
+    x = b.reshape(x, pick(rng, (-1,), (x.shape[0], -1), (-1, *x.shape[2:]), (1, *x.shape), (1, 1, *x.shape)))
+    cut = b.strided_slice(x, [slice(int(extent > 2), None) for extent in x.shape])
+    turned = b.transpose(x, np.roll(range(x.rank), pick(rng, 1, 2))) if x.rank > 2 else cut
+    return pick(rng, cut, b.concat([x, x], min(x.rank - 1, 1)), turned)
+
+
 def along_other_axes(rng, x):
     return pick(rng, b.softmax(x, 1), b.softmax(x, 2), b.normalize(x, (1, 3), 0.1), b.normalize(x, 2, 0.1))
 
@@ -130,6 +136,7 @@ LAYERS = [
     average_pool,
     padding,
     strided_slice,
+    other_ranks,
     along_other_axes,
     reduction,
     clip,
@@ -180,7 +187,7 @@ def test_indices_along_any_axis_are_offloaded(axis):
     x = tensor(2, 5, 6, 7)
     y = b.max_pool2d(x, ir.Window((1, 1)))
     module = module_of(x, b.arg_reduce("min", y, axis), *top_k(y, 2, axis or 1))
-    parts = partition(module, AM68A, policy="coverage")
+    parts = partitioned(module)
     assert not rules(parts)
     assert_same_meaning(module, parts.module)
 

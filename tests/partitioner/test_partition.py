@@ -77,6 +77,9 @@ BREAKS = {
     "axis-length": (lambda x: b.arg_reduce("max", x, 1, keepdims=True), "40 elements"),
     "batch-axis": (lambda x: b.concat([x, x], 0), "1 to 2"),
     "slice-step": (lambda x: b.slice_axis(x, 1, None, None, -1), "-1"),
+    "slice-rank": (lambda x: b.slice_axis(b.reshape(x, (1, -1, 4)), 1, 0, 9), "3 axes"),
+    "concat-axis": (lambda x: b.concat([b.expand_dims(x, 0)] * 2, 1), "axis 1 of 5"),
+    "transpose-order": (lambda x: b.transpose(b.reshape(x, (2, 20, 2, 20, 4)), (0, 4, 2, 1, 3)), "0, 4, 2"),
     "zero-padding": (lambda x: b.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)], 2.5), "2.5"),
     "resize-scale": (lambda x: b.resize2d(x, np.arange(120) // 3, np.arange(120) // 3), "120x120"),
     "resize-coordinates": (lambda x: b.resize2d(x, *[np.linspace(0, 39, 80)] * 2), "0.494"),
@@ -272,7 +275,7 @@ def test_counts_and_the_steps_of_one_source_operator_are_not_rounded():
     assert [node.op for node in parts.subgraph_of] == ["conv2d"]
     assert parts.fallbacks[half.node].rule == "exact-values"
     assert "sqrt" in parts.fallbacks[y.node].reason
-    assert "no erf layer" in parts.fallbacks[z.node].reason
+    assert "computed with 'erf'" in parts.fallbacks[z.node].reason
 
 
 def test_a_top_k_joins_a_subgraph_but_makes_none():

@@ -44,11 +44,12 @@ def test_the_chosen_signature_computes_what_litert_does(tmp_path, keys, asked, u
     assert [f"also has {other!r}" in notice for notice in notices] == ([] if asked else [True])
 
 
-def test_a_bundle_remembers_its_signature(tmp_path):
+def test_a_bundle_answers_to_both_names_and_remembers_its_signature(tmp_path):
     path = save_with_signatures(tmp_path / "m.tflite", "a", "b")
-    offramp.compile(path, tmp_path / "out", signature="b", offload=False)
+    offramp.compile(path, tmp_path / "out", signature="b", calibration=[{"x": X}], offload=False)
     model = offramp.load(tmp_path / "out")
-    np.testing.assert_array_equal(model.run({"b_x:0": X})[0], 3 * X)
+    for name in ("x", "b_x:0"):
+        np.testing.assert_array_equal(model.run({name: X})[0], 3 * X)
     assert find_source(read_bundle(tmp_path / "out")).input_names == ("b_x:0",)
     with pytest.raises(OfframpError, match="not a signature of the model; it has 'a', 'b'"):
         offramp.check(path, signature="c")
