@@ -1,5 +1,7 @@
 """The operator that turns a camera's frame into a picture of a model's size."""
 
+from typing import Any
+
 import numpy as np
 
 from offramp.ir.ops.registry import define, require
@@ -33,19 +35,9 @@ def _components(frame: Array, packing: str, height: int, y: Array, x: Array) -> 
     return np.stack([rows[place] for place in places[packing]]).astype(np.float32)
 
 
-def _evaluate(
-    frame: Array,
-    *,
-    packing: str,
-    size: Pair,
-    resized: Pair,
-    corner: Pair,
-    canvas: Pair,
-    colours: Colours,
-    fill: int,
-    planar: bool,
-) -> Array:
-    (rows, y, down), (columns, x, across) = map(visible_taps, size, resized, corner, canvas)
+def _evaluate(frame: Array, *, packing: str, size: Pair, canvas: Pair, **attrs: Any) -> Array:
+    (rows, y, down), (columns, x, across) = map(visible_taps, size, attrs["resized"], attrs["corner"], canvas)
+    colours = np.array(attrs["colours"], np.float32)
 
     def blend_across(y: Array) -> Array:
         left, right = (_components(frame, packing, size[0], y, x + step) for step in (0, 1))
@@ -53,11 +45,11 @@ def _evaluate(
 
     top, bottom = blend_across(y), blend_across(y + 1)
     blended = top + (bottom - top) * down[:, None]
-    planes = np.full((len(colours), *canvas), fill, np.uint8)
-    for plane, (*gains, offset) in zip(planes, np.array(colours, np.float32), strict=True):
+    planes = np.full((len(colours), *canvas), attrs["fill"], np.uint8)
+    for plane, (*gains, offset) in zip(planes, colours, strict=True):
         values = sum((gain * component for gain, component in zip(gains, blended, strict=True)), offset)
         plane[rows, columns] = np.rint(values).clip(0, 255)
-    return planes if planar else planes.transpose(1, 2, 0)
+    return planes if attrs["planar"] else planes.transpose(1, 2, 0)
 
 
 @define("resample_frame", "layer", _evaluate)

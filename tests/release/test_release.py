@@ -42,8 +42,8 @@ def stored(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recompiled(stored):
-    """The release's model, as today's Offramp compiles it."""
-    flags = (*FLAGS, stored / "labels.txt", "--calibration", stored / "images")
+    """The release's model, as today's Offramp compiles it. Its Abs stays on the CPU, so that no list is empty."""
+    flags = (*FLAGS, stored / "labels.txt", "--calibration", stored / "images", "--deny", "Abs")
     command("compile", stored / "model.onnx", "-o", stored / "recompiled", *flags)
     return stored / "recompiled"
 
