@@ -155,7 +155,7 @@ class _Rows:
         inputs, sums = (np.ascontiguousarray(np.concatenate(parts, 1)) for parts in (self._inputs, self._sums))
         emphasis = np.ones_like(sums)
         if self._activation:
-            emphasis = slope(self._activation, sums) ** 2
+            emphasis = np.square(slope(self._activation, sums), dtype=np.float32)
             emphasis += _IDLE_EMPHASIS * emphasis.mean() + 1e-6
         shares = np.maximum(importance / importance.max(), 1e-9).astype(np.float32)
         emphasis *= shares.reshape(self._groups, 1, -1) / emphasis.mean(1, keepdims=True)

@@ -12,15 +12,16 @@ from offramp.ir.probes import rearranges
 from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.network import compute
 
-# Takes the node, its operands, its result before any fused activation, that result's gradient, and an operand's slot.
+# Takes the node, its operands, its result, the gradient before any fused activation, and an operand's slot.
 Rule = Callable[[Node, Sequence[Array], Array, Array, int], Array]
 
 _GRID_NUDGE = 2.0**-13  # a small part of a cell of any map, and still far above float32's precision
 
 
 def slope(activation: Activation, x: Array) -> Array:
+    """For a clip, these are booleans, which take a quarter of the memory."""
     if activation.kind == "clip":
-        return np.asarray((x > activation.alpha) & (x < activation.beta), np.float32)
+        return np.asarray((x > activation.alpha) & (x < activation.beta))
     nudge = 2.0**-7
     return np.asarray((activation(x + nudge) - activation(x - nudge)) / (2 * nudge))
 

@@ -7,6 +7,7 @@ unit noise there would cause, as a share of the outputs' power. One backward pas
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from offramp import ir
 from offramp.ir import Array, Node, Value
 from offramp.ir.probes import split_into_parts
-from offramp.ir.traits import SOFTMAXES
+from offramp.ir.traits import SOFTMAXES, WEIGHTED
 from offramp.quantizer.gradients import gradient_rule, slope
 from offramp.quantizer.network import Network, Samples, channels, compute, real
 from offramp.quantizer.observer import Statistics
@@ -61,29 +62,15 @@ def measure_sensitivity(network: Network, samples: Samples, statistics: Statisti
     weights = {value: weight**0.5 for value, weight in weigh_probes(network, statistics).items()}
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
     rounding: dict[Value, float] = defaultdict(float)
-    layers = set(network.layers)
     runs = itertools.islice(itertools.cycle(network.arguments(samples, passes)), passes)
     for done, arguments in enumerate(runs, 1):
-        reals, unactivated = _trace(network, arguments)
-        gradients = {v: random.choice(np.array([-w, w], np.float32), v.shape) for v, w in weights.items()}
-        for node in reversed(network.nodes):
-            if not (rule := gradient_rule(node)) or (gradient := gradients.pop(node.output, None)) is None:
-                continue
-            value, operands = node.output, network.operands(node)
-            with np.errstate(all="ignore"):
-                if value in statistics:
-                    tensors[value] = tensors[value] + (energy := _energy(gradient, value))
-                    rounding[value] += _rounding_energy(node, gradient, reals[value], energy)
-                if node in unactivated:
-                    gradient = gradient * slope(node.attrs["activation"], unactivated[node])
-                if node in layers:
-                    tensors[node] = tensors[node] + _energy(gradient, value)
-                arrays = [operand.array if operand.is_constant else reals[operand] for operand in operands]
-                for slot, operand in enumerate(operands):
-                    if operand.node and operand.dtype == "float32":
-                        sent = rule(node, arrays, unactivated.get(node, reals[value]), gradient, slot)
-                        sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
-                        gradients[operand] = gradients[operand] + sent if operand in gradients else sent
+        signs = {value: _random_signs(value, weight, random) for value, weight in weights.items()}
+        for node, reals, gradient, before_activation in _backpropagate(network, arguments, signs):
+            if (value := node.output) in statistics:
+                tensors[value] = tensors[value] + (energy := _energy(gradient, value))
+                rounding[value] += _rounding_energy(node, gradient, reals, energy)
+            if node.op in WEIGHTED:
+                tensors[node] = tensors[node] + _energy(before_activation, value)
         progress("measuring sensitivity", done, passes)
 
     def floored(key: Value | Node, value: Value) -> Array:
@@ -97,11 +84,40 @@ def measure_sensitivity(network: Network, samples: Samples, statistics: Statisti
     )
 
 
+def _random_signs(value: Value, size: float, random: np.random.Generator) -> Array:
+    return np.where(random.integers(0, 2, value.shape, bool), np.float32(size), np.float32(-size))
+
+
+def _backpropagate(
+    network: Network, arguments: list[Array], gradients: dict[Value, Array]
+) -> Iterator[tuple[Node, Array, Array, Array]]:
+    """From last to first: each node, its result, and the gradient after and before its fused activation.
+
+    `gradients` holds those of the probes, and is used up. Each tensor is freed as soon as the pass is behind it.
+    """
+    reals, slopes = _trace(network, arguments)
+    for node in reversed(network.nodes):
+        results, operands = [reals.pop(value) for value in node.outputs], network.operands(node)
+        if not (rule := gradient_rule(node)) or (after := gradients.pop(node.output, None)) is None:
+            continue
+        before = after * slopes.pop(node) if node in slopes else after
+        yield node, results[0], after, before
+        arrays = [operand.array if operand.is_constant else reals[operand] for operand in operands]
+        for slot, operand in enumerate(operands):
+            if operand.node and operand.dtype == "float32":
+                with np.errstate(all="ignore"):
+                    sent = rule(node, arrays, results[0], before, slot)
+                    sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
+                    gradients[operand] = gradients[operand] + sent if operand in gradients else sent
+
+
+@np.errstate(all="ignore")
 def _energy(gradient: Array, value: Value) -> Array:
     rows = gradient.reshape(-1, channels(value))
     return np.asarray(np.nan_to_num(np.einsum("rc,rc->c", rows, rows)), np.float64)
 
 
+@np.errstate(all="ignore")
 def _rounding_energy(node: Node, gradient: Array, reals: Array, energy: Array) -> float:
     """The `energy` that uniform noise would need, to do the harm that rounding `reals` does."""
     if node.op in SOFTMAXES:
@@ -112,15 +128,15 @@ def _rounding_energy(node: Node, gradient: Array, reals: Array, energy: Array) -
 
 
 def _trace(network: Network, arguments: list[Array]) -> tuple[dict[Value, Array], dict[Node, Array]]:
-    """The reals of every tensor in one run, and what each fused activation was given."""
+    """The reals of every tensor in one run, and the slope of each fused activation."""
     stored = dict(zip(network.module.main.params, arguments, strict=True))
-    unactivated = {}
+    slopes = {}
     for node in network.nodes:
         operands = [stored[value] if value.data is None else value.data for value in network.operands(node)]
         if "activation" in node.attrs and node.op != "activation":
-            unactivated[node] = compute(node, list(map(real, node.inputs, operands)), activate=False)
-            result = node.attrs["activation"](unactivated[node])
+            sums = compute(node, list(map(real, node.inputs, operands)), activate=False)
+            slopes[node], result = slope(node.attrs["activation"], sums), node.attrs["activation"](sums)
             stored[node.output] = node.output.quant.encode(result) if node.output.quant else result
         else:
             stored.update(zip(node.outputs, ir.evaluate_node(node, operands), strict=True))
-    return {value: real(value, array) for value, array in stored.items()}, unactivated
+    return {value: real(value, array) for value, array in stored.items()}, slopes
