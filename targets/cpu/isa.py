@@ -76,8 +76,8 @@ _BY_LANE = ProductForm(lambda mr, nv: mr + 4, _NEON_STEPS, row_loads=1 / _NEON_S
 
 
 def _lines(length: int, count: int) -> int:
-    """How many of a tile's `count` rows or columns make a batch."""
-    return min(max(_NEON_BATCH // length, 1), count)
+    """How many of a tile's `count` rows or columns make a batch: `lines_per_batch` in neon.h."""
+    return max(lines for lines in range(1, max(_NEON_BATCH // length, 1) + 1) if count % lines == 0)
 
 
 _BROADCAST_CHAIN = ProductForm(
@@ -89,7 +89,7 @@ _BROADCAST_CHAIN = ProductForm(
     weight_floor=-127,
 )
 _REVERSED_CHAIN = ProductForm(
-    lambda mr, nv: mr + _lines(mr, nv) * mr + (2 if mr > 4 else 4 if mr > 2 else 8),
+    lambda mr, nv: mr + _lines(mr, nv) * mr + (3 if mr > 4 else 4 if mr > 2 else 8),
     _NEON_STEPS,
     batch=lambda mr, nv: _lines(mr, nv) * mr,
     weight_floor=-127,

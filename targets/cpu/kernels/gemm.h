@@ -73,8 +73,10 @@ INLINE const uint8_t *accumulate_columns(enum product product, int widens, int m
         UNROLL for (int row = 0; row < (steps >= 2 * BLOCK_STEPS ? mr : 0); row++)
             rows[row] = advanced(rows[row]);
     }
-    UNROLL for (int rest = 1; rest < BLOCK_STEPS; rest++)
-        if (steps % BLOCK_STEPS == rest) multiply_block(product, widens, mr, columns, rest, sums, rows, &weights);
+    /* Spelled out, so that the blocks that cannot run are dropped before they are unrolled. */
+    if (steps % BLOCK_STEPS == 1) multiply_block(product, widens, mr, columns, 1, sums, rows, &weights);
+    if (steps % BLOCK_STEPS == 2) multiply_block(product, widens, mr, columns, 2, sums, rows, &weights);
+    if (steps % BLOCK_STEPS == 3) multiply_block(product, widens, mr, columns, 3, sums, rows, &weights);
     return weights;
 }
 

@@ -55,7 +55,7 @@ class _Tiling:
     def registers(self) -> int:
         """The sums, one tap's inputs and weights, and what the products and the epilogue need."""
         batch = self.target.products[DOT4_I8].batch
-        spare = batch(gemm.MAX_MR, 1) if batch else 2
+        spare = batch(self.strip * self.pixels * self.nv, 1) if batch else 2
         return self.nv * (self.strip * self.pixels + self.pixels + self.strip) + spare
 
     @property
@@ -86,7 +86,8 @@ class _Tiling:
         count, (multiply, latency) = mr * self.nv, core.products[DOT4_I8]
         columns = min(self._packed_width(self.pixels) * self._groups, self.pixels * self.products)
         loads = self.nv * (columns + 2) + (0 if self._resident else weights)
-        tile = max(self.products * max(count * multiply, latency), loads * core.load) + core.issue * (loads + 4)
+        tap = max(count * multiply + gemm.stall_cycles(DOT4_I8, self.target, count, 1), latency)
+        tile = max(self.products * tap, loads * core.load) + core.issue * (loads + 4)
         # Narrowing takes four vectors at a time.
         tile += round_up(count, 4) * self.epilogue.cycles(self.target) + gemm.store_cycles(self.target, mr, self.nv, 1)
         block = ceil_div(self._chunk, self.pixels) * tile + weights * core.load + _BLOCK_OVERHEAD

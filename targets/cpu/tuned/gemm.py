@@ -56,14 +56,18 @@ def tiles(product: Product, target: Target, most_rows: int) -> Iterator[tuple[in
                 yield mr, nv
 
 
+def stall_cycles(product: Product, target: Target, mr: int, nv: int) -> float:
+    """How long an in-order core waits in a step, where a chain's batches are too short to hide their latency."""
+    batch = target.products[product].batch
+    return 2 * max(target.core.stall * mr * nv / batch(mr, nv) - mr * nv, 0) if batch else 0
+
+
 def step_cycles(product: Product, target: Target, mr: int, nv: int, widens: bool = False) -> float:
     """The slowest of the arithmetic, the loads and the sums' latency, and a little for each other instruction."""
     form, core = target.products[product], target.core
     cost, latency = core.products[product]
     arithmetic = mr * nv * cost + nv * widens * core.vector
-    if form.batch:
-        batches = ceil_div(mr * nv, form.batch(mr, nv))
-        arithmetic += 2 * max(core.stall * batches - mr * nv, 0)
+    arithmetic += stall_cycles(product, target, mr, nv)
     loads = mr * form.row_loads + nv
     return max(arithmetic, loads * core.load, latency) + core.issue * (loads + _LOOP_INSTRUCTIONS / form.block_steps)
 

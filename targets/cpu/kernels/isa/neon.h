@@ -7,65 +7,90 @@
 #define BATCH 6
 
 /* These are assembly because, from intrinsics, Clang moves upper halves into registers of their own, and spills. */
-INLINE void multiply_batch(u32v *products, const u32v *firsts, const u32v *seconds, const u32v *weights, int count) {
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__ volatile("smull %0.8h, %1.8b, %2.8b" : "=w"(products[i]) : "w"(weights[i]), "w"(firsts[i]));
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__ volatile("smlal2 %0.8h, %1.16b, %2.16b" : "+w"(products[i]) : "w"(weights[i]), "w"(seconds[i]));
+INLINE u32v multiply_low(u32v x, u32v weights) {
+    u32v products;
+    __asm__ volatile("smull %0.8h, %1.8b, %2.8b" : "=w"(products) : "w"(weights), "w"(x));
+    return products;
 }
 
-INLINE void add_batch(u32v *sums, const u32v *products, int count) {
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sums[i]) : "w"(products[i]));
+INLINE u32v multiply_high(u32v products, u32v x, u32v weights) {
+    __asm__ volatile("smlal2 %0.8h, %1.16b, %2.16b" : "+w"(products) : "w"(weights), "w"(x));
+    return products;
+}
+
+INLINE u32v add_pairs(u32v sum, u32v products) {
+    __asm__ volatile("sadalp %0.4s, %1.8h" : "+w"(sum) : "w"(products));
+    return sum;
+}
+
+/* How many of `count` lines, each of `length` products, make a batch. It divides `count`, so batches are all alike. */
+INLINE int lines_per_batch(int length, int count) {
+#define FITS(lines) (count % lines == 0 && lines * length <= BATCH)
+    return FITS(6) ? 6 : FITS(5) ? 5 : FITS(4) ? 4 : FITS(3) ? 3 : FITS(2) ? 2 : 1;
+#undef FITS
 }
 
 /* DOT4_I8 broadcasts each row's two pairs of bytes as it loads them. A batch is whole rows of one step, and its loads
  * come before the last batch's additions, which hide their latency. */
 INLINE void multiply_broadcast(int mr, int nv, int steps, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
-    const int together = max(BATCH / nv, 1), batches = ceil_div(mr, together);
-    u32v loaded[MAX_NV], firsts[MAX_NV], seconds[MAX_NV], weights[MAX_NV], products[MAX_NV];
-    UNROLL for (int index = 0; index <= steps * batches; index++) {
-        const int step = index / batches, row = index % batches * together;
-        const int count = step < steps ? min(together, mr - row) * nv : 0;
-        if (count && row == 0) {
-            load_vectors(packed, min(nv, 4), loaded);
-            load_vectors(packed, nv - 4, loaded + 4);
+    const int lines = lines_per_batch(nv, mr), size = lines * nv;
+    u32v weights[MAX_NV], firsts[BATCH], seconds[BATCH], products[MAX_NV];
+    UNROLL for (int step = 0; step < steps; step++) {
+        load_vectors(packed, min(nv, 4), weights);
+        load_vectors(packed, nv - 4, weights + 4);
+        UNROLL for (int row = 0; row < mr; row += lines) {
+            UNROLL for (int line = 0; line < lines; line++) {
+                const int16x8x2_t pairs = vld2q_dup_s16((const int16_t *)rows[row + line]);
+                rows[row + line] = reloaded(rows[row + line] + 4);
+                firsts[line] = (u32v)pairs.val[0], seconds[line] = (u32v)pairs.val[1];
+            }
+            if (step || row) {
+                u32v *last = sums + ((row ? row : mr) - lines) * nv;
+                UNROLL for (int i = 0; i < size; i++)
+                    last[i] = add_pairs(last[i], products[i]);
+            }
+            UNROLL for (int i = 0; i < size; i++)
+                products[i] = multiply_low(firsts[i / nv], weights[i % nv]);
+            UNROLL for (int i = 0; i < size; i++)
+                products[i] = multiply_high(products[i], seconds[i / nv], weights[i % nv]);
         }
-        UNROLL for (int i = 0; i < count; i += nv) {
-            const int16x8x2_t pairs = vld2q_dup_s16((const int16_t *)rows[row + i / nv]);
-            rows[row + i / nv] = reloaded(rows[row + i / nv] + 4);
-            UNROLL for (int v = 0; v < nv; v++)
-                firsts[i + v] = (u32v)pairs.val[0], seconds[i + v] = (u32v)pairs.val[1], weights[i + v] = loaded[v];
-        }
-        const int last_row = (index + batches - 1) % batches * together;
-        if (index) add_batch(sums + last_row * nv, products, min(together, mr - last_row) * nv);
-        multiply_batch(products, firsts, seconds, weights, count);
     }
+    UNROLL for (int i = 0; i < size; i++)
+        sums[mr * nv - size + i] = add_pairs(sums[mr * nv - size + i], products[i]);
+}
+
+INLINE void add_columns(int mr, int nv, int columns, u32v *sums, const u32v *products) {
+    UNROLL for (int i = 0; i < columns * mr; i++)
+        sums[i % mr * nv + i / mr] = add_pairs(sums[i % mr * nv + i / mr], products[i]);
 }
 
 /* DOT16_I8 needs no broadcast. A row's register holds eight pairs of bytes, and lane i of each half starts with pair i.
  * Reversing the pairs between steps brings it pairs i ^ 1, i ^ 2 and i ^ 3, and its weights come in that order.
  * A batch is whole columns of one step. */
 INLINE void multiply_reversed(int mr, int nv, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
-    const int together = max(BATCH / mr, 1), batches = ceil_div(nv, together);
-    const int per_load = mr <= 4 ? OFR_VECTORS_PER_LOAD : 2;
-    u32v x[MAX_MR], loaded[BLOCK_STEPS * MAX_NV], values[MAX_MR], weights[MAX_MR], products[MAX_MR];
+    const int lines = lines_per_batch(mr, nv), size = lines * mr, per_load = mr <= 4 ? OFR_VECTORS_PER_LOAD : 2;
+    u32v x[MAX_MR], loaded[4], weights[BATCH], products[MAX_MR];
     UNROLL for (int row = 0; row < mr; row++)
         x[row] = load_steps(DOT16_I8, &rows[row], BLOCK_STEPS);
-    UNROLL for (int index = 0; index <= BLOCK_STEPS * batches; index++) {
-        const int step = index / batches, column = index % batches * together, first = step * nv + column;
-        const int columns = step < BLOCK_STEPS ? min(together, nv - column) : 0;
-        UNROLL for (int row = 0; row < (step && columns && column == 0 ? mr : 0); row++)
-            x[row] = in_order((u32v)(step % 2 ? vrev32q_u16((uint16x8_t)x[row]) : vrev64q_u16((uint16x8_t)x[row])));
-        UNROLL for (int i = first; i < first + columns; i++)
-            if (i % per_load == 0) load_vectors(packed, per_load, loaded + i);
-        const int last = (index + batches - 1) % batches * together;
-        UNROLL for (int i = 0; i < (index ? min(together, nv - last) * mr : 0); i++)
-            add_batch(&sums[i % mr * nv + last + i / mr], &products[i], 1);
-        UNROLL for (int i = 0; i < columns * mr; i++)
-            values[i] = x[i % mr], weights[i] = loaded[first + i / mr];
-        multiply_batch(products, values, values, weights, columns * mr);
+    UNROLL for (int step = 0; step < BLOCK_STEPS; step++) {
+        if (step) {
+            UNROLL for (int row = 0; row < mr; row++)
+                x[row] = in_order((u32v)(step % 2 ? vrev32q_u16((uint16x8_t)x[row]) : vrev64q_u16((uint16x8_t)x[row])));
+        }
+        UNROLL for (int column = 0; column < nv; column += lines) {
+            UNROLL for (int line = 0; line < lines; line++) {
+                const int place = (step * nv + column + line) % per_load;
+                if (place == 0) load_vectors(packed, per_load, loaded);
+                weights[line] = loaded[place];
+            }
+            if (step || column) add_columns(mr, nv, lines, sums + (column ? column : nv) - lines, products);
+            UNROLL for (int i = 0; i < size; i++)
+                products[i] = multiply_low(x[i % mr], weights[i / mr]);
+            UNROLL for (int i = 0; i < size; i++)
+                products[i] = multiply_high(products[i], x[i % mr], weights[i / mr]);
+        }
     }
+    add_columns(mr, nv, lines, sums + nv - lines, products);
 }
 
 INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v *sums, const uint8_t **rows,
@@ -76,11 +101,15 @@ INLINE void multiply_bytes(enum product product, int mr, int nv, int steps, u32v
 
 #define dot4_each dot4_each
 INLINE void dot4_each(u32v *sums, const u32v *x, const u32v *weights, int count) {
-    const int size = ceil_div(count, ceil_div(count, BATCH));
+    const int size = lines_per_batch(1, count);
     UNROLL for (int first = 0; first < count; first += size) {
         u32v products[BATCH];
-        multiply_batch(products, x + first, x + first, weights + first, min(size, count - first));
-        add_batch(sums + first, products, min(size, count - first));
+        UNROLL for (int i = 0; i < size; i++)
+            products[i] = multiply_low(x[first + i], weights[first + i]);
+        UNROLL for (int i = 0; i < size; i++)
+            products[i] = multiply_high(products[i], x[first + i], weights[first + i]);
+        UNROLL for (int i = 0; i < size; i++)
+            sums[first + i] = add_pairs(sums[first + i], products[i]);
     }
 }
 
