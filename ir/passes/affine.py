@@ -21,7 +21,7 @@ from offramp.ir.types import Array
 from offramp.ir.window import Window
 
 _AFFINE = ("add", "sub", "mul", "div")
-_REACH = 5  # linear steps between a layer and a factor that folds into it
+_MAX_DEPTH = 5  # linear steps between a layer and a factor that folds into it
 
 
 @dataclass(frozen=True)
@@ -77,21 +77,21 @@ def fold_affine_backward(function: Function) -> Function:
 
 def _into_producer(node: Node, uses: Uses) -> Value | None:
     affine = _affine_of(node)
-    return _applied_by_layer(affine, affine.source, uses, _REACH) if affine else None
+    return _applied_by_layer(affine, affine.source, uses, _MAX_DEPTH) if affine else None
 
 
-def _applied_by_layer(affine: _Affine, value: Value, uses: Uses, reach: int) -> Value | None:
-    """`affine` of `value`, done by the layer behind it. A bare factor, as in attention, gets past linear steps."""
+def _applied_by_layer(affine: _Affine, value: Value, uses: Uses, depth: int) -> Value | None:
+    """`affine` of `value`, folded into the layer that makes it. A lone factor can pass rearrangements and matmuls."""
     producer = uses.sole_producer(value)
     if not producer or not is_plain(producer):
         return None
     if producer.op in WEIGHTED:
         return _rescaled(producer, affine)
-    if not reach or producer.op not in (*REARRANGING, "matmul") or affine.offset.any() or np.ptp(affine.scale):
+    if not depth or producer.op not in (*REARRANGING, "matmul") or affine.offset.any() or np.ptp(affine.scale):
         return None
     factor = replace(affine, scale=affine.scale[:1], offset=affine.offset[:1])
     for slot, operand in enumerate(producer.inputs):
-        if scaled := _applied_by_layer(factor, operand, uses, reach - 1):
+        if scaled := _applied_by_layer(factor, operand, uses, depth - 1):
             with merging(producer):
                 return clone(producer, [*producer.inputs[:slot], scaled, *producer.inputs[slot + 1 :]])[0]
     return None

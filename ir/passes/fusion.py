@@ -16,7 +16,7 @@ from offramp.ir.passes.patterns import Uses, apply_patterns, merging
 from offramp.ir.passes.views import REARRANGING
 from offramp.ir.traits import WEIGHTED
 
-_REACH = 8  # how many rearrangements are passed, which keeps the time linear
+_MAX_STEPS = 8  # how many rearrangements are passed, which keeps the time linear
 
 
 def fuse_into_producers(function: Function) -> Function:
@@ -27,7 +27,7 @@ def _climb(value: Value, uses: Uses, monotonic: bool) -> tuple[Value, list[Node]
     """The value that an elementwise function of `value` can be applied to instead, and the nodes from it to `value`."""
     passable = (*REARRANGING, "max_pool2d") if monotonic else REARRANGING
     steps: list[Node] = []
-    while len(steps) < _REACH and (step := uses.sole_producer(value, *passable)) and keeps_storage(step):
+    while len(steps) < _MAX_STEPS and (step := uses.sole_producer(value, *passable)) and keeps_storage(step):
         if step.op == "max_pool2d" and not _always_reads(step):
             break
         steps.insert(0, step)

@@ -27,8 +27,8 @@ _PER_AXIS = ("starts", "steps", "shape", "pads")
 _ANY_ORDER = ("broadcast", "concat", "pad", "slice")
 _ON_MAPS = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d", "resize2d", "grid_sample")
 
-# What a transpose costs per element. Next to a layer it blocks fusion. Elsewhere it is a little cheaper after a region
-# than before it, so that it drifts on until it meets another.
+# What a transpose costs per element. It costs most next to a layer, where it blocks fusion. It costs a little less
+# after a region than before it, so that each round moves it towards the outputs, until it cancels against another.
 _BESIDE_LAYER, _BEFORE, _AFTER = 40, 5, 4
 
 

@@ -41,7 +41,7 @@ def _shifted(value: Value, kind: str) -> tuple[Node, Node] | None:
 
 
 @dataclass(frozen=True)
-class _Spread:
+class _Deviation:
     """The nodes of sqrt(mean((x - mean) ** 2) + epsilon)."""
 
     centred: Value
@@ -52,8 +52,8 @@ class _Spread:
     steps: tuple[Node, ...]
 
 
-def _spread(deviation: Value) -> _Spread | None:
-    root = plain_producer(deviation, "sqrt")
+def _deviation(value: Value) -> _Deviation | None:
+    root = plain_producer(value, "sqrt")
     guard = root and plain_producer(root.inputs[0], "add")
     if not root or not guard or not (operands := split_constant(guard)):
         return None
@@ -66,21 +66,21 @@ def _spread(deviation: Value) -> _Spread | None:
         return None
     difference, mean = centring
     steps = (mean, difference, square, variance, guard, root)
-    return _Spread(difference.output, mean.inputs[0], mean.output, axes, epsilon, steps)
+    return _Deviation(difference.output, mean.inputs[0], mean.output, axes, epsilon, steps)
 
 
 def _normalize(node: Node, uses: Uses) -> Value | None:
-    """(x - mean) / spread"""
+    """(x - mean) / deviation"""
     quotient = _quotient(node)
-    spread = quotient and _spread(quotient[1])
-    if not quotient or not spread or quotient[0] is not spread.centred or spread.x.shape != node.output.shape:
+    deviation = quotient and _deviation(quotient[1])
+    if not quotient or not deviation or quotient[0] is not deviation.centred or deviation.x.shape != node.output.shape:
         return None
-    with merging(*spread.steps, *quotient[2]):
-        return b.normalize(spread.x, spread.axes, spread.epsilon)
+    with merging(*deviation.steps, *quotient[2]):
+        return b.normalize(deviation.x, deviation.axes, deviation.epsilon)
 
 
 def _normalize_as_keras(node: Node, uses: Uses) -> Value | None:
-    """x * gain + (beta - mean * gain), where gain is gamma / spread"""
+    """x * gain + (beta - mean * gain), where gain is gamma / deviation"""
     if node.op != "add" or not is_plain(node):
         return None
     for scaled, shifted in (node.inputs, node.inputs[::-1]):
@@ -90,12 +90,12 @@ def _normalize_as_keras(node: Node, uses: Uses) -> Value | None:
             continue
         gain = next((value for value in product.inputs if value in correction.inputs), None)
         quotient = _quotient(gain.node) if gain and gain.node else None
-        spread = quotient and _spread(quotient[1])
-        if not quotient or not spread or spread.x.shape != node.output.shape:
+        deviation = quotient and _deviation(quotient[1])
+        if not quotient or not deviation or deviation.x.shape != node.output.shape:
             continue
-        if {*product.inputs} == {spread.x, gain} and {*correction.inputs} == {spread.mean, gain}:
-            with merging(*spread.steps, *quotient[2], product, correction, shift, node):
-                return b.normalize(spread.x, spread.axes, spread.epsilon) * quotient[0] + shift.inputs[0]
+        if {*product.inputs} == {deviation.x, gain} and {*correction.inputs} == {deviation.mean, gain}:
+            with merging(*deviation.steps, *quotient[2], product, correction, shift, node):
+                return b.normalize(deviation.x, deviation.axes, deviation.epsilon) * quotient[0] + shift.inputs[0]
     return None
 
 

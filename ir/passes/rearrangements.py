@@ -66,10 +66,10 @@ def _slice_one_part(node: Node, uses: Uses) -> Value | None:
     if node.op != "slice" or not (concat := moving_producer(node.inputs[0], "concat")):
         return None
     axis, starts = concat.attrs["axis"], list(node.attrs["starts"])
-    reach = (node.output.shape[axis] - 1) * node.attrs["steps"][axis]
+    span = (node.output.shape[axis] - 1) * node.attrs["steps"][axis]
     for part in concat.inputs:
         if starts[axis] < part.shape[axis]:
-            inside = 0 <= starts[axis] + reach < part.shape[axis]
+            inside = 0 <= starts[axis] + span < part.shape[axis]
             return clone(node, [part], starts=tuple(starts))[0] if inside else None
         starts[axis] -= part.shape[axis]
     return None

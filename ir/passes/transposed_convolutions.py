@@ -35,12 +35,12 @@ def _plan(window: Window, axis: int, extent: int, outputs: int) -> _Axis:
     stride, crop = window.strides[axis], window.pads[axis][0]
     # Tap k of input i lands in phase `phases[k]` of block `i + lags[k]`, where a block is `stride` outputs.
     lags, phases = np.divmod(np.arange(window.kernel[axis]) * window.dilations[axis], stride)
-    reach, dilation = int(lags[-1]), math.gcd(*lags.tolist()) or 1
-    taps = np.full((stride, reach // dilation + 1), -1)
-    taps[phases, (reach - lags) // dilation] = np.arange(window.kernel[axis])
+    max_lag, dilation = int(lags[-1]), math.gcd(*lags.tolist()) or 1
+    taps = np.full((stride, max_lag // dilation + 1), -1)
+    taps[phases, (max_lag - lags) // dilation] = np.arange(window.kernel[axis])
     first_block, last_block = crop // stride, (crop + outputs - 1) // stride
-    before, after = max(reach - first_block, 0), max(last_block - (extent - 1), 0)
-    start = crop - (reach - before) * stride
+    before, after = max(max_lag - first_block, 0), max(last_block - (extent - 1), 0)
+    start = crop - (max_lag - before) * stride
     return _Axis(taps, dilation, (before, after), slice(start, start + outputs))
 
 

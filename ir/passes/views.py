@@ -15,7 +15,7 @@ from offramp.ir.types import Shape
 Order = tuple[int, ...]
 Run = tuple[int, int]  # a count of elements, and the distance between them in the source
 REARRANGING = ("reshape", "transpose")
-_REACH = 6  # a merged chain has at most three nodes, and two of them can meet
+_MAX_CHAIN = 6  # a merged chain has at most three nodes, and a pass can put two such chains in a row
 
 
 def inverse(order: Sequence[int]) -> Order:
@@ -120,7 +120,7 @@ def trace(value: Value) -> tuple[Value, View, list[Node]]:
     """The furthest value of which `value` is a view, that view, and the few nodes between them, oldest first."""
     chain: list[Node] = []
     source = value
-    while len(chain) < _REACH and (node := moving_producer(source, *REARRANGING)):
+    while len(chain) < _MAX_CHAIN and (node := moving_producer(source, *REARRANGING)):
         chain.insert(0, node)
         source = node.inputs[0]
     while chain:

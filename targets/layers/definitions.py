@@ -25,8 +25,7 @@ from offramp.targets.layers.arithmetic import (
     largest_step,
     scale_of,
 )
-
-_LARGEST_AFFINE_TERM = 2.0**18  # in output steps; float32 holds it to a 32nd of a step
+from offramp.targets.layers.runtimes import Affine, Mean, affine_sum
 
 
 @dataclass(frozen=True)
@@ -86,49 +85,20 @@ class MatMul:
 
 
 @dataclass(frozen=True)
-class Mean:
-    """From a sum of `count` elements to their stored mean, in the order of ONNX Runtime's global average pool."""
-
-    input: TensorType
-    count: int
-    output: OutputStage
-
-    @property
-    def multiplier(self) -> float:
-        return float(f32(scale_of(self.input)) / (f32(scale_of(self.output.type)) * f32(self.count)))
-
-    @property
-    def rounds_first(self) -> bool:
-        """Whether the zero point is added after rounding. Means often tie, and an odd one would turn the tie."""
-        return self.output.type.quant is not None and not self.output.rounds_half_up
-
-    def finish(self, sums: Array) -> Array:
-        if self.rounds_first:
-            return self.output.finish(np.rint(sums.astype(f32) * self.multiplier), 1)
-        return self.output.finish(sums.astype(f32), self.multiplier)
-
-
-@dataclass(frozen=True)
 class Pool:
     input: TensorType
     window: Window
-    counted_pads: Pads | None  # None for a max pool
+    counted_pads: Pads
+    mean: Mean | None  # None for a max pool
     output: OutputStage
 
-    @property
-    def global_mean(self) -> Mean | None:
-        whole = self.counted_pads is not None and self.window.covers(*self.input.shape[1:3])
-        return Mean(self.input, self.window.taps, self.output) if whole else None
-
     def run(self, x: Array) -> Array:
-        steps, multiplier = centred(x, self.input), self.output.multiplier(scale_of(self.input))
-        if self.counted_pads is None:
-            return self.output.finish(fold_windows(steps.astype(f32), self.window, np.maximum, -np.inf), multiplier)
-        sums = fold_windows(steps, self.window, np.add, 0)
-        if mean := self.global_mean:
-            return mean.finish(sums)
-        divisors = pool_divisors(self.window, x.shape[1], x.shape[2], self.counted_pads).astype(f32)
-        return self.output.finish(sums.astype(f32), multiplier / divisors)
+        steps = centred(x, self.input)
+        if self.mean:
+            counts = pool_divisors(self.window, x.shape[1], x.shape[2], self.counted_pads)
+            return self.mean.finish(fold_windows(steps, self.window, np.add, 0), counts)
+        largest = fold_windows(steps.astype(f32), self.window, np.maximum, -np.inf)
+        return self.output.finish(largest, self.output.multiplier(scale_of(self.input)))
 
 
 @dataclass(frozen=True)
@@ -173,25 +143,20 @@ def _decoded(stored: Array, type: TensorType) -> Array:
 class Elementwise:
     """Arithmetic on two broadcast operands, or with no `op` just the output stage on one.
 
-    A sum or a product of codes takes the steps of ONNX Runtime's QLinearAdd or QLinearMul, which are also the fewest.
+    A sum or a product of codes is not decoded first: it takes its own runtime's steps, which are also the fewest.
     """
 
     op: str | None
     inputs: tuple[TensorType, ...]
     output: OutputStage
+    as_litert: bool = False
 
-    @property
-    def affine(self) -> tuple[float, float, float] | None:
-        """For codes a and b, the numbers in `fma(a, first, fma(b, second, offset))`, if that gives the result."""
+    @cached_property
+    def affine(self) -> Affine | None:
         quants = [type.quant for type in self.inputs if type.quant]
         if self.op not in ("add", "sub") or len(quants) < 2 or not self.output.type.quant or self.output.curve:
             return None
-        first, second = (self.output.multiplier(quant.scale) for quant in quants)
-        if max(float(first) * 2 ** quants[0].bits, float(second) * 2 ** quants[1].bits) > _LARGEST_AFFINE_TERM:
-            return None
-        second = -second if self.op == "sub" else second
-        offset = f32(self.output.offset) - fma(first, quants[0].zero_point, second * f32(quants[1].zero_point))
-        return float(first), float(second), float(offset)
+        return affine_sum(quants[0], quants[1], 1 if self.op == "add" else -1, self.output, self.as_litert)
 
     @property
     def product_unit(self) -> float | None:
@@ -304,15 +269,16 @@ class Reduce:
     input: TensorType
     extents: tuple[int, int, int]  # reduces the middle one
     kind: str  # sum, mean, min or max
+    mean: Mean  # the other kinds are rescaled as a mean of one
     output: OutputStage
 
     @property
-    def scaling(self) -> Mean:
-        return Mean(self.input, self.extents[1] if self.kind == "mean" else 1, self.output)
+    def divisor(self) -> int:
+        return self.extents[1] if self.kind == "mean" else 1
 
     def run(self, x: Array) -> Array:
         combined = REDUCERS.get(self.kind, np.add).reduce(centred(x, self.input).reshape(self.extents), 1)
-        return self.scaling.finish(combined).reshape(self.output.type.shape)
+        return self.mean.finish(combined, self.divisor).reshape(self.output.type.shape)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ import numpy as np
 from offramp.ir import Array, Function, Node, TensorType, Value, Window, evaluate_node
 from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.traits import FUNCTIONS, MATRIX_PRODUCTS, SOFTMAXES, WEIGHTED, sole_variable
+from offramp.ir.window import NO_PADS
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import OutputStage, all_codes, largest_step
 from offramp.targets.layers.definitions import Layer
+from offramp.targets.layers.runtimes import Mean, litert_operator
 
 NARROW_LIMIT = 2**31  # sums below this fit one 32-bit accumulator
 WIDE_LIMIT = 2**47 - 2**31  # and these a pair of them
@@ -94,7 +96,12 @@ def _sums_fit(x: TensorType, count: int) -> bool:
 @_lowers("max_pool2d", "avg_pool2d")
 def _pool(node: Node, output: OutputStage) -> Layer | None:
     x, window = node.inputs[0].type, node.attrs["window"]
-    return layers.Pool(x, window, node.attrs.get("counted_pads"), output) if _sums_fit(x, window.taps) else None
+    mean = Mean.of(node, output, window.taps, window.covers(*x.shape[1:3])) if node.op == "avg_pool2d" else None
+    return (
+        layers.Pool(x, window, node.attrs.get("counted_pads", NO_PADS), mean, output)
+        if _sums_fit(x, window.taps)
+        else None
+    )
 
 
 @_lowers("resize2d")
@@ -114,7 +121,7 @@ def _rearrangement(node: Node, output: OutputStage) -> Layer:
 
 @_lowers(*ARITHMETIC, "prelu")
 def _arithmetic(node: Node, output: OutputStage) -> Layer:
-    return layers.Elementwise(node.op, tuple(value.type for value in node.inputs), output)
+    return layers.Elementwise(node.op, tuple(value.type for value in node.inputs), output, bool(litert_operator(node)))
 
 
 @_lowers("activation")
@@ -168,7 +175,7 @@ def _reduce(node: Node, output: OutputStage) -> Layer | None:
     extents = _extents(x, node.attrs["axes"])
     if not x.quant or not extents or kind == "prod" or not _sums_fit(x, extents[1]):
         return None
-    return layers.Reduce(x, extents, kind, output)
+    return layers.Reduce(x, extents, kind, Mean.of(node, output, extents[1], is_global=True), output)
 
 
 @_lowers("arg_reduce")

@@ -184,7 +184,8 @@ class Draw:
             return self.node("max_pool2d", x, window=window, quant=self.pick(x.quant, x.quant, "any"))
         window = self.pick(window, window, Window(x.shape[1:3]))
         counted = self.pick(window.pads, ((0, 0), (0, 0)))
-        return self.node("avg_pool2d", x, window=window, counted_pads=counted)
+        with ir.originating_from(ir.Origin("pool", self.pick("AveragePool", "AVERAGE_POOL_2D", "MEAN"))):
+            return self.node("avg_pool2d", x, window=window, counted_pads=counted, quant=self.pick(x.quant, "any"))
 
     def resize(self):
         x = self.map(Window((1, 1)), self.size(1, 50), self.quant(), extra=6)

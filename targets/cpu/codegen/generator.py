@@ -1,4 +1,4 @@
-"""From a module to routines: finds each node a kernel, and each value a place."""
+"""From a module to routines: gives each node a kernel, and each value its memory."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ from offramp.targets.cpu.program import Program, Routine, Step
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
 
-_NAMED_OPS = 4
+_NAMED_OPS = 4  # how many of a fused kernel's operators go into its name
 
 
 def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
@@ -31,7 +31,7 @@ class _Layout:
 
     kernels: list[Kernel]
     results: tuple[Value, ...]
-    homes: dict[Value, Value]
+    homes: dict[Value, Value]  # for a value that shares another's memory, as a reshape does: that other
 
     def home(self, value: Value) -> Value:
         return self.homes.get(value, value)
@@ -76,7 +76,11 @@ class Generator:
     def _lay_out(
         self, function: Function, constants: dict[Value, Value] | None = None, in_place: Container[Value] = ()
     ) -> _Layout:
-        """`constants` stand in for some of the parameters. Results that are `in_place` are updated, not written."""
+        """`constants` stand in for some of the parameters. An `in_place` result already holds its old value.
+
+        A kernel writes straight into a result where it can. A result that is a parameter, a constant or a repeat of
+        another gets a kernel that copies it.
+        """
         kernels = list(tuned_kernels(function, self.sources.target, self._options))
         kernels += [self._control(node) for node in function.nodes if node.bodies]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
@@ -110,9 +114,11 @@ class Generator:
         if node.op == "if":
             return if_kernel(node, self._body(node.attrs["then"]), self._body(node.attrs["otherwise"]), self.sources)
         body: Function = node.attrs["body"]
-        stacks = _stacks(body)
-        in_place = [result in stacks for result in body.results]
-        return while_kernel(node, self._body(node.attrs["condition"]), self._body(body, stacks), in_place, self.sources)
+        scan_outputs = _scan_outputs(body)
+        in_place = [result in scan_outputs for result in body.results]
+        return while_kernel(
+            node, self._body(node.attrs["condition"]), self._body(body, scan_outputs), in_place, self.sources
+        )
 
     def _call(self, node: Node, function: Function) -> Kernel:
         arguments = dict(zip(function.params, node.inputs, strict=True))
@@ -124,8 +130,11 @@ class Generator:
         return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
 
 
-def _stacks(body: Function) -> set[Value]:
-    """The results that are their own parameter with some rows changed. Copying them would make a scan quadratic."""
+def _scan_outputs(body: Function) -> set[Value]:
+    """The carried values of which each trip changes only some rows, as a scan's outputs.
+
+    They are updated in place, since a copy on every trip would take quadratic time.
+    """
     return {
         result
         for param, result in zip(body.params, body.results, strict=False)

@@ -28,7 +28,8 @@ def group_kernel(group: Group, in_place: bool = False) -> Kernel:
     for node in group.nodes:
         for value in node.inputs:
             if value not in tensors and value.data is not None:
-                # A float in the source would keep this kernel from sharing its code, and few operators gain by it.
+                # Kernels share code only if their sources are equal, so a float is written into the source only
+                # where the C compiler gains by seeing it.
                 inline = value.dtype not in FLOATS or node.op in ("pow", "minimum", "maximum")
                 tensors[value] = constant_tensor(value.data, inline)
             elif value not in tensors:
@@ -54,7 +55,7 @@ def group_kernel(group: Group, in_place: bool = False) -> Kernel:
 
 
 def _without_copy(result: Buffer) -> Buffer:
-    """A result that only copies a computed buffer is that buffer."""
+    """If `result` only copies another computed buffer, that buffer, so that it is computed in place."""
     value = result.assignments[0].value
     copies = value.op == "load" and value.args[0] is ravel(indices_of(result.axes), result.shape)
     original: Buffer = value.value

@@ -29,20 +29,25 @@ def sequence_kernel(
     sources: Sources,
     reports: bool = False,
 ) -> Kernel:
-    """Whatever else the kernels read is a constant, which joins the weights, or lives in planned scratch."""
+    """Runs `kernels` in order. With `reports`, it tells the context after each one, for profiles and taps.
+
+    A value that is no input or output goes into the weights if it is constant, and otherwise into scratch memory.
+    """
     slots = {value: f"{{{slot}, 0}}" for slot, value in enumerate([*inputs, *outputs])}
     operands = [[home(value) for value in (*kernel.inputs, *kernel.outputs)] for kernel in kernels]
     weights = Weights()
-    lives: dict[Value, tuple[int, int]] = {}
+    lifetimes: dict[Value, tuple[int, int]] = {}
     for step, values in enumerate(operands):
         for value in values:
             if value not in slots and value.data is not None:
                 slots[value] = f"{{OFR_IN_WEIGHTS, {weights.add(value.data.tobytes())}}}"
             elif value not in slots:
-                lives[value] = lives.get(value, (step, step))[0], step
+                lifetimes[value] = lifetimes.get(value, (step, step))[0], step
     buffers = [memory.Buffer(kernel.scratch_bytes, step, step) for step, kernel in enumerate(kernels)]
-    plan = memory.plan(buffers + [memory.Buffer(value.type.nbytes, *life) for value, life in lives.items()])
-    slots |= {value: f"{{OFR_IN_SCRATCH, {at}}}" for value, at in zip(lives, plan.offsets[len(kernels) :], strict=True)}
+    plan = memory.plan(buffers + [memory.Buffer(value.type.nbytes, *life) for value, life in lifetimes.items()])
+    slots |= {
+        value: f"{{OFR_IN_SCRATCH, {at}}}" for value, at in zip(lifetimes, plan.offsets[len(kernels) :], strict=True)
+    }
 
     steps = [
         f"{{{{{sources.symbol(k.source)}, {weights.add(k.weights)}, {at}}}, {len(k.inputs)}, {len(k.outputs)}}}"
@@ -56,7 +61,7 @@ def sequence_kernel(
 
 
 def _control_kernel(node: Node, bodies: Sequence[Kernel], sources: Sources, call: str, tables: str = "") -> Kernel:
-    """The bodies take turns with the same scratch."""
+    """The bodies never run at once, so they share their scratch memory."""
     weights = Weights()
     callees = [f"{{{sources.symbol(body.source)}, {weights.add(body.weights)}, 0}}" for body in bodies]
     source = _source(tables + _array("struct ofr_callee KERNEL(bodies)", callees), call)

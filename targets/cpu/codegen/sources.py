@@ -4,16 +4,16 @@ import hashlib
 
 from offramp.targets.cpu.target import Target
 
-UNITS = 2
-_TEMPLATE_WEIGHT = 4000  # an included kernel costs the compiler about as much as this many characters of loops
-_SMALL = 10_000  # less than this compiles sooner than a second compiler starts
+UNITS = 2  # compiled side by side
+_TUNED_KERNEL_COST = 4000  # an included kernel costs the compiler about as much as this many characters of loops
+_SMALL = 10_000  # below this cost, starting a second compiler costs more than it saves
 
 
-def _weight(source: str) -> int:
+def _compile_cost(source: str) -> int:
     """Roughly how long the compiler takes. Tables cost next to nothing, and a tuned kernel more than its few lines."""
     if '"sequence.h"' in source:
         return len(source) // 10
-    return len(source) if '"expression.h"' in source else _TEMPLATE_WEIGHT
+    return len(source) if '"expression.h"' in source else _TUNED_KERNEL_COST
 
 
 class Sources:
@@ -28,13 +28,13 @@ class Sources:
         return f"{self._prefixes[source]}_run"
 
     def files(self) -> dict[str, str]:
-        weights = {source: _weight(source) for source in self._prefixes}
-        units: list[list[str]] = [[] for _ in range(UNITS if sum(weights.values()) > _SMALL else 1)]
+        costs = {source: _compile_cost(source) for source in self._prefixes}
+        units: list[list[str]] = [[] for _ in range(UNITS if sum(costs.values()) > _SMALL else 1)]
         loads = [0] * len(units)
-        for source in sorted(weights, key=weights.__getitem__, reverse=True):
+        for source in sorted(costs, key=costs.__getitem__, reverse=True):
             lightest = loads.index(min(loads))
             units[lightest].append(source)
-            loads[lightest] += weights[source]
+            loads[lightest] += costs[source]
         return {f"kernels_{number}.c": self._unit(unit) for number, unit in enumerate(units) if unit}
 
     def _unit(self, sources: list[str]) -> str:

@@ -10,9 +10,10 @@ struct pool {
     struct output output;
     float multiplier;
     int averages;
-    int is_global;    /* an average of the whole map, whose divisor is in the multiplier */
-    int rounds_first; /* it is rounded before the zero point is added */
-    int picks_bytes;  /* a max pool that keeps its 8-bit codes needs no widening */
+    int is_global;        /* an average of the whole map, whose divisor is in the multiplier */
+    int rounds_first;     /* it is rounded before the zero point is added */
+    int keeps_zero_point; /* the codes themselves are averaged */
+    int picks_bytes;      /* a max pool that keeps its 8-bit codes needs no widening */
     int height, width, channels, out_height, out_width;
     int kernel[2], strides[2], dilations[2], top, left;
     int columns; /* channels at once; the last block steps back to stay whole */
@@ -62,7 +63,7 @@ INLINE void pool_carry(int vectors, u32v *folded, f64v *carried) {
 }
 
 INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t corner, struct range rows,
-                       struct range columns, float multiplier, uint8_t *to) {
+                       struct range columns, int cells, uint8_t *to) {
     const int vectors = ceil_div(s->columns, s->picks_bytes ? VECTOR_BYTES : LANES);
     const u32v lowest =
         s->picks_bytes ? (u32v){0} + (s->input.type == INT8 ? 0x80808080u : 0) : (u32v)splat(-__builtin_inff());
@@ -86,13 +87,16 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
         copy_bytes(to, folded, (size_t)s->columns);
         return;
     }
-    const uint32_t zeros =
-        (uint32_t)s->input.zero_point * (uint32_t)(max(rows.end - rows.begin, 0) * max(columns.end - columns.begin, 0));
+    const int taps = max(rows.end - rows.begin, 0) * max(columns.end - columns.begin, 0);
+    const uint32_t zeros = (uint32_t)s->input.zero_point * (uint32_t)(s->keeps_zero_point ? taps - cells : taps);
+    const float multiplier = s->is_global ? s->multiplier : s->multiplier * (1 / (float)cells);
     UNROLL for (int vector = 0; vector < vectors; vector++) {
         f32v x = s->averages && s->input.type != FLOAT32 ? to_float(folded[vector] - zeros) : (f32v)folded[vector];
         if (pool_sums_doubles(s)) x += __builtin_convertvector(carried[vector], f32v);
-        values[vector] = s->rounds_first ? finish(&s->output, round_to_whole(x * multiplier), splat(1))
-                                         : finish(&s->output, x, splat(multiplier));
+        if (!s->averages) values[vector] = finish(&s->output, x, splat(s->multiplier));
+        else
+            values[vector] =
+                finish(&s->output, s->rounds_first ? round_to_whole(x * multiplier) : x * multiplier, splat(1));
     }
     store_rows(s->output.type, values, 1, s->columns, &to);
 }
@@ -108,9 +112,7 @@ INLINE void pool(const struct pool *s, const struct job *job) {
         ROLLED for (int x = 0; x < s->out_width; x++) {
             const int left = x * s->strides[1] - s->left;
             const struct range columns = pool_taps(s, 1, left, s->width);
-            const float multiplier = s->averages && !s->is_global
-                                         ? s->multiplier / (float)max(counts[y] * counts[s->out_height + x], 1)
-                                         : s->multiplier;
+            const int cells = s->averages ? max(counts[y] * counts[s->out_height + x], 1) : 1;
             const ptrdiff_t corner =
                 (((ptrdiff_t)(item / s->out_height) * s->height + top) * s->width + left) * s->channels;
             const int whole = s->kernel[0] * s->kernel[1] <= 9 && rows.end - rows.begin == s->kernel[0] &&
@@ -122,8 +124,8 @@ INLINE void pool(const struct pool *s, const struct job *job) {
                 /* Constant bounds let the common case unroll. */
                 if (whole)
                     pool_block(s, input, corner + channel, (struct range){0, s->kernel[0]},
-                               (struct range){0, s->kernel[1]}, multiplier, to);
-                else pool_block(s, input, corner + channel, rows, columns, multiplier, to);
+                               (struct range){0, s->kernel[1]}, cells, to);
+                else pool_block(s, input, corner + channel, rows, columns, cells, to);
             }
         }
     }

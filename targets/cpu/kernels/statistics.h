@@ -130,10 +130,10 @@ INLINE void reduce_store(const struct statistics *s, const int32_t *totals, uint
                          int columns) {
     f32v values[BLOCK_VECTORS];
     EACH_VECTOR(columns) {
-        values[vector] = to_float(load_vector(totals + at + vector * LANES));
-        if (s->rounds_first) values[vector] = round_to_whole(values[vector] * s->multiplier);
+        values[vector] = to_float(load_vector(totals + at + vector * LANES)) * s->multiplier;
+        if (s->rounds_first) values[vector] = round_to_whole(values[vector]);
     }
-    finish_block(&s->output, values, splat(s->rounds_first ? 1 : s->multiplier), output, at, columns);
+    finish_block(&s->output, values, splat(1), output, at, columns);
 }
 
 INLINE void reduce(const struct statistics *s, const struct job *job) {

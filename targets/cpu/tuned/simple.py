@@ -27,6 +27,7 @@ from offramp.targets.cpu.tuned.softmax import plan_softmax
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import OutputStage, largest_step, scale_of
 from offramp.targets.layers.lowering import layer_operands, lower
+from offramp.targets.layers.runtimes import Mean
 from offramp.targets.layers.tables import find_table
 
 _REDUCTIONS = {"sum": "REDUCE_SUM", "mean": "REDUCE_SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}
@@ -38,25 +39,37 @@ def _rescaling(source: TensorType, output: OutputStage) -> Fields:
     return output_fields(output, largest)
 
 
+def _mean_fields(mean: Mean, count: int | None) -> dict[str, object]:
+    """For an average pool. Every window has `count` cells, if that is given."""
+    output = _rescaling(mean.input, mean.output)
+    return {
+        "averages": True,
+        "is_global": count is not None,
+        "multiplier": float(mean.multiplier(count)) if count else mean.ratio,
+        "rounds_first": mean.rounding == "rounds_first",
+        "keeps_zero_point": mean.rounding == "ties_away",
+        "output": {**output, "offset": 0} if mean.rounding == "ties_away" else output,
+    }
+
+
 def plan_pool(layer: layers.Pool, target: Target) -> KernelPlan:
     window, source, output = layer.window, layer.input, layer.output
     (batch, height, width, channels), out_height = source.shape, output.type.shape[1]
-    picks_bytes = layer.counted_pads is None and item_size(source) == 1 and source.quant == output.type.quant
+    picks_bytes = not layer.mean and item_size(source) == 1 and source.quant == output.type.quant
     lanes = target.lanes * (4 if picks_bytes else 1)
     shape = {
         "input": encoding(source),
         "output": _rescaling(source, output),
         "multiplier": float(output.multiplier(scale_of(source))),
-        "averages": layer.counted_pads is not None,
         "picks_bytes": picks_bytes,
         **window_fields(window, source.shape),
         "columns": even_block(channels, lanes, 8 if window.taps > 9 else 4),
     }
     counts = b""
-    if mean := layer.global_mean:
-        shape |= {"is_global": True, "multiplier": mean.multiplier, "rounds_first": mean.rounds_first}
-    elif (pads := layer.counted_pads) is not None:
-        counts = np.concatenate([window.counts(0, height, pads), window.counts(1, width, pads)]).astype("i4").tobytes()
+    if mean := layer.mean:
+        shape |= _mean_fields(mean, window.taps if window.covers(height, width) else None)
+        sizes = [window.counts(axis, extent, layer.counted_pads) for axis, extent in enumerate((height, width))]
+        counts = np.concatenate(sizes).astype("i4").tobytes()
     return KernelPlan("pool", shape, batch * out_height, output.type.size * (window.taps + 3) / lanes, counts)
 
 
@@ -96,7 +109,10 @@ def plan_statistics(layer: layers.Statistic, target: Target) -> KernelPlan:
     elif isinstance(layer, layers.Reduce):
         kernel, extents, workspace = "reduce", layer.extents, 4 * layer.extents[2]
         fields = {"reduction": _REDUCTIONS[layer.kind], "output": output_fields(layer.output)}
-        fields |= {"multiplier": layer.scaling.multiplier, "rounds_first": layer.scaling.rounds_first}
+        fields |= {
+            "multiplier": float(layer.mean.multiplier(layer.divisor)),
+            "rounds_first": layer.mean.rounding == "rounds_first",
+        }
     else:
         kernel, extents, workspace = "normalize", layer.extents, 24 * layer.extents[2]
         fields = {"epsilon": layer.epsilon, "output": output_fields(layer.output)}

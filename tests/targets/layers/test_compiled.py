@@ -10,11 +10,13 @@ from offramp import ir
 from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import emulator_command, load_anywhere
 from offramp.frontends import import_model
+from offramp.frontends.tflite import import_tflite
 from offramp.ir import builder as b
 from offramp.ir.passes import simplify
 from offramp.targets.layers.lowering import simulate
 from support.native import compile_all, trace
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
+from support.tflite_models import SAME, Graph, Spec, litert, options
 from support.tools import require
 
 
@@ -40,6 +42,33 @@ def test_adds_products_and_means_give_the_codes_of_onnx_runtime(tmp_path):
     assert [int((a != b).sum()) for a, b in zip(found, run_onnxruntime(path, feed), strict=True)] == [0] * len(outputs)
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="XNNPACK's Arm kernels round in another order")
+def test_adds_products_and_means_give_the_codes_of_litert():
+    graph, rng, outputs = Graph(), np.random.default_rng(0), []
+
+    def spec(scale=0.04):
+        scale, zero_point = quantization(rng, scale)
+        return Spec("int8", float(scale), int(zero_point) - 128)
+
+    window = options("Pool2D", padding=SAME, stride_h=2, stride_w=2, filter_height=4, filter_width=3)
+    for _ in range(12):
+        pair = [graph.input(codes, spec()) for codes in np.mgrid[-128:128, -128:128].astype(np.int8)]
+        image = graph.input(rng.integers(-128, 128, (1, 6, 4, 512)).astype(np.int8), spec())
+        outputs += [
+            graph.op("ADD", pair, options("Add"), spec()),
+            graph.op("SUB", pair, options("Sub"), spec()),
+            graph.op("MUL", pair, options("Mul"), spec(0.15)),
+            graph.op("MEAN", [image, [1, 2]], options("Reducer")),
+            graph.op("AVERAGE_POOL_2D", [image], window),
+        ]
+    data = graph.finish(*outputs)
+    found = simulate(simplify(import_tflite(data)).main, list(graph.feed.values()))
+    wrong = [int((a != b).sum()) for a, b in zip(found, litert(data, [graph.feed], "AUTO")[0], strict=True)]
+    sums, others = wrong[0::5] + wrong[1::5], wrong[2::5] + wrong[3::5] + wrong[4::5]
+    assert not any(others)
+    assert sum(sums) <= 4  # of 1.6 million; rounding as ONNX Runtime does gets about 20 wrong
+
+
 def small_transformer(net):
     """A stem, an attention block and a head, so that each kind of kernel has a part in the result."""
     x = net.Conv(net.input("x", (1, 3, 20, 20)), net.weights(32, 3, 3, 3), pads=[1] * 4, strides=[2, 2])
@@ -62,16 +91,16 @@ def small_transformer(net):
 def test_a_model_gives_equal_integers_on_the_host_and_on_another_machine(tmp_path, soc, target):
     net = Net()
     path, feed = net.save(tmp_path / "model.onnx", *small_transformer(net)), net.feed()
-    options = {"soc": soc, "policy": "coverage"}
+    common = {"soc": soc, "policy": "coverage"}
     report = offramp.compile(
-        path, tmp_path / "host", calibration=[net.feed() for _ in range(8)], effort="minmax", **options
+        path, tmp_path / "host", calibration=[net.feed() for _ in range(8)], effort="minmax", **common
     )
     assert not report.fallbacks
     saved, target = (
         tmp_path / "host/tempDir/calibration.json",
         target if platform.machine() == "x86_64" else "x86-64-avx2",
     )
-    offramp.compile(path, tmp_path / "other", saved_calibration=saved, target=target, **options)
+    offramp.compile(path, tmp_path / "other", saved_calibration=saved, target=target, **common)
     try:
         emulator_command(read_bundle(tmp_path / "other").metadata["target"])
     except offramp.OfframpError:
