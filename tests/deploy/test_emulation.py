@@ -79,3 +79,20 @@ def test_a_cpu_without_the_vector_unit_gets_an_error(board_bundle, tmp_path):
     build_runner(bundle, tmp_path / "run")
     done = subprocess.run([*emulator_for(board_bundle)[:-1], cpu, tmp_path / "run", board_bundle], capture_output=True)
     assert done.returncode == 1 and f"{feature}; compile it again".encode() in done.stderr
+
+
+@pytest.mark.parametrize("target", ["armv7", "riscv64"])
+def test_a_compiled_model_gives_the_hosts_integers(target, tmp_path):
+    """A softmax is among its layers, since that rounds numbers far larger than any code."""
+    random, g = np.random.default_rng(0), offramp.Builder()
+    maps = g.conv(g.parameter("x", (1, 6, 6, 4), "float32"), random.normal(size=(12, 3, 3, 4)).astype("f4") / 4)
+    model, samples = g.build(g.softmax(maps, -1)), random.normal(size=(4, 6, 6, 4)).astype("f4")
+    codes = []
+    for name in ("host", target):
+        offramp.compile(model, tmp_path / name, calibration=samples, soc="cpu", effort="minmax", target=name)
+        if not runs_natively(tmp_path / name):
+            emulator_for(tmp_path / name)
+        with load_anywhere(tmp_path / name) as loaded:
+            codes.append([t.data for t in loaded.tap({"x": samples[:1]}) if t.device == "accelerator"])
+    assert len(codes[0]) >= 2
+    assert_same(*codes)

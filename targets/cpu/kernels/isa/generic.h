@@ -28,11 +28,13 @@ INLINE f32v round_down(f32v x) {
 }
 #endif
 
-/* To nearest, ties to even. x must be below 2^31 and not NaN. Exact within 2^22, beyond which every code saturates. */
+/* To nearest, ties to even. x must be below 2^31 and not NaN. */
 #ifndef round_to_int
 INLINE i32v round_to_int(f32v x) {
-    const f32v shifter = splat(ROUNDING_SHIFTER);
-    return (i32v)(vmin(splat(0x1p22f), vmax(splat(-0x1p22f), x)) + shifter) - (i32v)shifter;
+    /* The shifter rounds only within 2^22, so the upper and lower 16 bits take a turn each. */
+    const f32v shifter = splat(ROUNDING_SHIFTER), bounded = vmax(splat(-0x1p31f), x);
+    const f32v upper = bounded * 0x1p-16f + shifter, lower = bounded - (upper - shifter) * 0x1p16f + shifter;
+    return (i32v)((((u32v)upper - (u32v)shifter) << 16) + ((u32v)lower - (u32v)shifter));
 }
 #endif
 
