@@ -137,6 +137,11 @@ def _receive(stream: IO[bytes], port: Port) -> NDArray[Any]:
 
 def _failure(message: bytes, status: int) -> OfframpError:
     said = message.decode(errors="replace").strip().removeprefix("offramp-run: error: ")
+    if "decode_save_opc" in said:
+        return OfframpError(
+            "this QEMU crashes on RISC-V's vector cast from float to integer, as version 7.2 does; "
+            "use a newer QEMU, or run the bundle on the board"
+        )
     return OfframpError(said if status == 1 else f"QEMU stopped with status {status}: {said}")
 
 
