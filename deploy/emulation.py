@@ -139,7 +139,7 @@ def _failure(message: bytes, status: int) -> OfframpError:
     said = message.decode(errors="replace").strip().removeprefix("offramp-run: error: ")
     if "decode_save_opc" in said:
         return OfframpError(
-            "this QEMU crashes on RISC-V's vector cast from float to integer, as version 7.2 does; "
+            "QEMU itself crashed, as version 7.2 does on some vector code for RISC-V; "
             "use a newer QEMU, or run the bundle on the board"
         )
     return OfframpError(said if status == 1 else f"QEMU stopped with status {status}: {said}")
