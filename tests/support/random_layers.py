@@ -159,8 +159,8 @@ class Draw:
         return self.pick(x, b.transpose(x, (0, 2, 1, 3)))
 
     def matmul(self):
-        m, k, n = self.size(1, 20), self.size(1, 40), self.size(1, 150)
-        dtypes = self.pick((None,), ("uint8", "int8"), ("uint8", "int8"), CODES)
+        m, k, n = self.size(1, 20), self.pick(self.size(1, 40), self.size(1, 600)), self.size(1, 150)
+        dtypes = self.pick((None,), ("uint8", "int8"), CODES)
         shapes = (self.pick(1, 2), 3, m, k), (1, self.pick(1, 3), k, n)
         make = self.operand if dtypes is CODES else self.matrices  # sums of 48 bits read through nothing
         left = (self.live if dtypes is CODES else make)(shapes[0], self.quant(*dtypes, span=2))
@@ -169,12 +169,13 @@ class Draw:
 
     def attention(self):
         queries, keys, depth = self.size(1, 70), self.pick(16, 19, 64, 100, 257), self.pick(3, 8, 30, 64)
-        narrow, any_width = self.pick(((None,), (None,)), *[(("uint8", "int8"), CODES)] * 2)
-        query = self.matrices((self.pick(1, 2), 2, queries, depth), self.quant(*narrow, span=2))
-        key = self.matrices((1, self.pick(1, 2), depth, keys), self.quant(*narrow, span=2))
-        value = self.matrices((1, 2, keys, self.size(1, 70)), self.quant(*narrow))
-        scores = self.node("matmul", query, key, quant=self.quant(*any_width, span=30))
-        probabilities = self.masked(scores, self.quant(*any_width, span=1))
+        inputs, inner = self.pick(((None,), (None,)), (("uint8", "int8"), CODES), (CODES, CODES))
+        keys = min(keys, 100) if inputs is CODES else keys  # longer sums of 16-bit values take separate kernels
+        query = self.matrices((self.pick(1, 2), 2, queries, depth), self.quant(*inputs, span=2))
+        key = self.matrices((1, self.pick(1, 2), depth, keys), self.quant(*inputs, span=2))
+        value = self.matrices((1, 2, keys, self.size(1, 70)), self.quant(*inputs))
+        scores = self.node("matmul", query, key, quant=self.quant(*inner, span=30))
+        probabilities = self.masked(scores, self.quant(*inner, span=1))
         return self.heads_last(self.node("matmul", probabilities, value, quant=query.quant and self.quant()))
 
     def pool(self):

@@ -20,6 +20,7 @@ struct multiplication {
     struct factor left, right;
     struct output output;
     enum product product;
+    int parts;  /* 2 where sums would not fit 32 bits: the left's low and high bytes are then rows of their own */
     int planar; /* the instruction set takes every lane's first weight, and then every lane's second */
     int shift;  /* where requantization is a shift: the bits that it drops */
     float multiplier;
@@ -33,17 +34,23 @@ INLINE int matmul_steps(const struct multiplication *s) { return ceil_div(s->k, 
 INLINE int64_t matmul_half(const struct multiplication *s) { return ((int64_t)1 << s->shift) >> 1; }
 INLINE enum element type_of(const struct factor *x) { return x->matrices.operand.encoding.type; }
 
-/* A packed row of codes ends with its term. */
-INLINE void pack_row(const struct multiplication *s, const uint8_t *restrict from, uint8_t *restrict to) {
+/* One part of a packed row. For codes, it ends with its term. */
+INLINE void pack_part(const struct multiplication *s, const uint8_t *restrict from, int part, uint8_t *restrict to) {
     uint32_t sum = 0;
     for (ptrdiff_t i = 0; i < s->k; i++) {
-        const int code = load_code(type_of(&s->left), from, i * s->left.matrices.column_stride) + s->left.offset;
+        int code = load_code(type_of(&s->left), from, i * s->left.matrices.column_stride) + s->left.offset;
+        if (s->parts == 2) code = part ? (code + 128) >> 8 : (int8_t)code;
         if (s->product == FMA_F32) ((int32_t *)to)[i] = code;
         else if (s->product == DOT2_I16) ((int16_t *)to)[i] = (int16_t)code;
         else to[i] = (uint8_t)code;
         sum += (uint32_t)code;
     }
     if (s->right.zero_point) ((uint32_t *)to)[matmul_steps(s)] = -sum * (uint32_t)s->right.zero_point;
+}
+
+INLINE void pack_row(const struct multiplication *s, const uint8_t *from, uint8_t *to) {
+    UNROLL for (int part = 0; part < s->parts; part++)
+        pack_part(s, from, part, to + part * s->row_size / 2);
 }
 
 INLINE ptrdiff_t row_pitch(const struct multiplication *s) {
@@ -137,26 +144,35 @@ INLINE void matmul_store(const struct multiplication *s, f32v *values, int rows,
     store_narrowed(s->output.type, codes, rows, columns, to);
 }
 
+/* `low + 256 * high`, less the bits that a shift drops, as `sum_as_float` in layers/arithmetic.py rounds it. */
+INLINE f32v join_parts(const struct multiplication *s, u32v low, u32v high) {
+    const uint64_t kept = ~(uint64_t)0 << s->shift;
+    const i32v upper = (i32v)high + ((i32v)low >> 8);
+    const u32v lower = ((u32v)upper << 8 | (low & 0xFF)) & (uint32_t)(kept & 0xFFFF);
+    return multiply_add(to_float((u32v)(upper >> 8) & (uint32_t)(kept >> 16)), splat(65536), to_float(lower));
+}
+
 INLINE void matmul_tile(const struct multiplication *s, const uint8_t *left, const uint8_t *panel, int columns,
                         uint8_t *output, ptrdiff_t output_pitch) {
-    const int nv = ceil_div(columns, LANES);
+    const int nv = ceil_div(columns, LANES), count = s->mr * nv;
     const uint8_t *inputs[MAX_MR], *weights = panel + nv * VECTOR_BYTES;
     uint8_t *to[MAX_MR];
     u32v sums[MAX_TILE];
     f32v values[MAX_TILE];
-    UNROLL for (int row = 0; row < s->mr; row++) {
-        inputs[row] = left + row * row_pitch(s);
-        to[row] = output + row * output_pitch;
+    UNROLL for (int row = 0; row < s->mr * s->parts; row++) { /* the rows' low parts, and then any high ones */
+        const int part = row / s->mr, has_column_terms = part == 0 && (s->left.zero_point || s->shift);
+        inputs[row] = left + row % s->mr * row_pitch(s) + part * s->row_size / 2;
+        to[row] = output + row % s->mr * output_pitch;
         const uint32_t term = s->right.zero_point ? load_word(inputs[row] + 4 * matmul_steps(s)) : 0;
         UNROLL for (int vector = 0; vector < nv; vector++)
-            sums[row * nv + vector] =
-                term + (s->left.zero_point || s->shift ? ((const u32v *)panel)[vector] : (u32v){0});
+            sums[row * nv + vector] = term + (has_column_terms ? ((const u32v *)panel)[vector] : (u32v){0});
     }
     if (s->product == FMA_F32 && s->k > 4 * LONGEST_RUN_OF_STEPS) matmul_long_sums(s, nv, sums, inputs, weights);
-    else accumulate(s->product, 0, s->mr, nv, sums, inputs, 0, matmul_steps(s), weights, NULL);
-    UNROLL for (int i = 0; i < s->mr * nv; i++) {
-        const int as_they_are = s->product == FMA_F32 || s->output.type == INT32;
-        values[i] = as_they_are ? (f32v)sums[i] : to_float(sums[i] & (uint32_t)(~(uint64_t)0 << s->shift));
+    else accumulate(s->product, 0, s->mr * s->parts, nv, sums, inputs, 0, matmul_steps(s), weights, NULL);
+    UNROLL for (int i = 0; i < count; i++) {
+        if (s->product == FMA_F32 || s->output.type == INT32) values[i] = (f32v)sums[i];
+        else if (s->parts == 2) values[i] = join_parts(s, sums[i], sums[count + i]);
+        else values[i] = to_float(sums[i] & (uint32_t)(~(uint64_t)0 << s->shift));
     }
     matmul_store(s, values, s->mr, columns, to);
 }
@@ -189,7 +205,7 @@ struct matmul {
     struct multiplication product;
     struct matrices result;
     int m;
-    int wide; /* the sums need more than 32 bits */
+    int wide; /* the sums do not fit 32 bits even in two parts */
 };
 
 /* One row of one panel, in 64-bit sums, from operands that are not packed. */

@@ -6,6 +6,8 @@
 #include "elements.h"
 #include "launch.h"
 
+#define TABLE_BATCH 8 /* independent look-ups in a row, which hide each other's latency */
+
 struct table {
     enum element input, output;
     int lowest;
@@ -14,11 +16,18 @@ struct table {
 /* Items are elements. */
 INLINE void table(const struct table *s, const struct job *job) {
     const ptrdiff_t size = size_of(s->output);
-    const uint8_t *input = job->tensors[0];
+    const uint8_t *input = job->tensors[0], *entries = job->weights - s->lowest * size;
     uint8_t *output = job->tensors[1];
-    for (ptrdiff_t at = job->begin; at < job->end; at++)
-        copy_bytes(output + at * size, job->weights + (load_code(s->input, input, at) - s->lowest) * size,
-                   (size_t)size);
+    ptrdiff_t at = job->begin;
+    ROLLED for (; at + TABLE_BATCH <= job->end; at += TABLE_BATCH) {
+        int codes[TABLE_BATCH];
+        UNROLL for (int i = 0; i < TABLE_BATCH; i++)
+            codes[i] = load_code(s->input, input, at + i);
+        UNROLL for (int i = 0; i < TABLE_BATCH; i++)
+            copy_bytes(output + (at + i) * size, entries + codes[i] * size, (size_t)size);
+    }
+    ROLLED for (; at < job->end; at++)
+        copy_bytes(output + at * size, entries + load_code(s->input, input, at) * size, (size_t)size);
 }
 
 #endif

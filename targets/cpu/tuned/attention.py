@@ -3,29 +3,25 @@
 import itertools
 import math
 
-from offramp.ir import Node
+from offramp.ir import Node, TensorType
 from offramp.ir.attention import find_attention
 from offramp.targets.cpu.kernel import Kernel, aligned
 from offramp.targets.cpu.tuned import softmax
 from offramp.targets.cpu.tuned.context import Context
-from offramp.targets.cpu.tuned.matmul import Multiplication, batch_of, is_wide, read_matrices, written_through
+from offramp.targets.cpu.tuned.matmul import Multiplication, batch_of, count_parts, read_matrices, written_through
 from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, encoding, item_size, round_up
 from offramp.targets.cpu.tuned.views import Piece
-from offramp.targets.layers.arithmetic import largest_step
+from offramp.targets.layers.arithmetic import scale_of
 from offramp.targets.layers.definitions import MatMul, Softmax
-from offramp.targets.layers.lowering import NARROW_LIMIT, lower
+from offramp.targets.layers.lowering import lower
 
 _LARGEST_BAND = 32
 
 
-def _blend_fits(layer: MatMul) -> bool:
-    """Probabilities add up to one, but for their rounding, so their sums are far smaller than any two matrices'."""
-    probabilities, values = layer.left.quant, layer.right.quant
-    if not probabilities or not values or not is_wide(layer):
-        return True
-    steps = 1.001 / probabilities.scale + layer.left.shape[-1]
-    return steps * largest_step(values) + (1 << layer.output.shift(layer.unit) >> 1) < NARROW_LIMIT
+def _total_steps(probabilities: TensorType) -> float:
+    """A row adds up to one, but for its rounding, so the blend's sums are far smaller than any two matrices'."""
+    return 1.001 / scale_of(probabilities) + probabilities.shape[-1]
 
 
 def _tiled(score: Multiplication, blend: Multiplication) -> tuple[float, int, Multiplication, Multiplication]:
@@ -52,15 +48,19 @@ def in_bands(context: Context, last: Node) -> Kernel | None:
     first, middle, second = map(lower, (found.score, found.softmax, found.blend))
     if not (isinstance(first, MatMul) and isinstance(middle, Softmax) and isinstance(second, MatMul)):
         return None
-    batch = batch_of(first)
-    if is_wide(first) or not _blend_fits(second) or batch_of(second) != batch:
+    batch, score_parts, blend_parts = (
+        batch_of(first),
+        count_parts(first),
+        count_parts(second, _total_steps(second.left)),
+    )
+    if not score_parts or not blend_parts or batch_of(second) != batch:
         return None
     readers = ((found.query, found.score), (found.key, found.score), (found.value, found.blend))
     readings = [read_matrices(function, value, reader) for value, reader in readers]
     query, key, value = (reading.pieces[0] for reading in readings)
     cycles, band, score, blend = _tiled(
-        Multiplication(first, target, query, key),
-        Multiplication(second, target, Piece.whole(found.softmax.output), value),
+        Multiplication(first, target, query, key, score_parts),
+        Multiplication(second, target, Piece.whole(found.softmax.output), value, blend_parts),
     )
 
     keys = round_up(score.columns, target.lanes)

@@ -15,6 +15,7 @@ from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.packing import sign_offset
 from offramp.targets.cpu.tuned.shape import Fields, KernelPlan, ceil_div, item_size, output_fields, round_up
 from offramp.targets.cpu.tuned.views import Piece, Reading
+from offramp.targets.layers.arithmetic import largest_step
 from offramp.targets.layers.definitions import MatMul
 from offramp.targets.layers.lowering import NARROW_LIMIT, lower
 
@@ -30,6 +31,7 @@ class Multiplication:
     target: Target
     left: Piece
     right: Piece
+    parts: int
     mr: int = 1
     nv: int = 1
 
@@ -59,28 +61,29 @@ class Multiplication:
     @property
     def row_size(self) -> int:
         in_place = self.product is gemm.FMA_F32 and self.left.strides[-1] == 1
-        return 0 if in_place else round_up(4 * (self.steps + 1), 16)
+        return 0 if in_place else self.parts * round_up(4 * (self.steps + 1), 16)
 
     def tiled(self, most_rows: int) -> Iterator["Multiplication"]:
-        for mr, nv in gemm.tiles(self.product, self.target, most_rows):
-            if (nv - 1) * self.target.lanes < self.columns:
-                yield replace(self, mr=mr, nv=nv)
+        for mr, nv in gemm.tiles(self.product, self.target, most_rows * self.parts):
+            if (nv - 1) * self.target.lanes < self.columns and mr % self.parts == 0:
+                yield replace(self, mr=mr // self.parts, nv=nv)
 
     def cycles(self, rows: int) -> float:
         """For that many rows of one matrix, once both operands are packed."""
 
         def tile(nv: int) -> float:
             stores = self.mr * nv * _CYCLES_TO_STORE * self.target.core.vector
-            return self.steps * gemm.step_cycles(self.product, self.target, self.mr, nv) + stores + _CYCLES_PER_TILE
+            step = gemm.step_cycles(self.product, self.target, self.mr * self.parts, nv)
+            return self.steps * step + stores + _CYCLES_PER_TILE
 
         whole, rest = divmod(ceil_div(self.columns, self.target.lanes), self.nv)
         return ceil_div(rows, self.mr) * (whole * tile(self.nv) + (tile(rest) if rest else 0))
 
-    def _factor(self, type: TensorType, matrices: Fields, signed: bool) -> Fields:
+    def _factor(self, type: TensorType, matrices: Fields, signed: bool, split: bool = False) -> Fields:
         if not type.quant:
             return {"matrices": matrices}
-        widens = item_size(type) < self.product.size
-        offset = -type.quant.zero_point if widens else sign_offset(type, signed)
+        has_room = split or item_size(type) < self.product.size
+        offset = -type.quant.zero_point if has_room else sign_offset(type, signed)
         return {"matrices": matrices, "offset": offset, "zero_point": type.quant.zero_point + offset}
 
     def _output_fields(self) -> Fields:
@@ -105,10 +108,11 @@ class Multiplication:
         """Takes each operand's `struct matrices`."""
         form = self.target.products[self.product]
         return {
-            "left": self._factor(self.layer.left, left, form.signed_input),
+            "left": self._factor(self.layer.left, left, form.signed_input, split=self.parts == 2),
             "right": self._factor(self.layer.right, right, signed=True),
             **self._output_fields(),
             "product": self.product.name,
+            "parts": self.parts,
             "planar": form.planar,
             "k": self.layer.left.shape[-1],
             "n": self.columns,
@@ -119,8 +123,16 @@ class Multiplication:
         }
 
 
-def is_wide(layer: MatMul) -> bool:
-    return layer.left.quant is not None and layer.largest_sum >= NARROW_LIMIT
+def count_parts(layer: MatMul, row_total: float = math.inf) -> int | None:
+    """In how many parts the left operand's sums fit 32 bits, if one or two do. `row_total` bounds a row's steps."""
+    if not layer.left.quant or not layer.right.quant:
+        return 1
+    depth, step = layer.left.shape[-1], largest_step(layer.right.quant)
+    total, half = min(row_total, depth * largest_step(layer.left.quant)), 1 << layer.output.shift(layer.unit) >> 1
+    if total * step + half < NARROW_LIMIT:
+        return 1
+    low, high = depth * 128 * step + half, (total / 256 + depth) * step
+    return 2 if max(low, high + low / 256) < NARROW_LIMIT and item_size(layer.left) == 2 else None
 
 
 def read_matrices(function: Function, value: Value, reader: Node) -> Reading:
@@ -150,10 +162,13 @@ def alone(context: Context, last: Node) -> Kernel | None:
     function, found = context.function, written_through(context.function, last)
     if not found or not isinstance(layer := lower(found[0]), MatMul):
         return None
-    (node, result), wide, batch, rows = found, is_wide(layer), batch_of(layer), layer.left.shape[-2]
+    (node, result), parts, batch, rows = found, count_parts(layer), batch_of(layer), layer.left.shape[-2]
+    wide = parts is None
     readings = [Reading((Piece.whole(x),)) if wide else read_matrices(function, x, node) for x in node.inputs]
     left, right = (reading.pieces[0] for reading in readings)
-    best = min(Multiplication(layer, context.target, left, right).tiled(rows), key=lambda tiled: tiled.cycles(rows))
+    best = min(
+        Multiplication(layer, context.target, left, right, parts or 1).tiled(rows), key=lambda tiled: tiled.cycles(rows)
+    )
     operands = Operands([left.source, right.source], last.output)
     shape = {
         "product": best.fields(operands.matrices(left, batch), operands.matrices(right, batch)),
