@@ -41,10 +41,11 @@ def choose_gates(network: Network, soc: Soc, samples: Samples, progress: Progres
     if not candidates:
         return ()
     noise = _predict_noise(network, soc, samples, progress)
-    noise_left = sum(float(shared) for shared, _ in noise.values())
+    choices = sorted(_choices(network, candidates, noise, soc), key=lambda one: -one.noise_removed / one.added_ms)
+    noise_left = sum(float(own) for _, own in noise.values()) + sum(one.noise_removed for one in choices)
     spare_ms = _TIME_ALLOWED * timing.estimate(network.module, soc).total_ms
     chosen: list[Node] = []
-    for choice in sorted(_choices(network, candidates, noise, soc), key=lambda one: -one.noise_removed / one.added_ms):
+    for choice in choices:
         if choice.noise_removed > max(_LEAST_GAIN * noise_left, _NEGLIGIBLE_NOISE) and choice.added_ms <= spare_ms:
             chosen += choice.activations
             noise_left -= choice.noise_removed

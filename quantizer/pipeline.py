@@ -8,6 +8,7 @@ from offramp.quantizer.adapters import as_convolutions, with_adapters
 from offramp.quantizer.assembly import assemble
 from offramp.quantizer.boundaries import open_boundaries
 from offramp.quantizer.calibration import Calibration, Widened
+from offramp.quantizer.decoding import refuse_coarse_decoding
 from offramp.quantizer.gates import with_gates
 from offramp.quantizer.gating import choose_gates, gating_notices
 from offramp.quantizer.matching import gains_of, match, require_same_settings, sketch
@@ -64,7 +65,9 @@ def _has_floats(network: Network, numerics: Numerics) -> bool:
 
 
 def _calibrate(network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress) -> Quantized:
-    gated = choose_gates(network, soc, samples, progress) if options.recipe.equalize else ()
+    if options.bits == 8 and options.latency_budget is None and soc.numerics.results == "parts":
+        refuse_coarse_decoding(network, samples, progress)  # a budget would give it 16 bits
+    gated = choose_gates(network, soc, samples, progress) if options.bits == 8 and options.recipe.equalize else ()
     network = with_gates(network, gated)
     chosen = calibrate(network, soc, samples, options, progress, lambda *candidate: _realize(*candidate).module)
     network, calibration = chosen.network, chosen.calibration

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from offramp.ir import Activation, Array, Value
+from offramp.ir import Activation, Array, Node, Value
 from offramp.quantizer.equalization import Gains
 from offramp.quantizer.formats import Range, activation_format, range_of
 from offramp.quantizer.gates import activation_of
@@ -12,7 +12,7 @@ from offramp.quantizer.network import Network, Samples, channels
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
 from offramp.quantizer.sensitivity import Sensitivity
-from offramp.quantizer.storage import Group
+from offramp.quantizer.storage import Group, copies
 from offramp.targets.soc import Numerics
 
 _WIDE_HEADROOM = 2.0  # a 16-bit tensor can spare a bit for values that calibration did not see
@@ -23,21 +23,27 @@ _CLUSTER = 3  # an extreme of a map comes with about this many neighbours as lar
 _SHORTEST = 0.15  # of the observed range: no range is trimmed further, so smaller values need no histogram
 _FLAT = 0.25  # of a step of its result: an activation that varies by less than this is as good as constant
 _CURVE_POINTS = 4097
+_UNBOUNDED = (-np.inf, np.inf)
 
 
 def ignore_flat_tails(network: Network, statistics: Statistics, bits: Mapping[Value, int]) -> None:
-    """Bounds each tensor that only an activation reads to where that activation varies.
+    """Bounds each tensor that only activations read, directly or through copies, to where those vary.
 
     `bits` has the width of each tensor that is rounded.
     """
-    for node in network.offloaded:
-        value = node.inputs[0]
-        if value in bits and node.output in bits and network.users[value] == [node] and (curve := activation_of(node)):
-            seen = statistics[value]
-            below, above = seen.expected_extremes(_UNSEEN[-1]).max(1)
-            low, high = _varying_part(curve, -below, above, bits[node.output])
-            if low < high:
-                seen.bounds = max(low, seen.bounds[0]), min(high, seen.bounds[1])
+    needed: dict[Value, tuple[float, float]] = {}
+
+    def needed_by(reader: Node, value: Value) -> tuple[float, float]:
+        if reader.output in bits and reader.inputs[0] is value and (activation := activation_of(reader)):
+            below, above = statistics[value].expected_extremes(_UNSEEN[-1]).max(1)
+            return _varying_part(activation, -below, above, bits[reader.output])
+        return needed.get(reader.output, _UNBOUNDED) if copies(reader) or reader.op == "concat" else _UNBOUNDED
+
+    for value in (node.output for node in reversed(network.offloaded) if node.output in bits):
+        lows, highs = zip(*(needed_by(reader, value) for reader in network.users[value]), strict=True)
+        needed[value] = low, high = min(lows), max(highs)
+        if (seen := statistics.get(value)) and (low := max(low, seen.bounds[0])) < (high := min(high, seen.bounds[1])):
+            seen.bounds = low, high
 
 
 def _varying_part(activation: Activation, low: float, high: float, bits: int) -> tuple[float, float]:
@@ -124,12 +130,12 @@ def measure_tails(
         for group in groups
     }
     tails_of = {value: tails[group] for group in groups for value in group.rounded}
-    feeds_activation = {node.inputs[0] for node in network.offloaded if activation_of(node)}
 
     def add(value: Value, reals: Array, count: float = 1) -> None:
         places = len(samples) * value.size / channels(value)
-        if value in feeds_activation:
-            reals = reals.clip(*statistics[value].bounds)
+        seen = statistics[value]
+        if seen.low.min() < seen.bounds[0] or seen.high.max() > seen.bounds[1]:
+            reals = reals.clip(*seen.bounds)  # what lies beyond makes no difference to its readers
         tails_of[value].add(reals.reshape(-1, channels(value)), gains.of(value), weights[value] * count / places)
 
     # The gains fit these samples' extremes closely, so add the extremes that one unseen sample is expected to have.

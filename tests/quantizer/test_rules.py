@@ -121,6 +121,25 @@ def test_a_range_before_an_activation_stops_where_it_is_flat():
     assert 3 <= 127 * layer.output.quant.scale < 3.5
 
 
+def test_a_flat_tail_is_known_through_a_concat():
+    x = image()
+    levels = [b.reshape(conv(x, f"level{at}", 100 * filters(4, 1, 1, 4, seed=at)), (1, 64, 4)) for at in range(2)]
+    module = module_of(x, b.activate(b.concat(levels, 1), "sigmoid"))
+    layers = offloaded(quantized(module, noise(module, 4)).module, "conv2d")
+    assert len(layers) == 2 and all(layer.output.quant.scale < 0.07 for layer in layers)
+
+
+def test_boxes_are_decoded_on_the_cpu_unless_they_get_16_bits():
+    x = image()
+    anchors = np.arange(64, dtype=np.float32).reshape(1, 8, 8, 1) * 10
+    with ir.originating_from(ir.Origin("decode", "Add")):
+        boxes = conv(x, "offsets", filters(4, 1, 1, 4)) + anchors
+    module = module_of(x, boxes)
+    narrow = quantized(module, noise(module, 2)).module
+    assert offloaded(narrow, "conv2d") and not offloaded(narrow, "add")
+    assert offloaded(quantized(module, noise(module, 2), latency_budget=1.3).module, "add")
+
+
 @pytest.mark.parametrize("soc", ["am68a", "tda4vm", "ethos-u65"])
 @pytest.mark.parametrize("activation", [HARD_SWISH, SILU], ids=["hard_swish", "silu"])
 def test_the_gated_form_keeps_weak_channels(soc, activation):

@@ -7,6 +7,7 @@ from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions, simplify
 from offramp.partitioner import partition
 from offramp.quantizer import QuantizeOptions, quantize
+from offramp.quantizer.dynamic_range import NeedsFloat
 from offramp.targets.soc import load_soc
 
 HARD_SWISH = ir.Activation("hard_swish")
@@ -66,7 +67,10 @@ def partitioned(module, soc="am68a", **options):
 
 def quantized(module, samples, soc="am68a", deny=(), **options):
     parts = partitioned(module, soc, deny=deny, bits=options.get("bits", 8))
-    result = quantize(parts, load_soc(soc), samples, QuantizeOptions(**options))
+    try:
+        result = quantize(parts, load_soc(soc), samples, QuantizeOptions(**options))
+    except NeedsFloat as refusal:  # the driver, too, tries again with those layers on the CPU
+        return quantized(module, samples, soc, [*deny, *refusal.layers], **options)
     ir.verify(result.module)
     return result
 
