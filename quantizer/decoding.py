@@ -32,7 +32,7 @@ def refuse_coarse_decoding(network: Network, samples: Samples, progress: Progres
     for node in network.nodes:
         if not decoded.isdisjoint(network.operands(node)):
             decoded.update(node.outputs)
-    if decoded:
+    if decoded and not any(value.quant for value in decoded):  # else the model itself rounds them
         raise NeedsFloat({node.name: _REASON for node in network.offloaded if node.output in decoded})
 
 
