@@ -18,7 +18,8 @@ from offramp.options import CompileOptions
 from offramp.quantizer import Quantized
 
 _KEYWORDS = (
-    *("input_shapes", "outputs", "max_length", "soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
+    *("input_shapes", "outputs", "signature", "max_length"),
+    *("soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
     *("calibration", "preprocess", "effort", "latency_budget", "widen", "saved_calibration"),
 )
 

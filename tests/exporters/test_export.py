@@ -1,5 +1,6 @@
 """`offramp export`, checked by running its files in ONNX Runtime."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -13,6 +14,7 @@ from offramp import ir
 from offramp.cli import main
 from offramp.demo import files
 from offramp.demo.drawing import labelled_images
+from offramp.options import CompileOptions
 from support.calibration import HARD_SWISH, mobile_net, pictures
 from support.tflite_exports import left_on_the_cpu, operator_names, run_in_reals
 from support.tflite_models import RELU, Graph, Spec, litert, options
@@ -104,6 +106,13 @@ def test_a_quantized_tflite_model_needs_no_data(tmp_path):
     np.testing.assert_allclose(
         session(tmp_path / "qdq.onnx").run(None, graph.feed), litert(data, [graph.feed])[0], atol=1
     )
+
+
+def test_each_flag_of_the_command_is_a_keyword_of_the_function(tmp_path):
+    flags = {flag.name for flag in main.get_command(None, "export").params}
+    keywords = flags & {field.name for field in dataclasses.fields(CompileOptions)}
+    defaults = {name: getattr(CompileOptions(), name) for name in keywords}
+    assert offramp.export(mobile_net(), tmp_path, **defaults | {"offload": False}).files
 
 
 def test_a_failed_export_writes_nothing(demo, tmp_path):
