@@ -145,7 +145,7 @@ def compile_model(path: Path, args: argparse.Namespace, bundle: Path) -> Feed:
             calibration = [noise(model.inputs)]
     if args.mode == "int8":
         offramp.compile(
-            path, bundle, policy="coverage", effort=args.effort, input_shapes=shapes, calibration=calibration
+            path, bundle, soc="cpu", policy="coverage", effort=args.effort, input_shapes=shapes, calibration=calibration
         )
     return calibration[0] if args.calibration is None else dict(np.load(bundle / "tempDir" / "sample.npz"))
 

@@ -1,4 +1,4 @@
-/* Times one run of a routine on the calling thread, for tuning. */
+/* Times one run of a routine, for tuning, by the calling thread's own clock, which stops while others have the core. */
 #include <time.h>
 
 #include "routine.h"
@@ -9,7 +9,7 @@ static void run_alone(struct ofr_context *context, ofr_task task, const void *cl
 
 static double seconds_now(void) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
     return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 

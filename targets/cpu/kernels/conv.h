@@ -14,13 +14,13 @@ struct conv {
     struct epilogue epilogue;
     int batch, out_height, out_width, groups, filters; /* filters per group */
     int strides[2], dilations[2];
-    int segments[2]; /* a window is read as rows x columns of contiguous runs */
+    int segments[2]; /* a window is read as this many rows and columns of segments, each contiguous in memory */
     int steps;       /* per segment */
     int chunk;       /* if set, the steps summed apart: those that surely fit 32 bits, or part of a long float sum */
     int unrolls;     /* the segments are so short that looping over them would cost much */
-    int widens;
-    int mr, nv; /* of a tile */
-    int band;   /* tiles */
+    int widens;      /* 8-bit weights are widened for DOT2_I16 */
+    int mr, nv;      /* of a tile */
+    int band;        /* tiles */
     int prefetch_distance;
     int splits_panels; /* the threads share out panels rather than tiles */
 };

@@ -31,7 +31,8 @@ INLINE int dot_packed_width(const struct depthwise_dot *s) {
     return (s->chunk - 1) * s->strides[1] + (s->kernel[1] - 1) * s->dilations[1] + 1;
 }
 
-/* Writes whole vectors, so up to one too many bytes: rows are packed left to right, and the workspace has slack. */
+/* Writes whole vectors, so it may write too far. That is safe: rows are packed left to right, and the workspace has
+ * slack. */
 INLINE void dot_fill(uint8_t *to, ptrdiff_t bytes, uint32_t word) {
     ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES)
         store_vector(to + at, (u32v){0} + word);
@@ -111,33 +112,35 @@ INLINE void dot_block(const struct depthwise_dot *s, const uint8_t *packed, cons
     }
 }
 
-/* Items are strips. The last chunk, block and tile each step back to stay whole, and compute a few outputs again.
- * So does the last strip, which therefore shares an item with the one before it. */
-INLINE void depthwise_dot(const struct depthwise_dot *s, const struct job *job) {
-    const int per_image = s->out_height / s->strip;
+/* The strip from output row `y`. The last chunk, block and tile each step back to stay whole, and repeat a few outputs.
+ */
+INLINE void dot_strip(const struct depthwise_dot *s, const struct job *job, ptrdiff_t image, int y) {
     const ptrdiff_t block_size = constants_size(&s->epilogue, s->nv) + dot_weight_count(s) * VECTOR_BYTES;
+    const uint8_t *input = job->tensors[0] + image * s->height * s->width * s->channels;
     uint8_t *workspace = job->workspace;
-    dot_fill(workspace + s->groups * s->group_pitch, (ptrdiff_t)dot_packed_width(s) * s->channels, s->padding);
-    ROLLED for (int item = job->begin; item < job->end; item++) {
-        const ptrdiff_t image = item / per_image;
-        const uint8_t *input = job->tensors[0] + image * s->height * s->width * s->channels;
-        const int first = item % per_image * s->strip,
-                  end = first + 2 * s->strip > s->out_height ? s->out_height : first + s->strip;
-        ROLLED for (int row = first; row < end; row += s->strip) {
-            const int y = min(row, s->out_height - s->strip);
-            ROLLED for (int column = 0; column < s->out_width; column += s->chunk) {
-                const int x = min(column, s->out_width - s->chunk);
-                UNROLL for (int group = 0; group < s->groups; group++)
-                    dot_pack_group(s, input, y * s->strides[0] - s->top, x * s->strides[1] - s->left, group, workspace);
-                const struct sink sink =
-                    sink_at(&s->epilogue, job, ((image * s->out_height + y) * s->out_width + x) * s->channels);
-                const uint8_t *constants = job->weights;
-                ROLLED for (int next = 0; next < s->channels; next += dot_columns(s), constants += block_size) {
-                    const ptrdiff_t channel = min(next, s->channels - dot_columns(s));
-                    dot_block(s, workspace + PACKED_ROWS * channel, constants, sink_after(&s->epilogue, sink, channel));
-                }
-            }
+    ROLLED for (int column = 0; column < s->out_width; column += s->chunk) {
+        const int x = min(column, s->out_width - s->chunk);
+        UNROLL for (int group = 0; group < s->groups; group++)
+            dot_pack_group(s, input, y * s->strides[0] - s->top, x * s->strides[1] - s->left, group, workspace);
+        const struct sink sink =
+            sink_at(&s->epilogue, job, ((image * s->out_height + y) * s->out_width + x) * s->channels);
+        const uint8_t *constants = job->weights;
+        ROLLED for (int next = 0; next < s->channels; next += dot_columns(s), constants += block_size) {
+            const ptrdiff_t channel = min(next, s->channels - dot_columns(s));
+            dot_block(s, workspace + PACKED_ROWS * channel, constants, sink_after(&s->epilogue, sink, channel));
         }
+    }
+}
+
+/* Items are strips, counted back from an image's last row. A row that is left over needs a strip that overlaps the
+ * first one, so it belongs to the same item: two threads must not write the same outputs. */
+INLINE void depthwise_dot(const struct depthwise_dot *s, const struct job *job) {
+    const int per_image = s->out_height / s->strip, left_over = s->out_height % s->strip;
+    dot_fill(job->workspace + s->groups * s->group_pitch, (ptrdiff_t)dot_packed_width(s) * s->channels, s->padding);
+    ROLLED for (int item = job->begin; item < job->end; item++) {
+        const int last = left_over + item % per_image * s->strip;
+        ROLLED for (int y = item % per_image ? last : 0; y <= last; y++)
+            dot_strip(s, job, item / per_image, y);
     }
 }
 

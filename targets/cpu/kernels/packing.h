@@ -10,7 +10,7 @@ struct packing {
     enum element type;
     int height, width, channels;       /* of the input */
     int top, left;                     /* padding */
-    int packed_width, packed_channels; /* the latter is one group's */
+    int packed_width, packed_channels; /* with the padding; of one group */
     uint32_t flip;                     /* a word of sign bits, where the product wants the other signedness */
     uint32_t padding;                  /* a word of packed zero points */
     int in_place;                      /* the input is already in this form */
@@ -25,7 +25,8 @@ INLINE void store_packed(const struct packing *s, uint8_t *to, u32v x) {
     else store_vector(to, x);
 }
 
-/* Writes whole vectors, so up to one too many bytes: rows are packed left to right, and the workspace has slack. */
+/* Writes whole vectors, so it may write too far. That is safe: rows are packed left to right, and the workspace has
+ * slack. */
 INLINE void pack_input_padding(const struct packing *s, uint8_t *to, ptrdiff_t bytes) {
     ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES)
         store_packed(s, to + at, (u32v){0} + s->padding);

@@ -53,6 +53,8 @@ def _packing(layer: Convolution, product: Product, target: Target, segment: int)
     packing = Packing(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
     unchanged = item_size(source) == product.size and not packing.offset and not window.padded and layer.groups == 1
     reads_past_end = gemm.depth_read(product, target, segment) > segment
+    if accumulator_of(layer) == "ACC_I48":  # its last chunk may end anywhere in a block
+        reads_past_end |= target.products[product].block_steps > 1
     return replace(packing, in_place=unchanged and not reads_past_end and not packing.splits)
 
 
@@ -161,11 +163,15 @@ class _Tiling:
         return tiles * panels + direct.packing_cycles()
 
     def _band(self, weight_bytes: int) -> int:
-        """In tiles. Weights that stay in the first-level cache want small bands, which stay there too."""
+        """In tiles. Weights that stay in the first-level cache want small bands, which stay there too.
+
+        Weights too large for the second are read again for each band, so they want as many inputs as that holds.
+        """
         direct, core = self.direct, self.direct.target.core
         window, width = direct.layer.window, direct.out_width
         pixel_bytes = direct.packing.row_bytes * window.strides[0] / width
-        pixel_bytes += direct.filters * item_size(direct.layer.output.type)
+        if weight_bytes <= core.second_level_bytes:
+            pixel_bytes += direct.filters * item_size(direct.layer.output.type)
         small = core.first_level_bytes // 2
         budget = small if weight_bytes <= small else core.second_level_bytes
         halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0

@@ -16,7 +16,7 @@ __all__ = ["DOT2_I16", "DOT4_I8", "DOT8_I8", "FMA_F32", "Product"]
 
 MAX_MR, MAX_NV, MAX_TILE = (header_constant("isa/types.h", name) for name in ("MAX_MR", "MAX_NV", "MAX_TILE"))
 _CACHE_LINE = 64
-_MANY_USES = 32
+_MANY_USES = 32  # of a weight, beside which fetching it costs little; four times as many if it comes from memory
 _LOOP_INSTRUCTIONS = 3
 
 
@@ -74,7 +74,8 @@ def step_cycles(product: Product, target: Target, mr: int, nv: int, widens: bool
 
 def prefetch_distance(target: Target, product: Product, weight_bytes: int, uses: float, bytes_per_step: float) -> int:
     """For weights that are each used `uses` times after they are fetched: 0 if fetching is a small part of the time."""
-    worthwhile = weight_bytes > target.core.first_level_bytes and 1 < uses < _MANY_USES
+    many = _MANY_USES * (4 if weight_bytes > target.core.second_level_bytes else 1)
+    worthwhile = weight_bytes > target.core.first_level_bytes and 1 < uses < many
     one_line = _CACHE_LINE // target.products[product].block_steps
     return min(math.ceil(bytes_per_step / uses), one_line) if worthwhile else 0
 

@@ -27,7 +27,8 @@ INLINE i32v round_to_int(f32v x) { return (i32v)_mm512_cvtps_epi32(x); }
 
 /* Packing and unpacking work within 128-bit quarters, and need the lanes transposed as a 4x4 matrix to keep order. */
 INLINE __m512i transpose_lanes(__m512i x) {
-    return _mm512_permutexvar_epi32((__m512i)(i32v){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, x);
+    const i32v order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return _mm512_permutexvar_epi32((__m512i)order, x);
 }
 
 #define pack_halves pack_halves
