@@ -67,9 +67,10 @@ INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
  * `fits_halves` promises that the codes fit 16 bits before they saturate. */
 #ifndef round_to_bytes
 INLINE u32v round_to_bytes(const f32v *x, int zero_point, int is_signed, int fits_halves) {
+    const f32v shifter = splat(ROUNDING_SHIFTER);
     i32v codes[4];
     UNROLL for (int i = 0; i < 4; i++)
-        codes[i] = round_to_int(x[i]) + zero_point;
+        codes[i] = (fits_halves ? (i32v)(x[i] + shifter) - (i32v)shifter : round_to_int(x[i])) + zero_point;
     return pack_bytes(codes[0], codes[1], codes[2], codes[3], is_signed);
 }
 #endif

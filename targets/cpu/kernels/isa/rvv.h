@@ -12,12 +12,6 @@ INLINE f32v vfma(f32v a, f32v b, f32v c) { return __builtin_elementwise_fma(a, b
 #define round_down round_down
 INLINE f32v round_down(f32v x) { return __builtin_elementwise_floor(x); }
 
-#define in_order in_order
-INLINE u32v in_order(u32v x) {
-    __asm__ volatile("" ::: "memory");
-    return x;
-}
-
 #define CLAMPED(x, low, high) __builtin_elementwise_min(__builtin_elementwise_max(x, low), high)
 
 #define pack_halves pack_halves
