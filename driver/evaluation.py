@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from offramp.analysis.compare.metrics import format_db
@@ -21,6 +22,7 @@ from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import SampleSource, bundle_recipe
 from offramp.tasks.planning import task_of
 from offramp.tasks.scoring import Dataset, model_runner, open_dataset, run_noting_bounds
+from offramp.tasks.task import Outputs
 
 PathLike = str | os.PathLike[str]
 
@@ -51,8 +53,37 @@ def evaluate(
 
 @dataclass
 class Evaluation:
+    """The predictions of a bundle and, if it is run, of its source model."""
+
     data: Dataset
-    figures: dict[str, Any] = field(default_factory=dict)
+    outputs: OutputComparison | None
+    ours: list[Any] = field(default_factory=list)
+    theirs: list[Any] = field(default_factory=list)
+
+    def add(self, got: Outputs, wanted: Outputs | None) -> None:
+        """The next sample's."""
+        index = len(self.ours)
+        self.ours.append(self.data.read(index, got))
+        if wanted is not None:
+            self.theirs.append(self.data.read(index, wanted))
+            if self.outputs:
+                self.outputs.add(*([side[port.name] for port in self.data.task.ports] for side in (wanted, got)))
+
+    @cached_property
+    def figures(self) -> dict[str, Any]:
+        task, outputs = self.data.task, self.outputs
+        figures: dict[str, Any] = {"samples": len(self.ours), **self.data.figures(self.ours)}
+        if self.theirs:
+            figures |= {f"source_{key}": value for key, value in self.data.figures(self.theirs).items()}
+            # With no task named, the comparison knows best whether a vector holds class scores.
+            unnamed = outputs if not task.spec else None
+            figures["agreement"] = unnamed.agreement if unnamed else task.agreement(self.theirs, self.ours)
+        if outputs:
+            figures["outputs"] = [
+                {"name": port.name, "sqnr_db": difference.sqnr_db, "cosine": difference.cosine}
+                for port, difference in zip(task.ports, outputs.differences, strict=True)
+            ]
+        return figures
 
     def lines(self) -> Iterator[str]:
         figures, task = self.figures, self.data.task
@@ -83,57 +114,41 @@ def run_evaluation(
     progress: Progress = silent,
 ) -> Evaluation:
     stored, notify = read_bundle(bundle), once(notify)
-    task, recipe, frame = task_of(stored), bundle_recipe(stored, preprocess), stored.metadata.get("frame")
-    given = {
-        role: value for role, value in (("min_score", min_score), ("max_overlap", max_overlap)) if value is not None
-    }
-    task.settings(given, notify)
+    labels = labels if isinstance(labels, str | os.PathLike | None) else list(labels)  # they are read twice
+    task = task_of(stored, labels)
+    settings = {"min_score": min_score, "max_overlap": max_overlap}
+    settings = {role: value for role, value in settings.items() if value is not None}
+    task.settings(settings, notify)  # checks them before any work
     dataset = open_dataset(
         task,
         data,
         stored.inputs,
-        recipe,
+        bundle_recipe(stored, preprocess),
         labels=labels,
         label_offset=label_offset,
         limit=limit,
-        frame=frame,
+        frame=stored.metadata.get("frame"),
         notify=notify,
     )
     source = _source_to_compare(stored, dataset, agreement, model, notify)
     # A detector's rows come in any order, which would drown their error.
-    ours, theirs, outputs = [], [], OutputComparison(source) if source and not task.annotated else None
-    attached = source and task.attach(
-        source, stored.metadata.get("preprocess"), frame and (frame["width"], frame["height"])
-    )
-    with (
-        load_anywhere(bundle, threads, notify) as loaded,
-        source_runner(attached, len(dataset.samples), threads, progress)
-        if attached
-        else contextlib.nullcontext() as reference,
-    ):
-        runner = model_runner(loaded)
-        for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **given})):
+    found = Evaluation(dataset, OutputComparison(source) if source and not task.annotated else None)
+    with load_anywhere(bundle, threads, notify) as loaded, contextlib.ExitStack() as stack:
+        runner, reference = model_runner(loaded), None
+        if source:
+            frame_size = (stored.frame.width, stored.frame.height) if stored.frame else None
+            attached = task.attach(source, stored.metadata.get("preprocess"), frame_size)
+            reference = stack.enter_context(source_runner(attached, len(dataset.samples), threads, progress))
+        for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
             if notice := nan_notice(stored.metadata, feed):
                 notify(notice)
-            got = run_noting_bounds(runner, feed, dataset.samples.items[at].name, notify)
-            ours.append(dataset.read(at, got))
-            if reference:
-                theirs.append(dataset.read(at, wanted := run_noting_bounds(reference, feed, "the source", silent)))
-                if outputs:
-                    outputs.add(*([side[port.name] for port in task.ports] for side in (wanted, got)))
-    figures: dict[str, Any] = {"samples": len(ours), **dataset.figures(ours)}
+            name = dataset.samples.items[at].name
+            got = run_noting_bounds(runner, feed, name, notify)
+            found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)
     if dataset.truths:
-        task.review(dataset.truths, ours, dataset.labelling)
-    if source:
-        figures |= {f"source_{key}": value for key, value in dataset.figures(theirs).items()}
-        figures["agreement"] = task.agreement(theirs, ours) if task.metrics else None
-    if outputs:
-        figures["outputs"] = [
-            {"name": port.name, "sqnr_db": difference.sqnr_db, "cosine": difference.cosine}
-            for port, difference in zip(task.ports, outputs.differences, strict=True)
-        ]
-    return Evaluation(dataset, figures)
+        task.review(dataset.truths, found.ours, dataset.labelling)
+    return found
 
 
 def _source_to_compare(

@@ -145,6 +145,8 @@ def find_prototypes(subject: Subject) -> tuple[int, int] | None:
         return None
     at, shape = max(enumerate(shapes), key=lambda entry: len(entry[1]))
     planes = {1: shape[2:], 3: shape[1:3]}
+    if shapes[1 - at][1:] in planes.values():  # a segmenter's scores, and their argmax
+        return None
     axes = (1, 3) if subject.canvas["layout"] == "NCHW" else (3, 1)
     return next(((at, axis) for axis in axes if planes[axis][0] * width == planes[axis][1] * height), None)
 

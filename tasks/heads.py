@@ -139,10 +139,11 @@ def _in_pixels(corners: Sequence[Value], canvas: Canvas) -> list[Value]:
     """One head comes in pixels from one exporter, and in fractions of the input from another.
 
     A model that suppresses for itself shows neither until it finds something, so the run decides: they are fractions
-    if no centre lies beyond 2.
+    unless most centres lie beyond 2. Rows of zeros have no vote.
     """
     x0, y0, x1, y1 = corners
-    pixels = b.reduce("max", b.cast(b.maximum(x0 + x1, y0 + y1) > 4, "int32")) > 0
+    centres = b.maximum(x0 + x1, y0 + y1) * 0.5
+    pixels = b.reduce("sum", b.where(centres > 2, 1, -b.cast(centres > 0, "int32"))) > 0
     across, down = (b.where(pixels, constant(1.0), float(side)) for side in (canvas.width, canvas.height))
     return _scaled(corners, across, down)
 

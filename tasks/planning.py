@@ -54,12 +54,15 @@ def plan_task(
     return task
 
 
-def task_of(bundle: Bundle) -> AnyTask:
+def task_of(bundle: Bundle, labels: LabelSource | None = None) -> AnyTask:
+    """With no task stored, `labels` that name each score of the first output show a model to be a classifier."""
     spec = bundle.metadata.get("task", {})
     if spec and spec["name"] not in TASKS:
         raise OfframpError(f"{bundle.folder} is for the task {spec['name']!r}, which needs a newer Offramp")
     added = spec.get("outputs", {}).values()
     ports = [port for port in bundle.visible_outputs if port.name not in added]
+    if labels is not None and not spec and class_count(ports[:1]):
+        return _task(spec, ports, read_labels(labels, class_count(ports), silent))
     return _task(spec, ports, bundle.metadata.get("labels", []))
 
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.tasks.data.ports import describe, padded, real_values
 from offramp.tasks.data.samples import Sample
@@ -46,8 +45,8 @@ class Tensors(Task[list[Digest], None]):
 
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> None:
         if labelling.labels is not None:
-            raise OfframpError("the bundle has no task that labels could score; compile it with --task")
-        if any(sample.label and not sample.in_subfolder for sample in samples):
+            labelling.notify("the labels are not used, since the bundle has no task to score; compile it with --task")
+        elif any(sample.label and not sample.in_subfolder for sample in samples):
             labelling.notify("the model does not give one vector of class scores, so the data's labels are not used")
 
     def agreement(self, reference: Sequence[list[Digest]], predictions: Sequence[list[Digest]]) -> float:

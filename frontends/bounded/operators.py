@@ -114,7 +114,7 @@ def slices(bounds: Bounds, x: Value, ranges: dict[int, Range]) -> Value:
 def _slice(x: Value, axis: int, size: Extent, part: Range) -> tuple[Value, Extent]:
     start, stop, step = part
     if size.is_fixed and start.is_fixed and (stop is None or stop.is_fixed):
-        x = b.slice_axis(x, axis, max(start.offset, -size.offset), stop and stop.offset, step)
+        x = b.slice_axis(x, axis, max(start.offset, -size.offset), stop.offset if stop else None, step)
         return x, Extent(x.shape[axis])
     if step < 1:
         raise refusal("it steps backwards along an axis")
@@ -125,8 +125,8 @@ def _slice(x: Value, axis: int, size: Extent, part: Range) -> tuple[Value, Exten
     if size.is_fixed and stop and (span := stop - start).is_fixed and 0 < span.offset <= size.offset:
         # A window of known size. Where the source would cut it short, the run fails on the index instead.
         straddles = start.below(0) * Extent(-1).below(stop)
-        first = straddles.choose(size, from_start(start)).value
-        window = b.gather(x, b.where(first < 0, size.offset, first) + iota(-(-span.offset // step)) * step, axis)
+        offset = straddles.choose(size, from_start(start)).value
+        window = b.gather(x, b.where(offset < 0, size.offset, offset) + iota(-(-span.offset // step)) * step, axis)
         return window, Extent(window.shape[axis])
     first, last = (from_start(end).at_least(0).at_most(size) for end in (start, stop or size))
     length = ((last - first).at_least(0) + (step - 1)).divided(step)

@@ -1,12 +1,16 @@
 """Each family's head is recognised, and gives back the boxes that were written in its layout."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
 
 from offramp import OfframpError, ir
+from offramp.deploy.bundle import Bundle
 from offramp.ir import builder as b
-from offramp.tasks.planning import plan_task
+from offramp.tasks.data.ports import output_ports
+from offramp.tasks.planning import plan_task, task_of
 from offramp.tasks.predictions import View
 from offramp.tasks.scoring import module_runner
 
@@ -236,6 +240,22 @@ ONE_HOT = np.eye(5)[CLASS_MAP][None]
 )
 def test_class_maps_in_every_form(output):
     np.testing.assert_array_equal(predict(model(output), "segment")[1].classes, CLASS_MAP)
+
+
+def test_scores_beside_their_argmax_are_not_taken_for_prototypes():
+    np.testing.assert_array_equal(predict(model(ONE_HOT, CLASS_MAP[None]), "segment")[1].classes, CLASS_MAP)
+
+
+def test_a_stray_box_does_not_change_the_unit():
+    table = yolov8(SIDES)
+    table[0, 0, 3] = 5
+    assert_found(predict(model(table))[1])
+
+
+def test_the_names_given_later_make_a_classifier_of_a_model_with_several_outputs():
+    ports = tuple(output_ports(model(np.ones((1, 3)), np.ones((1, 8)))))
+    bundle = Bundle(Path(), b"", {}, (), ports)
+    assert [task_of(bundle, names).name for names in (None, list("abc"))] == ["tensors", "classify"]
 
 
 def test_tokens_are_pooled_as_asked_and_without_those_that_are_masked():

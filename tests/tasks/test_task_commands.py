@@ -95,6 +95,7 @@ def test_eval_sets_the_map_beside_the_sources():
     assert 0.6 < figures["map"] < figures["source_map"] + 0.05 and figures["source_map"] > 0.8
     alone = printed("eval", "out", files.LABELLED_SCENES, "--limit", 8, "--no-agreement")
     assert alone == {key: figures[key] for key in ("samples", "map", "map50")}
+    assert "compile it with --task" in command("eval", "plain", files.SCENE, "--labels", files.LABELS).stderr
     assert "mAP against the source model's" in command("eval", "out", files.SCENE).stdout
 
 
@@ -107,7 +108,6 @@ def test_eval_sets_the_map_beside_the_sources():
         (("run", "out", "plain/tempDir/sample.npz", "--draw", "one.png"), "not arrays"),
         (("run", "out", files.SCENE, "--min-score", "nan"), "from 0 to 1"),
         (("eval", "out", files.SCENES, "--labels", files.LABELS), "not COCO's JSON"),
-        (("eval", "plain", files.SCENES, "--labels", files.LABELS), "compile it with --task"),
     ],
 )
 def test_mistakes_are_explained(words, message):

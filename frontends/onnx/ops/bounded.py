@@ -158,7 +158,9 @@ def pad(
 def top_k(
     bounds: Bounds, x: Value, k: Integers, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value] | None:
-    return None if is_ordinary(bounds, x, k) else operators.top_k(bounds, x, *_extents(bounds, k), axis, bool(largest))
+    return (
+        None if is_ordinary(bounds, x, k) else operators.top_k(bounds, x, _extents(bounds, k)[0], axis, bool(largest))
+    )
 
 
 @when_live("ReduceMean")
