@@ -1,6 +1,6 @@
 """Finds the layers whose values no single scale can hold, even at 16 bits. They must stay in float, on the CPU."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from offramp.targets.soc import Numerics
 
 # Errors are shares of the outputs' power.
 _SUSPECT = 1e-4  # 40 dB, predicted for one tensor
+_MOST_SUSPECTS = 16  # more than these are a model that is hard throughout
 _INTOLERABLE = 1e-3  # 30 dB, measured for all the suspects together
+_RUINOUS = 0.1  # 10 dB: this much counts however bad the rest of the model is predicted to be
 
 
 class NeedsFloat(OfframpError):
@@ -40,17 +42,29 @@ def refuse_huge_values(network: Network, statistics: Statistics) -> None:
         raise NeedsFloat(layers)
 
 
-def find_suspects(errors: Mapping[Group, Rounding]) -> list[Group]:
-    """The 16-bit groups that are predicted to do harm, if they do more than everything else together."""
-    suspects = [group for group, error in errors.items() if group.bits == 16 and error.tensors > _SUSPECT]
-    own = sum(errors[group].total for group in suspects)
-    return suspects if own > max(_INTOLERABLE, sum(error.total for error in errors.values()) - own) else []
+def _find_suspects(errors: Mapping[Group, Rounding]) -> list[Group]:
+    """The worst 16-bit groups, as far as each is predicted to do more harm than all the other groups together."""
+    wide = sorted((group for group in errors if group.bits == 16), key=lambda group: -errors[group].tensors)
+    rest, count = sum(error.total for error in errors.values()), 0
+    for place, group in enumerate(wide[:_MOST_SUSPECTS], 1):
+        rest -= errors[group].total
+        if errors[group].tensors > max(rest, _SUSPECT):
+            count = place
+    return wide[:count]
 
 
 def refuse_unholdable(
-    network: Network, suspects: list[Group], statistics: Statistics, gains: Gains, numerics: Numerics, judge: Judge
+    network: Network,
+    errors: Mapping[Group, Rounding],
+    statistics: Statistics,
+    gains: Gains,
+    numerics: Numerics,
+    judge: Callable[[], Judge],
 ) -> None:
-    """The prediction is linear, and can be far too gloomy. So this rounds only the `suspects`, and measures."""
+    """The predicted `errors` are linear, and can be far too gloomy. So this rounds only the suspects, and measures."""
+    if not (suspects := _find_suspects(errors)):
+        return
+    rest = sum(error.total for group, error in errors.items() if group not in suspects)
     formats = {
         value: activation_format(group.conform(reached_range(group, statistics, gains, 1)), numerics)
         for group in suspects
@@ -63,7 +77,7 @@ def refuse_unholdable(
         gain = gains.of(value).astype(reals.dtype).reshape(value.shape[-1:])
         return np.asarray(formats[value].decode(formats[value].encode(reals * gain)) / gain)
 
-    if judge.error(network, rounded) > _INTOLERABLE:
+    if judge().error(network, rounded) > max(_INTOLERABLE, min(rest, _RUINOUS)):
         reason = "small values that matter lie beside large ones, and one 16-bit scale cannot hold both"
         if layers := _layers_around(network, [value for group in suspects for value in group.members], reason):
             raise NeedsFloat(layers)

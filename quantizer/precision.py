@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from offramp.errors import OfframpError
 from offramp.ir import Node, Value
-from offramp.ir.traits import SOFTMAXES, computes
+from offramp.ir.traits import FUNCTIONS, SOFTMAXES, computes
 from offramp.quantizer.calibration import Widened
 from offramp.quantizer.network import Network
 from offramp.quantizer.storage import Group, copies
@@ -15,10 +15,12 @@ from offramp.quantizer.widths import Rounding, Step, WidthPlanner, may_widen
 from offramp.targets.mma import timing
 from offramp.targets.soc import Soc
 
+_RIGID = ("normalize", *SOFTMAXES, *FUNCTIONS, "div", "grid_sample")  # gains cannot even out the range at these
 # Errors are shares of the outputs' power.
 _UNUSABLE = 0.05  # 13 dB
 _NOTICEABLE = 0.02  # 17 dB
 _AMPLE = 3e-4  # 35 dB: no more is worth any time
+_MOST_SLOWDOWN = 1.5  # without a budget
 _FEW = 8  # so many sets of tensors may be the outliers of a model,
 _DOMINANT = 10  # if they cause this many times the error of the others, both one by one and together
 # The error that a step must remove to be worth doubling the time. Fitted so that DINOv2-small and ViT-B keep their
@@ -96,29 +98,28 @@ def widen_by_error(network: Network, planner: WidthPlanner, soc: Soc, budget: fl
     narrow_ms, total, owed_ms = timing.estimate(network.module, soc, 8).total_ms, planner.error, planner.added_ms
     widened: list[Widened] = []
 
-    def take(steps: Iterable[Step], motive: str) -> bool:
-        if step := max(steps, key=lambda step: step.rate, default=None):
+    def spend(most_ms: float, least_rate: float, enough: float, motive: str) -> None:
+        while planner.error > enough:
+            affordable = (step for step in planner.steps() if planner.added_ms + step.added_ms <= most_ms)
+            step = max(affordable, key=lambda step: step.rate, default=None)
+            if step is None or step.rate < least_rate:
+                return
             planner.take(step)
             widened.extend(_explain(network, step, total, motive, soc))
-        return step is not None
 
     if _needs_16_bits(planner):
         price = (_PRICE_ON_ACCELERATOR if soc.has_accelerator else _PRICE_ON_CPU) / narrow_ms
-        motive = "the model is unusable at 8 bits throughout: "
-        while planner.error > _AMPLE and take((step for step in planner.steps() if step.rate >= price), motive):
-            pass
+        spend((_MOST_SLOWDOWN - 1) * narrow_ms, price, _AMPLE, "the model is unusable at 8 bits throughout: ")
     if budget is not None:
-        most_ms = budget * (narrow_ms + planner.added_ms - owed_ms) - narrow_ms
-        while take((step for step in planner.steps() if planner.added_ms + step.added_ms <= most_ms), ""):
-            pass
+        spend(budget * (narrow_ms + planner.added_ms - owed_ms) - narrow_ms, 0, 0, "")
     return widened
 
 
 def _needs_16_bits(planner: WidthPlanner) -> bool:
     """Whether the error is of a kind that neither equalization nor fitting will mend.
 
-    That is so when a few tensors spoil a model that is otherwise sound, or when the error enters through norms and
-    softmaxes, which let no gains pass. The error of a hard convolutional network is spread over all its layers.
+    That is so when a few tensors spoil a model that is otherwise sound, or when the error enters at norms, softmaxes
+    and the like. The error of a hard convolutional network is spread over all its layers.
     """
     errors = {group: error.total for group, error in planner.errors.items()}
     by_set = sorted((sum(map(errors.__getitem__, g.linked)) for g in errors if g is g.linked[0]), reverse=True)
@@ -130,12 +131,11 @@ def _needs_16_bits(planner: WidthPlanner) -> bool:
             and by_set[count - 1] > _DOMINANT * by_set[count]
         ):
             return True
-    return sum(error for group, error in errors.items() if _meets_norm_or_softmax(group)) > _UNUSABLE
+    return sum(error for group, error in errors.items() if _meets_rigid_operator(group)) > _UNUSABLE
 
 
-def _meets_norm_or_softmax(group: Group) -> bool:
-    writers = [value.node for value in group.rounded if value.node and value.node.op in SOFTMAXES]
-    return bool(writers) or any(node.op in ("normalize", *SOFTMAXES) for node in group.readers)
+def _meets_rigid_operator(group: Group) -> bool:
+    return any(node.op in _RIGID for node in group.readers) or any(value.producer(*_RIGID) for value in group.rounded)
 
 
 def _explain(network: Network, step: Step, total: float, motive: str, soc: Soc) -> list[Widened]:

@@ -12,7 +12,7 @@ from offramp.ir import Module, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.calibration import Calibration
 from offramp.quantizer.calibrator import Calibrator
-from offramp.quantizer.dynamic_range import find_suspects, refuse_huge_values, refuse_unholdable
+from offramp.quantizer.dynamic_range import refuse_huge_values, refuse_unholdable
 from offramp.quantizer.gates import activation_of
 from offramp.quantizer.judge import Judge
 from offramp.quantizer.network import Network, Samples, Subset, evenly_spaced
@@ -110,8 +110,8 @@ def _split(samples: Samples, hold_out: bool) -> tuple[Samples, Samples]:
 
 def _check_dynamic_range(calibrator: Calibrator, judge: Callable[[], Judge]) -> None:
     gains = calibrator.gains(calibrator.options.recipe)
-    if suspects := find_suspects(predict_errors(calibrator.groups, calibrator.noise, gains)):
-        refuse_unholdable(calibrator.network, suspects, calibrator.statistics, gains, calibrator.numerics, judge())
+    errors = predict_errors(calibrator.groups, calibrator.noise, gains)
+    refuse_unholdable(calibrator.network, errors, calibrator.statistics, gains, calibrator.numerics, judge)
 
 
 def _decibels(error: float) -> str:

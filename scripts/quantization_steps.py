@@ -15,7 +15,7 @@ import numpy as np
 
 from offramp import ir
 from offramp.frontends import import_model
-from offramp.ir.passes import expand_transposed_convolutions, simplify
+from offramp.ir.passes import simplify
 from offramp.partitioner import partition
 from offramp.quantizer import QuantizeOptions, Recipe, quantize
 from offramp.targets.soc import load_soc
@@ -53,7 +53,7 @@ def main() -> None:
     samples, feeds = read_samples(args.calibration, module), read_samples(args.evaluation, module)
     expected = outputs(module, feeds)
     for soc in map(load_soc, args.soc):
-        parts = expand_transposed_convolutions(partition(module, soc, policy="coverage").module)
+        parts = partition(module, soc, policy="coverage").module
         for name, recipe in recipes():
             actual = outputs(quantize(parts, soc, samples, QuantizeOptions(effort=recipe)).module, feeds)
             decibels = 10 * np.log10(np.sum(expected**2) / np.sum((expected - actual) ** 2))
