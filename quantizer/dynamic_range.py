@@ -77,7 +77,7 @@ def refuse_unholdable(
         gain = gains.of(value).astype(reals.dtype).reshape(value.shape[-1:])
         return np.asarray(formats[value].decode(formats[value].encode(reals * gain)) / gain)
 
-    if judge().error(network, rounded) > max(_INTOLERABLE, min(rest, _RUINOUS)):
+    if judge().errors(network, rounded).mean() > max(_INTOLERABLE, min(rest, _RUINOUS)):
         reason = "small values that matter lie beside large ones, and one 16-bit scale cannot hold both"
         if layers := _layers_around(network, [value for group in suspects for value in group.members], reason):
             raise NeedsFloat(layers)

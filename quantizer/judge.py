@@ -30,16 +30,18 @@ class Judge:
             self._expected.append([seen[value] for value in probes])
             self._choices.append([seen[value] for value in chosen])
 
-    def error(self, network: Network, change: Change | None = None) -> float:
-        """`network` is the float one or a quantized form of it, and `change` may alter its tensors as they are made."""
-        probes, chosen, total = find_probes(network), _selections(network), 0.0
-        for arguments, expected, choices in zip(self._runs, self._expected, self._choices, strict=True):
+    def errors(self, network: Network, change: Change | None = None) -> Array:
+        """One for each sample. `network` is the float one or a quantized form of it. `change` may alter its tensors."""
+        probes, chosen, totals = find_probes(network), _selections(network), np.zeros(len(self._runs))
+        for run, (arguments, expected, choices) in enumerate(
+            zip(self._runs, self._expected, self._choices, strict=True)
+        ):
             wanted = dict(zip(probes, zip(expected, self._weights, strict=True), strict=True))
             for value, stored in network.trace(arguments, _holding(dict(zip(chosen, choices, strict=True)), change)):
                 if value in wanted:
                     exact, weight = wanted[value]
-                    total += _squared_error(exact, real(value, stored)) * weight
-        return total / len(self._runs)
+                    totals[run] += _squared_error(exact, real(value, stored)) * weight
+        return totals
 
 
 def _selections(network: Network) -> list[Value]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 
-from offramp.ir import Module, Value
+from offramp.ir import Array, Module, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.calibration import Calibration
 from offramp.quantizer.calibrator import Calibrator
@@ -30,6 +30,7 @@ _FEWEST_TO_SPLIT = 4  # with fewer samples, all are fitted and the same ones jud
 # A cheaper effort must win by both of these. A few samples cannot tell under 1 dB from luck. Nor can they show the
 # worth of the room that ranges leave for rare inputs, which costs a little on the usual ones.
 _CLEARLY_BETTER, _LEAST_IMPROVEMENT = 0.8, 1e-3
+_CONSISTENT = 0.8  # the share of the samples on which it must win
 
 Build = Callable[[Network, Calibration], Module]
 
@@ -72,21 +73,21 @@ def calibrate(
         calibration = calibrator.run(EFFORTS[effort] if effort else options.recipe)
         return replace(calibration, widened=tuple(widened), adapters=tuple(network.names[value] for value in adapters))
 
-    def measure(calibration: Calibration) -> float:
-        return judge().error(Network(build(calibrator.network, calibration)))
+    def measure(calibration: Calibration) -> Array:
+        return judge().errors(Network(build(calibrator.network, calibration)))
 
     best, notices = run(None), []
     if options.cheaper_efforts:
         asked = least = measure(best)
         for done, effort in enumerate(options.cheaper_efforts):
-            if least <= _LEAST_IMPROVEMENT:
+            if least.mean() <= _LEAST_IMPROVEMENT:
                 break
             progress("comparing efforts", done, len(options.cheaper_efforts))
-            if (error := measure(candidate := run(effort))) < min(_CLEARLY_BETTER * least, least - _LEAST_IMPROVEMENT):
-                best, least = candidate, error
+            if _beats(errors := measure(candidate := run(effort)), least):
+                best, least = candidate, errors
                 notices = [
                     f"effort {effort} was used, since it came closer to the float model than effort {options.effort} "
-                    f"on {len(held_out)} of the calibration samples: {_decibels(error)} against {_decibels(asked)}"
+                    f"on {len(held_out)} of the calibration samples: {_decibels(errors)} against {_decibels(asked)}"
                 ]
     return Calibrated(calibrator.network, best, harms, tuple(notices))
 
@@ -114,5 +115,11 @@ def _check_dynamic_range(calibrator: Calibrator, judge: Callable[[], Judge]) -> 
     refuse_unholdable(calibrator.network, errors, calibrator.statistics, gains, calibrator.numerics, judge)
 
 
-def _decibels(error: float) -> str:
-    return f"{-10 * math.log10(max(error, 1e-20)):.1f} dB"
+def _beats(errors: Array, others: Array) -> bool:
+    """Whether `errors` are clearly lower, and on nearly every sample: one flipped detection proves nothing."""
+    limit = min(_CLEARLY_BETTER * others.mean(), others.mean() - _LEAST_IMPROVEMENT)
+    return bool(errors.mean() < limit and (errors < others).mean() >= _CONSISTENT)
+
+
+def _decibels(errors: Array) -> str:
+    return f"{-10 * math.log10(max(errors.mean(), 1e-20)):.1f} dB"

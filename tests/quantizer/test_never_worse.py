@@ -9,6 +9,7 @@ from offramp import ir
 from offramp.frontends import import_model
 from offramp.quantizer import EFFORTS, calibrator
 from offramp.quantizer.regression import Regression
+from offramp.quantizer.selection import _beats
 from support.calibration import decibels, fidelity, mobile_net, noise, pictures, quantized
 from support.onnx_models import Net, run_onnxruntime
 
@@ -58,3 +59,9 @@ def test_refitting_noisy_inputs_keeps_the_response_to_strong_ones():
     refitted = Regression(noisy, targets, np.ones_like(targets)).refit(weights)
     assert refitted.sum() == pytest.approx(4, rel=0.03)
     assert refitted[0, 0, 0] > 1.8 * refitted[0, 0, 3]
+
+
+def test_one_unlucky_sample_does_not_outvote_the_rest():
+    usually_close, always_far = np.array([2.5, 0.01, 0.04, 0.02]), np.array([0.3, 0.2, 0.1, 0.5])
+    assert not _beats(always_far, usually_close)
+    assert _beats(always_far / 100, always_far)
