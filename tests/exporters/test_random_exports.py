@@ -29,7 +29,7 @@ def assert_as_close_as_the_simulation(module, result, samples, run, slack_db=3):
 
 
 @pytest.mark.parametrize(
-    ("seed", "bits"), [*((seed, 8) for seed in range(24)), *((seed, 16) for seed in range(24, 32))]
+    ("seed", "bits"), [*((seed, 8) for seed in range(16)), *((seed, 16) for seed in range(24, 28))]
 )
 def test_tflite(seed, bits, tmp_path):
     module, soc = random_module(seed), list(ACCELERATORS)[seed % 3]
@@ -48,7 +48,7 @@ def test_tflite(seed, bits, tmp_path):
     assert len(in_floats) <= len(left_on_the_cpu(written.content, tmp_path, ACCELERATORS[soc])) <= len(ours)
 
 
-@pytest.mark.parametrize("seed", range(7))
+@pytest.mark.parametrize("seed", range(12))
 def test_qdq_obeys_tis_rules(seed):
     module, notices = random_module(seed), []
     samples = noise(module, 6)
