@@ -59,7 +59,7 @@ def verify_bundle(
                 outputs.add(wanted, model.run(feed))
                 model.reset()
                 if outputs.needs_layers:
-                    outputs.add_layers(feed, {tap.label.name: tap.restored() for tap in model.tap(feed) if tap.label})
+                    outputs.add_taps(feed, model.tap(feed))
                     model.reset()
             if by_layer:
                 pairs = LayerComparison(source).add(feeds[0], model.tap(feeds[0]))

@@ -26,6 +26,8 @@ from offramp.tasks.task import Outputs
 
 PathLike = str | os.PathLike[str]
 
+_TAPPED_SAMPLES = 8  # a sorted output is judged before its sort, which takes two runs of NumPy for each sample
+
 
 def evaluate(
     bundle: PathLike,
@@ -80,8 +82,9 @@ class Evaluation:
             figures["agreement"] = unnamed.agreement if unnamed else task.agreement(self.theirs, self.ours)
         if outputs:
             figures["outputs"] = [
-                {"name": port.name, "sqnr_db": difference.sqnr_db, "cosine": difference.cosine}
-                for port, difference in zip(task.ports, outputs.differences, strict=True)
+                {"name": port.name, "sqnr_db": difference.sqnr_db, "cosine": difference.cosine, "basis": basis}
+                for slot, port in enumerate(task.ports)
+                for difference, basis in [outputs.worst(slot)]
             ]
         return figures
 
@@ -94,7 +97,8 @@ class Evaluation:
         if figures.get("agreement") is not None:
             yield f"{task.agreement_title} {figures['agreement']:.1%}"
         for output in figures.get("outputs", ()):
-            yield f"{output['name']}: SQNR {format_db(output['sqnr_db'])} dB, cosine {output['cosine']:.5f}"
+            basis = f" ({output['basis']})" if output["basis"] else ""
+            yield f"{output['name']}: SQNR {format_db(output['sqnr_db'])} dB, cosine {output['cosine']:.5f}{basis}"
 
 
 def run_evaluation(
@@ -146,6 +150,9 @@ def run_evaluation(
             name = dataset.samples.items[at].name
             got = run_noting_bounds(runner, feed, name, notify)
             found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)
+            if found.outputs and found.outputs.needs_layers and at < _TAPPED_SAMPLES and not stored.frame:
+                found.outputs.add_taps(feed, loaded.tap(feed))
+                loaded.reset()
     if dataset.truths:
         task.review(dataset.truths, found.ours, dataset.labelling)
     return found

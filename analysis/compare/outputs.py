@@ -6,6 +6,7 @@ import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
 from offramp.analysis.compare.replay import named_values, run_source, to_real, to_stored
+from offramp.deploy.layers import LayerTensor
 from offramp.ir import Array, Function, Module, Value
 from offramp.ir.probes import find_probes, output_parts, reordered
 from offramp.ir.traits import WEIGHTED
@@ -16,12 +17,12 @@ _MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, whic
 
 
 class OutputComparison:
-    """`differences` are of whole outputs, position for position. `worst` gives the figure to judge an output by."""
+    """Gathers differences over samples. `worst` gives the figure to judge an output by."""
 
     def __init__(self, source: Module, is_embedding: bool | None = None) -> None:
         """Unless the user has said, a vector that was normalized is an embedding, and any other holds class scores."""
         self.ports, self._source = output_ports(source), source
-        self.differences = [Difference() for _ in self.ports]
+        self._wholes = [Difference() for _ in self.ports]
         main, unordered = source.main, reordered(source.main)
         slots = range(len(self.ports))
         self._probes = {
@@ -40,12 +41,13 @@ class OutputComparison:
             is_embedding = _is_normalized(main.results[0])
         self._classes = None if is_embedding or 0 in self._probes else class_count(self.ports)
         self._agreed: list[bool] = []
+        self._saw_layers = False
 
     def add(self, expected: Sequence[Array], actual: Sequence[Array]) -> None:
         """One sample's outputs, trimmed or not. Any that follow the source's own are left out."""
         for slot, port in enumerate(self.ports):
             wanted, got = (real_values(padded(side[slot], port), port) for side in (expected, actual))
-            self.differences[slot].add(wanted, got)
+            self._wholes[slot].add(wanted, got)
             for elements, difference in self._parts.get(slot, ()):
                 difference.add(wanted[elements], got[elements])
         if self._classes:
@@ -55,6 +57,9 @@ class OutputComparison:
     @property
     def needs_layers(self) -> bool:
         return bool(self._before_sorts)
+
+    def add_taps(self, feed: Mapping[str, Array], taps: Sequence[LayerTensor]) -> None:
+        self.add_layers(feed, {tap.label.name: tap.restored() for tap in taps if tap.label})
 
     def add_layers(self, feed: Mapping[str, Array], built: Mapping[str, Array]) -> None:
         """`built` holds the bundle's tensors by their source names. Those that it fused are computed from the rest."""
@@ -78,15 +83,16 @@ class OutputComparison:
 
         run_source(self._source, feed, keep)
         run_source(self._source, feed, substitute)
+        self._saw_layers = True
 
     def worst(self, slot: int) -> tuple[Difference, str]:
         """The worst of the tensors that stand for an output, and a few words on which they are, if not the output."""
-        if probes := self._probes.get(slot):
+        if (probes := self._probes.get(slot)) and self._saw_layers:
             candidates, basis = [self._before_sorts[probe] for probe in probes], "before its rows are selected"
         elif parts := self._parts.get(slot):
             candidates, basis = [difference for _, difference in parts], f"the worst of its {len(parts)} parts"
         else:
-            candidates, basis = [self.differences[slot]], ""
+            candidates, basis = [self._wholes[slot]], ""
         return min(candidates, key=lambda difference: difference.sqnr_db), basis
 
     @property

@@ -37,12 +37,15 @@ def test_bad_scores_are_seen_beside_good_boxes_and_a_sort_is_no_error(tmp_path, 
     assert output.sqnr_db > 28 and not good.fidelity.warnings
     assert output.basis == ("before its rows are selected" if sort else "the worst of its 2 parts")
     assert min(layer["sqnr_db"] for layer in offramp.compare(tmp_path / "good")["layers"]) > 25
+    (evaluated,) = offramp.evaluate(tmp_path / "good", SAMPLES)["outputs"]
+    assert evaluated["sqnr_db"] > 28 and evaluated["basis"] == output.basis
 
     saved = json.loads((tmp_path / "good/tempDir/calibration.json").read_text())
     saved["ranges"][logits] |= {"low": -0.05, "high": 0.05}
     (tmp_path / "bad.json").write_text(json.dumps(saved))
     bad = offramp.compile(model, tmp_path / "bad", **OPTIONS, saved_calibration=tmp_path / "bad.json")
     assert bad.fidelity.outputs[0].sqnr_db < 10 and bad.fidelity.warnings
+    assert offramp.evaluate(tmp_path / "bad", SAMPLES)["outputs"][0]["sqnr_db"] < 10
     assert offramp.compare(tmp_path / "bad")["culprits"][0] == "scores"
 
 
