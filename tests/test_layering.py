@@ -23,7 +23,14 @@ MAY_IMPORT = {
 FOR_ALL = {"__version__", "atomic", "errors", "host", "messages"}
 PUBLIC_MODULES = {"compat", "te", "tensorflow"}
 # These make or measure parts of Offramp itself, and are not for users to copy.
-MAINTENANCE_SCRIPTS = {"fit_timing", "quantization_steps", "timing_networks", "train_demo_model", "train_demo_detector"}
+MAINTENANCE_SCRIPTS = {
+    "fit_timing",
+    "quantization_steps",
+    "timing_networks",
+    "train_demo_model",
+    "train_demo_detector",
+    "vela_timing",
+}
 ORACLES = {"onnxruntime", "ai_edge_litert", "openvino", "openvino_telemetry", "dlr", "torch"}
 
 

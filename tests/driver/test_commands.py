@@ -140,9 +140,10 @@ def test_the_table_of_compare_fits_a_terminal_however_long_the_names():
 
 
 def test_names_are_data_in_tables_plots_and_file_names():
-    assert AWKWARD_NAME in command("compare", "out", "--dump", "every").stdout
+    command("compile", "net.onnx", "-o", "tapped", *FLAGS, "--tap-all")  # or the sum after it hides its tensor
+    assert AWKWARD_NAME in command("compare", "tapped", "--dump", "every").stdout
     assert not list(Path().glob("*.npy")) and any("c3" in path.name for path in Path("every").iterdir())
-    command("compare", "out", "--layer", AWKWARD_NAME, "--plot", "odd.svg")
+    command("compare", "tapped", "--layer", AWKWARD_NAME, "--plot", "odd.svg")
     assert AWKWARD_NAME in "".join(ElementTree.parse("odd.svg").getroot().itertext())
 
 

@@ -83,7 +83,7 @@ def test_the_equalized_model_is_the_source_with_ranges_and_lists_that_name_its_p
     wide = (tmp_path / "output_feature_16bit_names_list.txt").read_text().split()
     assert nodes["conv2"].input[0] in wide
     assert wide == [name for name, span in ranges.items() if span["dtype"].endswith("16")]
-    assert (tmp_path / "params_16bit_names_list.txt").read_text().split() == ["relu2", "norm3"]  # conv3 reads relu2
+    assert (tmp_path / "params_16bit_names_list.txt").read_text().split() == ["norm2"]  # conv2 with its batch norm
 
     inner = [name for name in ranges if name != "image"]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, inner))

@@ -17,8 +17,13 @@ def held_out(module, soc="am68a", count=16, **options):
 
 @pytest.mark.parametrize(("soc", "activation"), [("am68a", ir.RELU), ("tda4vm", ir.RELU), ("cpu", HARD_SWISH)])
 def test_equalization_recovers_uneven_channels(soc, activation):
-    module = mobile_net(activation)
-    assert held_out(module, soc, effort=Recipe(equalize=True)) > held_out(module, soc, effort="minmax") + 8
+    """Over several networks, since without bias correction the luck of one's rounding is worth a decibel."""
+    modules = [mobile_net(activation, seed=seed) for seed in range(5)]
+    equalized, plain = (
+        np.mean([held_out(module, soc, effort=effort) for module in modules])
+        for effort in (Recipe(equalize=True), "minmax")
+    )
+    assert equalized > plain + 8
 
 
 @pytest.mark.parametrize("step", ["correct_bias", "refit", "compensate_rounding"])
