@@ -13,7 +13,9 @@ from offramp.errors import GraphError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-Rounding = Literal["half_even", "half_up"]
+# "half_even_v1" rounds as "half_even" does. It marks the tensors of a calibration file of version 1, whose layers keep
+# the order of float operations that the file was made with.
+Rounding = Literal["half_even", "half_even_v1", "half_up"]
 
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
@@ -91,7 +93,7 @@ class Quant:
         scales, points = self.spread(reals.ndim)
         with np.errstate(all="ignore"):
             steps = reals / scales
-        rounded = np.rint(steps) if self.rounding == "half_even" else np.floor(steps + 0.5)
+        rounded = np.floor(steps + 0.5) if self.rounding == "half_up" else np.rint(steps)
         low, high = self.limits
         return np.asarray(np.fmin(np.fmax(rounded + points, low), high)).astype(self.dtype)
 

@@ -17,7 +17,7 @@ from offramp.atomic import write_file
 from offramp.errors import OfframpError
 from offramp.ir import Array, Quant
 from offramp.quantizer.assembly import Weights
-from offramp.quantizer.formats import Range, rounding_of
+from offramp.quantizer.formats import Range, activation_format, rounding_of
 from offramp.targets.soc import Numerics, schema
 
 FORMAT = "offramp-calibration"
@@ -51,6 +51,11 @@ class Calibration:
     float_layers: Mapping[str, str] = field(default_factory=dict)
     sketches: Mapping[str, Array] = field(default_factory=dict)
     version: int = VERSION
+
+    def format_of(self, span: Range) -> Quant:
+        quant = activation_format(span, self.numerics)
+        is_version_1 = self.version == 1 and quant.rounding == "half_even"
+        return dataclasses.replace(quant, rounding="half_even_v1") if is_version_1 else quant
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """One entry a line, with the part that people edit first."""

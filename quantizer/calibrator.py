@@ -11,7 +11,7 @@ from offramp.quantizer.calibration import Calibration
 from offramp.quantizer.channels import Classes
 from offramp.quantizer.equalization import Gains, equalize, fill_powers_of_two
 from offramp.quantizer.fitting import fit_layers
-from offramp.quantizer.formats import Range
+from offramp.quantizer.formats import Range, activation_format
 from offramp.quantizer.network import Network, Samples, Subset, evenly_spaced
 from offramp.quantizer.noise import NoiseModel
 from offramp.quantizer.observer import Statistics
@@ -156,6 +156,6 @@ class Calibrator:
         for new, old in layers.items():
             gain_is_folded = rescaled.values[old.output] is new.output
             importance[new] = self.sensitivity.sums[old] / (gains.of(old.output) ** 2 if gain_is_folded else 1)
-        formats = rescaled.formats(self._sources, ranges, self.numerics)
+        formats = rescaled.formats(self._sources, ranges, lambda span: activation_format(span, self.numerics))
         fitted = fit_layers(rescaled.network, self.samples, formats, importance, recipe, self.numerics, self.progress)
         return {layers[new].output: weights for new, weights in fitted.items()}

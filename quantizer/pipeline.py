@@ -93,7 +93,8 @@ def _reuse(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantiz
 def _realize(network: Network, calibration: Calibration) -> Quantized:
     numerics, rescaled = calibration.numerics, rescale(network, gains_of(calibration, network))
     spans = {value: calibration.ranges[name] for value, name in network.names.items() if name in calibration.ranges}
-    formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
+    ranges = conform_ranges(network, numerics, spans)
+    formats = rescaled.formats(find_sources(network, numerics), ranges, calibration.format_of)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
     module = assemble(rescaled.network, formats, fitted, numerics)

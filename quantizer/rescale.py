@@ -1,6 +1,6 @@
 """Folds gains into the constants of a float network, which then computes the same outputs from rescaled tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +12,9 @@ from offramp.ir.traits import WEIGHTED
 from offramp.ir.window import NO_PADS
 from offramp.quantizer.channels import commutes_with_gain
 from offramp.quantizer.equalization import Gains
-from offramp.quantizer.formats import Range, activation_format
+from offramp.quantizer.formats import Range
 from offramp.quantizer.network import Network
 from offramp.quantizer.pixels import spoils_padding
-from offramp.targets.soc import Numerics
 
 
 @dataclass(frozen=True)
@@ -27,13 +26,10 @@ class Rescaled:
     layers: dict[Node, Node]
 
     def formats(
-        self, sources: Mapping[Value, Value], ranges: Mapping[Value, Range], numerics: Numerics
+        self, sources: Mapping[Value, Value], ranges: Mapping[Value, Range], format_of: Callable[[Range], Quant]
     ) -> dict[Value, Quant]:
         """The formats of the new network's tensors, from the ranges of the old one's."""
-        return {
-            self.values[value]: source.quant or activation_format(ranges[source], numerics)
-            for value, source in sources.items()
-        }
+        return {self.values[value]: source.quant or format_of(ranges[source]) for value, source in sources.items()}
 
 
 def rescale(network: Network, gains: Gains) -> Rescaled:

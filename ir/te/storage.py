@@ -52,7 +52,7 @@ def encode(real: Expr, type: TensorType) -> Expr:
 
 def _quantize(real: Expr, quant: Quant) -> Expr:
     steps = real / quant.scale
-    rounded = apply("round", steps) if quant.rounding == "half_even" else apply("floor", steps + 0.5)
+    rounded = apply("floor", steps + 0.5) if quant.rounding == "half_up" else apply("round", steps)
     narrow = quant.bits <= 16  # float32 holds every such code
     code = _less(rounded if narrow else rounded.astype("float64"), -quant.zero_point)
     low, high = quant.limits

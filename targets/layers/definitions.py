@@ -22,6 +22,7 @@ from offramp.targets.layers.arithmetic import (
     exp2_factors,
     f32,
     fma,
+    follows_runtimes,
     largest_step,
     scale_of,
 )
@@ -151,18 +152,21 @@ class Elementwise:
     output: OutputStage
     as_litert: bool = False
 
+    @property
+    def _stays_on_codes(self) -> bool:
+        return all(type.quant for type in self.inputs) and follows_runtimes(*self.inputs, self.output.type)
+
     @cached_property
     def affine(self) -> Affine | None:
-        quants = [type.quant for type in self.inputs if type.quant]
-        if self.op not in ("add", "sub") or len(quants) < 2 or not self.output.type.quant or self.output.curve:
+        if self.op not in ("add", "sub") or not self._stays_on_codes or not self.output.type.quant or self.output.curve:
             return None
+        quants = [type.quant for type in self.inputs if type.quant]
         return affine_sum(quants[0], quants[1], 1 if self.op == "add" else -1, self.output, self.as_litert)
 
     @property
     def product_unit(self) -> float | None:
         """What the result counts in, if it is the product of two operands' steps."""
-        on_codes = self.op == "mul" and all(type.quant for type in self.inputs)
-        return math.prod(map(scale_of, self.inputs)) if on_codes else None
+        return math.prod(map(scale_of, self.inputs)) if self.op == "mul" and self._stays_on_codes else None
 
     def run(self, *operands: Array) -> Array:
         if affine := self.affine:

@@ -81,8 +81,7 @@ def test_a_stored_calibration_and_soc_rebuild_the_model(stored, tmp_path):
     flags = ("--saved-calibration", stored / "calibration.json", "--soc", stored / "mine.toml")
     command("compile", stored / "model.onnx", "-o", tmp_path, *flags, *FLAGS, stored / "labels.txt")
     assert offramp.load(tmp_path).metadata["soc"] == "mine"
-    then = np.load(stored / "output.npy")
-    np.testing.assert_allclose(scores(tmp_path, stored), then, atol=0.02 * np.abs(then).max())
+    np.testing.assert_allclose(scores(tmp_path, stored), np.load(stored / "output.npy"), rtol=1e-5)
 
 
 def test_stored_ir_text_compiles(stored, tmp_path):

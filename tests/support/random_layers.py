@@ -28,6 +28,7 @@ class Draw:
         self.rng = np.random.default_rng(seed)
         self.params = []
         self.power_of_two = self.rng.random() < 0.3
+        self.rounding = "half_even_v1" if np.random.default_rng([seed, 1]).random() < 0.15 else "half_even"
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -43,7 +44,9 @@ class Draw:
         scale = span / (int(bounds.max) - int(bounds.min) + 1)
         if self.power_of_two:
             return Quant.of(dtype, 2 ** np.round(np.log2(scale)), rounding="half_up")
-        return Quant.of(dtype, scale * self.rng.uniform(0.7, 1.4), self.size(bounds.min, bounds.max))
+        return Quant.of(
+            dtype, scale * self.rng.uniform(0.7, 1.4), self.size(bounds.min, bounds.max), None, self.rounding
+        )
 
     def data(self, type):
         if not type.quant:
