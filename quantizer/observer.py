@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class ChannelStatistics:
     high: Array
     usual_low: Array  # the mean of each sample's own extreme
     usual_high: Array
+    usual_ends: Array  # the same of the whole tensor: its lowest and its highest value
     mean: Array
     power: Array
     rows: int
@@ -63,17 +64,31 @@ class ChannelStatistics:
             moments = np.ones(len(some), np.float32) @ some, np.einsum("rc,rc->c", some, some)
         mean, power = (_finite(sums) / len(some) for sums in moments)
         low, high = lines.min(0).reshape(-1, count).min(0), lines.max(0).reshape(-1, count).max(0)
-        return ChannelStatistics(low, high, low, high, mean, power, len(rows))
+        return ChannelStatistics(low, high, low, high, np.array([low.min(), high.max()]), mean, power, len(rows))
 
     def finite(self) -> "ChannelStatistics":
-        low, high = _finite(self.low), _finite(self.high)
-        return ChannelStatistics(low, high, low.copy(), high.copy(), self.mean, self.power, self.rows)
+        low, high, ends = _finite(self.low), _finite(self.high), _finite(self.usual_ends)
+        return ChannelStatistics(low, high, low.copy(), high.copy(), ends, self.mean, self.power, self.rows)
+
+    def pooled(self) -> "ChannelStatistics":
+        """Of the whole tensor, as if it had one channel."""
+        usual_low, usual_high = self.usual_ends.clip(self.low.min(), self.high.max())[:, None]
+        return replace(
+            self,
+            low=self.low.min(keepdims=True),
+            high=self.high.max(keepdims=True),
+            usual_low=usual_low,
+            usual_high=usual_high,
+            mean=self.mean.mean(keepdims=True),
+            power=self.power.mean(keepdims=True),
+            rows=self.rows * len(self.low),
+        )
 
     def merge(self, other: "ChannelStatistics") -> None:
         self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
         self.samples += 1
         self.rows += other.rows
-        for name in ("usual_low", "usual_high", "mean", "power"):
+        for name in ("usual_low", "usual_high", "usual_ends", "mean", "power"):
             average = getattr(self, name)
             average += (getattr(other, name) - average) / self.samples
 

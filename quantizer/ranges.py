@@ -9,7 +9,7 @@ from offramp.quantizer.equalization import Gains
 from offramp.quantizer.formats import Range, activation_format, range_of
 from offramp.quantizer.gates import activation_of
 from offramp.quantizer.network import Network, Samples, channels
-from offramp.quantizer.observer import Statistics
+from offramp.quantizer.observer import ChannelStatistics, Statistics
 from offramp.quantizer.options import Progress
 from offramp.quantizer.sensitivity import Sensitivity
 from offramp.quantizer.storage import Group, copies
@@ -111,6 +111,19 @@ class Tails:
         return below if errors[1] < errors[0] and below.high / gain >= self._starts[1] else above
 
 
+def _add_unseen(tails: Tails, seen: ChannelStatistics, gains: Array, weights: Array) -> None:
+    """The gains fit the samples' extremes closely, so add the extremes that one unseen sample is expected to have.
+
+    Each entry of a vector, such as one class's score, has hardly been seen. If they all have one gain, the extremes of
+    the whole vector are the better guide.
+    """
+    places = seen.rows / seen.samples
+    if places == 1 and np.ptp(gains) == 0:
+        seen, gains, weights = seen.pooled(), gains[:1], weights.mean(keepdims=True)
+    for margin, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
+        tails.add(seen.expected_extremes(margin) * [[-1], [1]], gains, weights * chance * min(1, _CLUSTER / places))
+
+
 def measure_tails(
     network: Network,
     samples: Samples,
@@ -131,21 +144,15 @@ def measure_tails(
     }
     tails_of = {value: tails[group] for group in groups for value in group.rounded}
 
-    def add(value: Value, reals: Array, count: float = 1) -> None:
-        places = len(samples) * value.size / channels(value)
+    def add(value: Value, reals: Array) -> None:
         seen = statistics[value]
         if seen.low.min() < seen.bounds[0] or seen.high.max() > seen.bounds[1]:
             reals = reals.clip(*seen.bounds)  # what lies beyond makes no difference to its readers
-        tails_of[value].add(reals.reshape(-1, channels(value)), gains.of(value), weights[value] * count / places)
+        places = len(samples) * value.size / channels(value)
+        tails_of[value].add(reals.reshape(-1, channels(value)), gains.of(value), weights[value] / places)
 
-    # The gains fit these samples' extremes closely, so add the extremes that one unseen sample is expected to have.
-    for value in tails_of:
-        for margin, chance in zip(_UNSEEN, np.exp(-_UNSEEN) / np.exp(-_UNSEEN).sum(), strict=True):
-            add(
-                value,
-                statistics[value].expected_extremes(margin) * [[-1], [1]],
-                chance * min(value.size / channels(value), _CLUSTER),
-            )
+    for value, tail in tails_of.items():
+        _add_unseen(tail, statistics[value], gains.of(value), weights[value] / len(samples))
     for done, arguments in enumerate(network.arguments(samples), 1):
         network.watch(arguments, tails_of, add)
         progress("trimming ranges", done, len(samples))

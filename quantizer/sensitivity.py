@@ -6,6 +6,7 @@ unit noise there would cause, as a share of the outputs' power. One backward pas
 """
 
 import itertools
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from offramp.quantizer.gradients import gradient_rule, slope
 from offramp.quantizer.network import Network, Samples, channels, compute, real
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.options import Progress
+from offramp.quantizer.tape import Tape
 
 _MOST_PASSES, _FEWEST_PASSES = 12, 8
 _SILENT_POWER = 1e-10
@@ -95,20 +97,26 @@ def _backpropagate(
 
     `gradients` holds those of the probes, and is used up. Each tensor is freed as soon as the pass is behind it.
     """
-    reals, slopes = _trace(network, arguments)
-    for node in reversed(network.nodes):
-        results, operands = [reals.pop(value) for value in node.outputs], network.operands(node)
-        if not (rule := gradient_rule(node)) or (after := gradients.pop(node.output, None)) is None:
-            continue
-        before = after * slopes.pop(node) if node in slopes else after
-        yield node, results[0], after, before
-        arrays = [operand.array if operand.is_constant else reals[operand] for operand in operands]
-        for slot, operand in enumerate(operands):
-            if operand.node and operand.dtype == "float32":
-                with np.errstate(all="ignore"):
-                    sent = rule(node, arrays, results[0], before, slot)
-                    sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
-                    gradients[operand] = gradients[operand] + sent if operand in gradients else sent
+    with tempfile.TemporaryFile() as file:
+        tape = _record(network, arguments, Tape(file))
+        for node in reversed(network.nodes):
+            if (rule := gradient_rule(node)) and (after := gradients.pop(node.output, None)) is not None:
+                result, operands = tape[node.output], network.operands(node)
+                before = after * tape[node] if node in tape else after
+                yield node, result, after, before
+                del after
+                arrays = [operand.array if operand.is_constant else tape[operand] for operand in operands]
+                for slot, operand in enumerate(operands):
+                    if operand.node and operand.dtype == "float32":
+                        with np.errstate(all="ignore"):
+                            _accumulate(gradients, operand, rule(node, arrays, result, before, slot))
+            for key in (node, *node.outputs):
+                tape.discard(key)
+
+
+def _accumulate(gradients: dict[Value, Array], value: Value, sent: Array) -> None:
+    sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
+    gradients[value] = gradients[value] + sent if value in gradients else sent
 
 
 @np.errstate(all="ignore")
@@ -127,16 +135,22 @@ def _rounding_energy(node: Node, gradient: Array, reals: Array, energy: Array) -
     return float((energy if reals.all() else _energy(gradient * (reals != 0), node.output)).sum())
 
 
-def _trace(network: Network, arguments: list[Array]) -> tuple[dict[Value, Array], dict[Node, Array]]:
-    """The reals of every tensor in one run, and the slope of each fused activation."""
-    stored = dict(zip(network.module.main.params, arguments, strict=True))
-    slopes = {}
+def _record(network: Network, arguments: list[Array], tape: Tape) -> Tape:
+    """Runs the model once. The tape gets the reals of every tensor, and under its node each fused activation's slope."""
+    live = dict(zip(network.module.main.params, arguments, strict=True))
+    for value, stored in live.items():
+        tape[value] = real(value, stored)
     for node in network.nodes:
-        operands = [stored[value] if value.data is None else value.data for value in network.operands(node)]
+        operands = [live[value] if value.data is None else value.data for value in network.operands(node)]
         if "activation" in node.attrs and node.op != "activation":
             sums = compute(node, list(map(real, node.inputs, operands)), activate=False)
-            slopes[node], result = slope(node.attrs["activation"], sums), node.attrs["activation"](sums)
-            stored[node.output] = node.output.quant.encode(result) if node.output.quant else result
+            tape[node] = slope(node.attrs["activation"], sums)
+            sums = node.attrs["activation"](sums)
+            live[node.output] = node.output.quant.encode(sums) if node.output.quant else sums
         else:
-            stored.update(zip(node.outputs, ir.evaluate_node(node, operands), strict=True))
-    return {value: real(value, array) for value, array in stored.items()}, slopes
+            live.update(zip(node.outputs, ir.evaluate_node(node, operands), strict=True))
+        for value in node.outputs:
+            tape[value] = real(value, live[value])
+        for value in network.spent_by(node):
+            del live[value]
+    return tape
