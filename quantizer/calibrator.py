@@ -50,7 +50,8 @@ class Calibrator:
 
     @cached_property
     def sensitivity(self) -> Sensitivity:
-        return measure_sensitivity(self.network, self.samples, self.statistics, self.progress)
+        thorough = self.options.latency_budget is not None
+        return measure_sensitivity(self.network, self.samples, self.statistics, self.progress, thorough)
 
     @cached_property
     def pixels(self) -> Mapping[Group, Pixels]:
@@ -87,6 +88,7 @@ class Calibrator:
             value = group.rounded[0]
             is_adapter = value.node and old_of.get(value.node.inputs[0]) is old_of[value] and value.node.op == "mul"
             group.bits = 8 if is_adapter else old_groups[old_of[value]].bits
+            group.weight_bits = old_groups[old_of[value]].weight_bits
             if old_groups[old_of[value]] in self.pixels:
                 pixels[group] = self.pixels[old_groups[old_of[value]]]
         adapted.pixels = pixels
@@ -152,10 +154,16 @@ class Calibrator:
     def _fit(self, recipe: Recipe, gains: Gains, ranges: dict[Value, Range]) -> dict[Value, Weights]:
         rescaled = rescale(self.network, gains)
         layers = {new: old for old, new in rescaled.layers.items() if not old.inputs[1].quant}
-        importance = {}
+        weight_bits = {node: group.weight_bits for group in self.groups for node in group.readers}
+        importance, rules = {}, {}
         for new, old in layers.items():
             gain_is_folded = rescaled.values[old.output] is new.output
             importance[new] = self.sensitivity.sums[old] / (gains.of(old.output) ** 2 if gain_is_folded else 1)
+            rules[new] = self.numerics.for_weights_of(new)
+            if weight_bits.get(old) == 8:
+                rules[new] = replace(rules[new], weight_bits=8)
         formats = rescaled.formats(self._sources, ranges, lambda span: activation_format(span, self.numerics))
-        fitted = fit_layers(rescaled.network, self.samples, formats, importance, recipe, self.numerics, self.progress)
+        fitted = fit_layers(
+            rescaled.network, self.samples, formats, importance, rules, recipe, self.numerics, self.progress
+        )
         return {layers[new].output: weights for new, weights in fitted.items()}

@@ -31,11 +31,12 @@ def fit_layers(
     samples: Samples,
     formats: Mapping[Value, Quant],
     importance: Mapping[Node, Array],
+    rules: Mapping[Node, Numerics],
     recipe: Recipe,
     numerics: Numerics,
     progress: Progress,
 ) -> dict[Node, Weights]:
-    """Weights for each layer in `importance`, which says how much each of its filters matters."""
+    """Weights for each layer in `importance`, which says how much each of its filters matters, by its `rules`."""
     most = network.affordable(*(_SAMPLES if recipe.refit or recipe.compensate_rounding else _SAMPLES_FOR_BIAS))
     runs = list(network.arguments(samples, int(np.clip(_CACHE_BYTES // _peak_bytes(network), 1, most))))
     floats = {value: [run[slot] for run in runs] for slot, value in enumerate(network.module.main.params)}
@@ -57,7 +58,7 @@ def fit_layers(
             rows = _Rows(node, _activation_of(node, network), len(runs))
             floats[node.output] = [rows.run(floats[operands[0]][i], decoded(operands[0], i)) for i in range(len(runs))]
             fitted[node] = fit_layer(
-                node, rows.regression(importance[node]), source, importance[node], recipe, numerics.for_weights_of(node)
+                node, rows.regression(importance[node]), source, importance[node], recipe, rules[node]
             )
             constants = {1: fitted[node].values.array, 2: fitted[node].bias}
             del rows

@@ -101,11 +101,12 @@ class WeightNoise:
 
     @property
     def bits(self) -> int:
-        return min(self.source.bits if self.source else 8, self._most_bits)
+        return min(self.source.bits, self.source.weight_bits, self._most_bits) if self.source else 8
 
     def error(self, gains_of: GainsOf, bits: int) -> float:
         """If the layer's input had that many bits."""
-        return self.predict(gains_of)[0] * (LARGEST_WEIGHT[self.bits] / LARGEST_WEIGHT[min(bits, self._most_bits)]) ** 2
+        bits = min(bits, self._most_bits, self.source.weight_bits if self.source else 16)
+        return self.predict(gains_of)[0] * (LARGEST_WEIGHT[self.bits] / LARGEST_WEIGHT[bits]) ** 2
 
     def largest(self, gains_of: GainsOf) -> float:
         """The largest weight once the gains are folded in."""

@@ -61,7 +61,7 @@ def calibrate(
     harms: tuple[Harm, ...] = ()
     if options.recipe.equalize or options.latency_budget is not None:
         known = calibrator.noise, calibrator.gains(options.recipe), statistics, calibrator.sensitivity
-        planner = WidthPlanner(calibrator.groups, *known, soc)
+        planner = WidthPlanner(calibrator.groups, *known, soc, options.recipe.fits_layers)
         widened += widen_by_error(network, planner, soc, options.latency_budget)
         harms = rank_layers(planner.errors)
         if adapters := planner.adapted_values:

@@ -24,6 +24,7 @@ from offramp.quantizer.options import Progress
 from offramp.quantizer.tape import Tape
 
 _MOST_PASSES, _FEWEST_PASSES = 12, 8
+_MOST_THOROUGH_PASSES = 40
 _SILENT_POWER = 1e-10
 _PROBABILITY_CODES = 255
 _FLOOR = 0.05  # of its tensor's average, added to each channel: a few passes can miss one that matters
@@ -58,9 +59,13 @@ def weigh_probes(network: Network, statistics: Statistics) -> dict[Value, float]
     return {value: 1 / (power * value.size) if power > silence else 0.0 for value, power in powers.items()}
 
 
-def measure_sensitivity(network: Network, samples: Samples, statistics: Statistics, progress: Progress) -> Sensitivity:
+def measure_sensitivity(
+    network: Network, samples: Samples, statistics: Statistics, progress: Progress, thorough: bool = False
+) -> Sensitivity:
+    """Sharing out a budget needs a `thorough` estimate, since a detector's gradients come from its few objects."""
     random = np.random.default_rng(0)
-    passes = min(network.affordable(_MOST_PASSES, _FEWEST_PASSES), max(len(samples), _FEWEST_PASSES))
+    most = _MOST_THOROUGH_PASSES if thorough else _MOST_PASSES
+    passes = min(network.affordable(most, _FEWEST_PASSES), max(len(samples), _FEWEST_PASSES))
     weights = {value: weight**0.5 for value, weight in weigh_probes(network, statistics).items()}
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
     rounding: dict[Value, float] = defaultdict(float)
@@ -136,7 +141,7 @@ def _rounding_energy(node: Node, gradient: Array, reals: Array, energy: Array) -
 
 
 def _record(network: Network, arguments: list[Array], tape: Tape) -> Tape:
-    """Runs the model once. The tape gets the reals of every tensor, and under its node each fused activation's slope."""
+    """Runs the model once. The tape gets each tensor's reals, and under its node each fused activation's slope."""
     live = dict(zip(network.module.main.params, arguments, strict=True))
     for value, stored in live.items():
         tape[value] = real(value, stored)

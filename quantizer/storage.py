@@ -28,6 +28,7 @@ class Group:
     rounded: list[Value] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
     bits: int = 8
+    weight_bits: int = 16  # the most that the weights of the layers which read it may have
     symmetric: bool = False  # a layer that writes or reads it takes no zero point
     signed: bool = False  # a layer that writes or reads it takes no unsigned codes
     fixed: tuple[float, float] | None = None  # the range that the SoC prescribes

@@ -6,9 +6,12 @@ Errors are powers, as a share of the outputs' power, and so they add up.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from offramp.ir import Node, Value
 from offramp.quantizer.adapters import adapter, has_float_weights
 from offramp.quantizer.equalization import Gains, equalize_alone
+from offramp.quantizer.network import channels
 from offramp.quantizer.noise import ConstantNoise, NoiseModel, WeightNoise
 from offramp.quantizer.observer import Statistics
 from offramp.quantizer.sensitivity import Sensitivity
@@ -60,9 +63,17 @@ def _layer_inputs(group: Group) -> list[Value]:
     return list(dict.fromkeys(node.inputs[0] for node in group.readers if has_float_weights(node)))
 
 
+def _feeds_vector_layers(group: Group) -> bool:
+    """Whether the layers that read the group use each weight once, and so spend their time fetching."""
+    return all(node.output.size == channels(node.output) for node in group.readers if has_float_weights(node))
+
+
 @dataclass(frozen=True)
 class Step:
-    """Gives `groups` 16 bits. Adapters narrow the `adapted` ones again, for the layers with weights that read them."""
+    """Gives `groups` 16 bits. The layers with weights that read the `adapted` ones keep the cost of 8 bits.
+
+    An adapter narrows the tensor again for them. Or, if they read a vector on a CPU, they keep 8-bit weights.
+    """
 
     groups: Sequence[Group]
     adapted: frozenset[Group]
@@ -86,8 +97,10 @@ class WidthPlanner:
         statistics: Statistics,
         sensitivity: Sensitivity,
         soc: Soc,
+        stores_weights: bool,
     ) -> None:
-        self._statistics, self._sensitivity, self._soc = statistics, sensitivity, soc
+        """Only a calibration that `stores_weights` can give a layer narrower ones than its input."""
+        self._gains, self._statistics, self._sensitivity, self._soc = gains, statistics, sensitivity, soc
         self.errors, self._wide_errors = predict_errors(groups, model, gains), predict_errors(groups, model, gains, 16)
         self._adapted: set[Group] = set()
         self._adapted_errors: dict[Group, Rounding] = {}
@@ -99,8 +112,10 @@ class WidthPlanner:
         self._wide = dict.fromkeys(node for group in groups if group.bits == 16 for node in group.readers)
         self.added_ms = sum(map(self._extra_ms.__getitem__, self._wide))
         self._inexact = {term.group for term in model.tensors}
+        self._streamed = set(filter(_feeds_vector_layers, groups if stores_weights and not soc.has_accelerator else ()))
         self._adapters_ms = {
-            group: sum(timing.layer_ms(adapter(value), soc, 16) for value in _layer_inputs(group)) for group in groups
+            group: sum(timing.layer_ms(adapter(value), soc, 16) for value in self._adapter_inputs(group))
+            for group in groups
         }
 
     @property
@@ -109,7 +124,7 @@ class WidthPlanner:
 
     @property
     def adapted_values(self) -> list[Value]:
-        return [value for group in self.errors if group in self._adapted for value in _layer_inputs(group)]
+        return [value for group in self.errors if group in self._adapted for value in self._adapter_inputs(group)]
 
     def steps(self) -> Iterator[Step]:
         """Every step that could come next, and would make a difference."""
@@ -130,14 +145,20 @@ class WidthPlanner:
     def take(self, step: Step) -> None:
         for group in step.groups:
             self.errors[group] = self._error_after(group, group in step.adapted)
+            group.weight_bits = 8 if group in step.adapted and group in self._streamed else 16
         step.groups[0].widen()
         self._adapted = self._adapted.difference(step.groups) | step.adapted
         self._wide |= dict.fromkeys(step.readers)
         self.added_ms += step.added_ms
 
+    def _adapter_inputs(self, group: Group) -> list[Value]:
+        return [] if group in self._streamed else _layer_inputs(group)
+
     def _may_adapt(self, group: Group) -> bool:
-        """Exact pixels are left alone: their gains and offsets are folded into the layers that read them."""
-        return group in self._inexact and bool(_layer_inputs(group))
+        """An adapter earns its time by carrying gains, so a tensor that has its own gets none. Nor do exact pixels."""
+        inputs = _layer_inputs(group)
+        lacks_gains = all(np.ptp(self._gains.of(value)) == 0 for value in inputs)
+        return group in self._inexact and bool(inputs) and (lacks_gains or group in self._streamed)
 
     def _step(self, groups: Sequence[Group], adapted: frozenset[Group]) -> Step:
         readers = dict.fromkeys(
@@ -156,6 +177,8 @@ class WidthPlanner:
         wide = self._wide_errors[group]
         if not adapted:
             return wide
+        if group in self._streamed:
+            return Rounding(wide.tensors, self.errors[group].weights)
         if group not in self._adapted_errors:
             parts = [self._behind_adapter(group, value) for value in _layer_inputs(group)]
             tensors = wide.tensors + sum(part.tensors for part in parts)

@@ -30,7 +30,8 @@ def node_ms(node: Node, arm: Arm, code_bytes: int | None = None) -> float:
         return 0.0
 
     def size(value: Value) -> int:
-        return value.size * code_bytes if code_bytes and value.dtype == "float32" else value.type.nbytes
+        is_float = value.dtype == "float32" and not value.quant
+        return value.size * code_bytes if code_bytes and is_float else value.type.nbytes
 
     read = (node.output,) if node.op in ("slice", "gather") else node.inputs
     maps = sum(size(value) for value in (*read, node.output) if not value.is_constant)
