@@ -11,6 +11,7 @@
 #include "epilogue.h"
 
 #define MAX_POINTS 6
+#define PREFETCHES_PER_ROW 2 /* in each step of `winograd_row`; one would leave out cache lines */
 
 struct winograd {
     struct packing input;
@@ -20,6 +21,7 @@ struct winograd {
     int steps, chunk; /* over the input channels: all, and those transformed at once */
     int mr, nv;       /* of a tile: patches by filters */
     int band;         /* patches, a multiple of `mr` */
+    int in_registers; /* transformed weights are used at once, by a tile of patches by one row of points */
     int prefetch_distance;
     int splits_panels;
     int patch_pitch, point_pitch;                   /* bytes, in the transformed input */
@@ -171,6 +173,38 @@ INLINE void winograd_products(const struct winograd *s, const uint8_t *input, co
     }
 }
 
+/* A constant row of G times one column of a window's float taps. */
+INLINE u32v combine_taps(const int16_t *row, const uint8_t *column) {
+    const u32v first = load_vector(column), second = load_vector(column + 3 * VECTOR_BYTES),
+               third = load_vector(column + 6 * VECTOR_BYTES);
+    if (!row[1]) return row[0] ? times(LANE_F32, first, row[0]) : times(LANE_F32, third, row[2]);
+    const u32v ends = axpy(LANE_F32, third, row[2] / row[0], first);
+    return times(LANE_F32, axpy(LANE_F32, second, row[1] / row[0], ends), row[0]);
+}
+
+/* Row `y` of the points for one tile, from untransformed floats. With few patches, storing the transformed weights and
+ * loading them again would cost more than the products. */
+INLINE void winograd_row(const struct winograd *s, const uint8_t *input, const uint8_t *taps, int y, int steps,
+                         int adds, struct prefetch *prefetch, uint8_t *to) {
+    const int points = s->size + 2, count = points * s->mr;
+    u32v sums[MAX_TILE], g[3], weights[MAX_POINTS];
+    UNROLL for (int i = 0; i < count; i++)
+        sums[i] = adds ? load_vector(to + i / s->mr * winograd_sums_pitch(s) + i % s->mr * VECTOR_BYTES) : (u32v){0};
+    ROLLED for (; steps != 0; steps--, taps += 9 * VECTOR_BYTES, input += 4) {
+        UNROLL for (int i = 0; i < PREFETCHES_PER_ROW; i++)
+            __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)prefetch->distance), 0, 2);
+        UNROLL for (int x = 0; x < 3; x++)
+            g[x] = combine_taps(WEIGHT_TRANSFORM[s->size == 4][y], taps + x * VECTOR_BYTES);
+        transform_weights(LANE_F32, s->size, g, weights);
+        UNROLL for (int i = 0; i < count; i++) {
+            const float *x = (const float *)(input + i / s->mr * s->point_pitch + i % s->mr * s->patch_pitch);
+            sums[i] = in_order((u32v)multiply_add(splat(*x), (f32v)weights[i / s->mr], (f32v)sums[i]));
+        }
+    }
+    UNROLL for (int i = 0; i < count; i++)
+        store_vector(to + i / s->mr * winograd_sums_pitch(s) + i % s->mr * VECTOR_BYTES, sums[i]);
+}
+
 /* One patch of one panel. The sink starts at the image's first output in the panel's first channel. */
 INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, const uint8_t *constants, int patch,
                              struct sink sink) {
@@ -219,7 +253,13 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
     ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
         const int steps = s->steps % s->chunk ? min(s->chunk, s->steps - step) : s->chunk;
         struct prefetch prefetch = {(uintptr_t)(taps + (step + steps) * step_size), s->prefetch_distance};
-        ROLLED for (int y = 0; y < points; y++) {
+        ROLLED for (int patch = 0; patch < (s->in_registers ? count : 0); patch += s->mr) {
+            UNROLL for (int y = 0; y < points; y++)
+                winograd_row(s, inputs + (ptrdiff_t)y * points * s->point_pitch + patch * s->patch_pitch + 4 * step,
+                             taps + step * step_size, y, steps, step > 0, &prefetch,
+                             sums + y * points * winograd_sums_pitch(s) + patch * VECTOR_BYTES);
+        }
+        ROLLED for (int y = 0; y < (s->in_registers ? 0 : points); y++) {
             winograd_weights(s, taps + step * step_size, y, steps * s->nv, weights, pitch);
             ROLLED for (int x = 0; x < points; x++) {
                 const ptrdiff_t point = y * points + x;

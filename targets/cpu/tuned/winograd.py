@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.isa import DOT2_I16, FMA_F32, Product
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
@@ -19,6 +20,9 @@ from offramp.targets.layers.definitions import Convolution
 _EXACT_BITS = {2: 29, 4: 25}
 # Per patch size and vector: instructions to transform the input, the weights and the output.
 _TRANSFORM_WORK = {2: (90, 150, 70), 4: (280, 290, 240)}
+_ROW_WORK = {2: 11, 4: 14}  # instructions for one row of transformed weights, in registers
+_SPARE_REGISTERS = 8  # that those take
+_PREFETCHES_PER_ROW = header_constant("winograd.h", "PREFETCHES_PER_ROW")
 _SUM_TRAFFIC = 5  # loads that cost as much as passing a vector of sums through the second-level cache
 
 
@@ -40,10 +44,11 @@ class _Tiling:
     size: int
     mr: int
     nv: int
+    in_registers: bool = False
 
     @property
     def name(self) -> str:
-        return f"winograd F{self.size} {self.mr}x{self.nv}"
+        return f"winograd{'_in_registers' if self.in_registers else ''} F{self.size} {self.mr}x{self.nv}"
 
     @property
     def layer(self) -> Convolution:
@@ -98,21 +103,39 @@ class _Tiling:
 
     @property
     def chunk(self) -> int:
-        most = max(self.target.core.first_level_bytes // ((self.size + 2) * self.nv * self.vector_bytes), 1)
+        vectors = 9 if self.in_registers else (self.size + 2) * self.nv  # that a step keeps in the cache
+        most = max(self.target.core.first_level_bytes // (vectors * self.vector_bytes), 1)
         block = self.target.products[self.product].block_steps
         return min(round_up(ceil_div(self.steps, ceil_div(self.steps, most)), block), self.steps)
+
+    def _step_cycles(self) -> float:
+        """For one point of a tile."""
+        if not self.in_registers:
+            return gemm.step_cycles(self.product, self.target, self.mr, self.nv)
+        core, side = self.target.core, self.size + 2
+        multiply, latency = core.products[FMA_F32]
+        arithmetic = side * self.mr * multiply + _ROW_WORK[self.size] * core.vector
+        loads = side * self.mr + 9
+        return (max(arithmetic, loads * core.load, latency) + core.issue * loads) / side
 
     def cost(self) -> float:
         inputs, weights, outputs = (count * self.target.core.vector for count in _TRANSFORM_WORK[self.size])
         outputs += self.points * _SUM_TRAFFIC * self.target.core.load
         patches, finish = self.tiles * self.mr, self.size**2 * self.epilogue.cycles(self.target)
-        tile = self.steps * gemm.step_cycles(self.product, self.target, self.mr, self.nv)
-        tile += ceil_div(self.steps, self.chunk) * (self.mr * self.nv + 8)
+        tile = self.steps * self._step_cycles()
+        tile += ceil_div(self.steps, self.chunk) * (self.mr * self.nv + (2 if self.in_registers else 8))
         panel = self.tiles * self.points * tile + patches * self.nv * (outputs + finish)
-        panel += ceil_div(self.tiles, self.band) * self.steps * self.nv * weights
+        if not self.in_registers:
+            panel += ceil_div(self.tiles, self.band) * self.steps * self.nv * weights
         return self.layer.input.shape[0] * (
             self.panels * panel + patches * self.patch_pitch / self.vector_bytes * inputs
         )
+
+    def _prefetch_distance(self, weight_bytes: int) -> int:
+        step_bytes = self.nv * self.target.lanes * self.product.size
+        if self.in_registers:
+            return ceil_div(9 * step_bytes, _PREFETCHES_PER_ROW * (self.size + 2) * self.band)
+        return gemm.prefetch_distance(self.target, self.product, weight_bytes, self.points * self.band / 9, step_bytes)
 
     def _pack(self) -> bytes:
         """Per panel: its constants, and then [step, vector, tap]."""
@@ -135,8 +158,7 @@ class _Tiling:
         weights_offset = points_offset + self.points * point_pitch
         sums_offset = weights_offset + aligned((size + 2) * (self.chunk * self.nv + 2) * self.vector_bytes)
         splits_panels = self.panels > 1 and batch * self.tiles < 2 * self.band
-        weights, step_bytes = self._pack(), self.nv * target.lanes * product.size
-        uses = self.points * self.band / 9
+        weights = self._pack()
         shape = {
             "input": packing.fields(),
             "epilogue": self.epilogue.fields(len(weights)),
@@ -150,7 +172,8 @@ class _Tiling:
             "mr": self.mr,
             "nv": self.nv,
             "band": band,
-            "prefetch_distance": gemm.prefetch_distance(target, product, len(weights), uses, step_bytes),
+            "in_registers": self.in_registers,
+            "prefetch_distance": self._prefetch_distance(len(weights)),
             "splits_panels": splits_panels,
             "patch_pitch": self.patch_pitch,
             "point_pitch": point_pitch,
@@ -172,3 +195,6 @@ def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tili
         for mr, nv in gemm.tiles(DOT2_I16 if quant else FMA_F32, target, gemm.MAX_MR):
             if (nv - 1) * target.lanes < len(layer.weights) and nv <= 4:
                 yield _Tiling(epilogue, target, size, mr, nv)
+        if not quant:
+            for mr in range(1, (target.registers - _SPARE_REGISTERS) // (size + 2) + 1):
+                yield _Tiling(epilogue, target, size, mr, 1, in_registers=True)
