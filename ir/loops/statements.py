@@ -11,7 +11,7 @@ from offramp.ir.te.expr import Axis, Expr, walk
 from offramp.ir.te.tensor import Buffer
 
 Binding = Literal["blockIdx.x", "blockIdx.y", "blockIdx.z", "threadIdx.x", "threadIdx.y", "threadIdx.z"]
-Mark = Literal["vectorize", "unroll"] | Binding
+Mark = Literal["vectorize", "unroll", "around_vectors"] | Binding
 BINDINGS: tuple[Binding, ...] = get_args(Binding)
 
 
@@ -28,6 +28,12 @@ class Loop:
     stop: Expr  # less than the axis's extent in the last part of a split
     body: Sequence[Statement]
     mark: Mark | None = None
+
+    @property
+    def hint(self) -> Mark | None:
+        """The mark to print. A loop around a vectorized one says so, or a C compiler may vectorize it instead."""
+        inner = (statement.mark for statement in statements(self.body) if isinstance(statement, Loop))
+        return self.mark or ("around_vectors" if "vectorize" in inner else None)
 
 
 @dataclass(frozen=True, eq=False)

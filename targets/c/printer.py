@@ -97,8 +97,8 @@ class Printer(ABC):
                     element, at = self._value(value), self._value(offset)
                     self._write(self.store(buffer, at, element))
                     self._forget_changing()
-                case Loop(axis, stop, inside, mark):
-                    with self._loop(axis, stop, mark, shared):
+                case Loop(axis, stop, inside):
+                    with self._loop(axis, stop, statement.hint, shared):
                         self._statements(inside)
                 case Local(buffer, inside):
                     self._locals.add(buffer)

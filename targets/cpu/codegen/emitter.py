@@ -8,7 +8,11 @@ from offramp.ir.te.tensor import Buffer
 from offramp.targets.c.printer import INDENT, Printer
 from offramp.targets.c.scalars import c_type, operation
 
-_HINTS: dict[Mark | None, str] = {"vectorize": "OFR_VECTORIZE ", "unroll": "OFR_UNROLL "}
+_HINTS: dict[Mark | None, str] = {
+    "vectorize": "OFR_VECTORIZE ",
+    "unroll": "OFR_UNROLL ",
+    "around_vectors": "OFR_AROUND_VECTORS ",
+}
 
 
 def emit_kernel(stages: Sequence[Stage], places: Mapping[Buffer | Expr, str]) -> str:

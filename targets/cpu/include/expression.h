@@ -11,7 +11,10 @@
 /* This would let Clang reorder a float reduction, so it is never put on a loop that carries one. */
 #define OFR_VECTORIZE _Pragma("clang loop vectorize(enable) interleave_count(1)")
 #define OFR_UNROLL _Pragma("clang loop unroll(full)")
+/* Clang unrolls a short inner loop first, and would then vectorize the outer one with gathers and scatters. */
+#define OFR_AROUND_VECTORS _Pragma("clang loop vectorize(disable)")
 #else
+#define OFR_AROUND_VECTORS
 #define OFR_VECTORIZE
 #define OFR_UNROLL
 #endif
