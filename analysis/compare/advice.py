@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
-from offramp.analysis.compare.layers import ComparedLayer
+from offramp.analysis.compare.layers import NOTABLE_SATURATION, ComparedLayer
 
-_CLIPPED = 0.01  # least-error ranges cut off far fewer values than this
+_MINOR_DB = 6  # clipping that causes a quarter of a layer's harm or less is not its fault
 _WITHIN_DB = 10  # of the worst layer: a tenth of its noise
 _CLOSE_ENOUGH_DB = 40
 _MOST_LAYERS = 8
@@ -19,7 +19,7 @@ def remedies(culprits: Sequence[ComparedLayer], prequantized: bool) -> list[str]
     if prequantized:
         return ["The model brings its own scales. Compile the float model that it was made from to have others chosen."]
     quantized = [layer for layer in worst if layer.device == "accelerator"]
-    clipping = [layer for layer in quantized if layer.saturation > _CLIPPED]
+    clipping = [layer for layer in quantized if _suffers_from_clipping(layer)]
     narrow = [layer for layer in quantized if layer.storage.endswith("int8") and layer not in clipping]
     wide = [layer for layer in quantized if layer not in clipping + narrow]
     lines = [
@@ -39,6 +39,11 @@ def remedies(culprits: Sequence[ComparedLayer], prequantized: bool) -> list[str]
     return lines or [
         "The worst layers run in float, where rounding alone differs. If they are far off, Offramp is at fault."
     ]
+
+
+def _suffers_from_clipping(layer: ComparedLayer) -> bool:
+    is_harmless = layer.clipping_db is not None and layer.clipping_db > _cost(layer) + _MINOR_DB
+    return layer.saturation > NOTABLE_SATURATION and not is_harmless
 
 
 def _cost(layer: ComparedLayer) -> float:

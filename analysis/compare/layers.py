@@ -21,6 +21,7 @@ from offramp.ir.probes import find_probes, reordered, split_into_parts
 from offramp.ir.types import FLOATS
 
 Tensors = dict[Value, Array]
+NOTABLE_SATURATION = 0.01  # least-error ranges cut off far fewer values than this, outside flat tails
 _TRACED_WORST, _TRACED_FIRST = 16, 4
 
 
@@ -39,6 +40,7 @@ class ComparedLayer:
     added: Difference = field(default_factory=Difference)
     inherited: Difference = field(default_factory=Difference)
     outputs: list[Difference] = field(default_factory=list)  # with only this layer's added error, where it was traced
+    outputs_if_clipped: list[Difference] = field(default_factory=list)
     clipped: int = 0
     elements: int = 0
 
@@ -55,6 +57,11 @@ class ComparedLayer:
     def output_db(self) -> float | None:
         """How close the worst output would be if no other layer made any error."""
         return min((output.sqnr_db for output in self.outputs), default=None)
+
+    @property
+    def clipping_db(self) -> float | None:
+        """The same for only the values that it cut off. In the flat tail of a sigmoid, those do no harm."""
+        return min((output.sqnr_db for output in self.outputs_if_clipped), default=None)
 
 
 @dataclass(frozen=True)
@@ -103,20 +110,27 @@ class LayerComparison:
         run_source(self._source, feed, substitute)
         run_source(self._source, feed, keep)
         added: Tensors = {}
+        cut_off: Tensors = {}
         tapped = {value: found for value, found in tapped.items() if value not in chosen}  # indices have no distance
         for value, (layer, tap) in tapped.items():
             own = local.pop(value)
             layer.added.add(own, actual[value])
             layer.inherited.add(to_real(value, clean[value]), own)
-            layer.clipped += _clipped(tap, own, actual[value]) if value.dtype == "float32" else 0
+            clipped = _clipped(tap, own, actual[value]) if value.dtype == "float32" else np.False_
+            layer.clipped += int(np.count_nonzero(clipped))
             layer.elements += own.size
             if trace and own.dtype.kind == "f":
                 added[value] = np.subtract(actual[value], own, out=np.zeros_like(own), where=np.isfinite(own))
+                if layer.saturation > NOTABLE_SATURATION:
+                    cut_off[value] = added[value] * clipped
         pairs = [Pair(layer, to_real(value, clean[value]), actual[value]) for value, (layer, _) in tapped.items()]
         for pair in pairs:
             pair.layer.total.add(pair.expected, pair.actual)
         for value in _suspects({value: tapped[value][0] for value in added}):
-            self._trace(tapped[value][0], value, to_real(value, clean[value]) + added[value], clean)
+            layer, exact = tapped[value][0], to_real(value, clean[value])
+            self._trace(layer.outputs, value, exact + added[value], clean)
+            if value in cut_off:
+                self._trace(layer.outputs_if_clipped, value, exact + cut_off[value], clean)
         return pairs
 
     def _match(self, taps: Iterable[LayerTensor]) -> Iterator[tuple[Value, tuple[ComparedLayer, LayerTensor]]]:
@@ -132,7 +146,7 @@ class LayerComparison:
             layer = ComparedLayer(*origin, name, tap.node, tap.layer, tap.device, tap.data.dtype.name)
             yield value, (self._layers.setdefault(name, layer), tap)
 
-    def _trace(self, layer: ComparedLayer, value: Value, disturbed: Array, clean: Tensors) -> None:
+    def _trace(self, differences: list[Difference], value: Value, disturbed: Array, clean: Tensors) -> None:
         changed = {value: to_stored(value, disturbed)}
         try:
             for node in self._source.main.nodes:
@@ -142,8 +156,8 @@ class LayerComparison:
         except GraphError:  # the error drove an index out of range; the layer is still ranked by what it adds
             return
         outputs = [output for output in self._ends if output in changed]
-        layer.outputs = layer.outputs or [Difference() for _ in outputs]
-        for difference, output in zip(layer.outputs, outputs, strict=True):
+        differences[:] = differences or [Difference() for _ in outputs]
+        for difference, output in zip(differences, outputs, strict=True):
             difference.add(to_real(output, clean[output]), to_real(output, changed[output]))
 
 
@@ -162,12 +176,12 @@ def rank_culprits(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
     return sorted(erring, key=lambda layer: (layer.output_db is None, layer.output_db, layer.added.sqnr_db))
 
 
-def _clipped(tap: LayerTensor, wanted: Array, actual: Array) -> int:
-    """How many codes stand at an end of their range while the value that they stand for lies over a step beyond."""
+def _clipped(tap: LayerTensor, wanted: Array, actual: Array) -> Array | np.bool_:
+    """Which codes stand at an end of their range while the value that they stand for lies over a step beyond."""
     if tap.scale is None or tap.label is None:
-        return 0
+        return np.False_
     steps = np.broadcast_to(tap.scale / np.array(tap.label.gains or 1, np.float32), tap.data.shape)
     codes, step = (in_source_layout(tap, array).reshape(wanted.shape) for array in (tap.data, steps))
     bounds = np.iinfo(codes.dtype)
     above, below = (codes == bounds.max) & (wanted > actual + step), (codes == bounds.min) & (wanted < actual - step)
-    return int(np.count_nonzero(above | below))
+    return np.asarray(above | below)

@@ -77,3 +77,21 @@ def test_a_board_with_no_accelerator_gets_no_times(tmp_path):
     shown = str(report) + command("check", tmp_path / "m.onnx", "--soc", "cpu").stdout
     shown += (tmp_path / "out/tempDir/relay.gv.svg").read_text()
     assert "In integers" in shown and " ms" not in shown and "hand-over" not in shown
+
+
+def test_values_cut_off_in_a_sigmoids_flat_tail_are_not_blamed(tmp_path):
+    net = Net()
+    x = net.input("x", SAMPLES[0].shape)
+    weights, bias = np.float32(net.rng.normal(0, 2, (8, 16, 1, 1))), np.full(8, -10, np.float32)
+    levels = [net.Conv(x, sign * weights, bias) for sign in (1, -1)]
+    model = net.save(tmp_path / "m.onnx", net.Sigmoid(net.Concat(*levels, axis=1)))
+    options = OPTIONS | {"soc": "am68a"}
+    offramp.compile(model, tmp_path / "out", **options)
+    saved = json.loads((tmp_path / "out/tempDir/calibration.json").read_text())
+    for logits in levels:
+        saved["ranges"][logits] |= {"low": -12, "high": 100}  # so coarse that its rounding is worth mending
+    (tmp_path / "coarse.json").write_text(json.dumps(saved))
+    offramp.compile(model, tmp_path / "out", **options, saved_calibration=tmp_path / "coarse.json")
+    found = offramp.compare(tmp_path / "out")
+    assert max(layer["saturation"] for layer in found["layers"]) > 0.05
+    assert "--widen" in found["advice"][0]
