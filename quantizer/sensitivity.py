@@ -8,7 +8,7 @@ unit noise there would cause, as a share of the outputs' power. One backward pas
 import itertools
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from offramp import ir
 from offramp.ir import Array, Node, Value
 from offramp.ir.probes import split_into_parts
 from offramp.ir.traits import SOFTMAXES, WEIGHTED
+from offramp.quantizer.balance import balance, emphasis
 from offramp.quantizer.gradients import gradient_rule, slope
 from offramp.quantizer.network import Network, Samples, channels, compute, real
 from offramp.quantizer.observer import Statistics
@@ -62,17 +63,23 @@ def weigh_probes(network: Network, statistics: Statistics) -> dict[Value, float]
 def measure_sensitivity(
     network: Network, samples: Samples, statistics: Statistics, progress: Progress, thorough: bool = False
 ) -> Sensitivity:
-    """Sharing out a budget needs a `thorough` estimate, since a detector's gradients come from its few objects."""
+    """Sharing out a budget needs a `thorough` estimate: from more samples, and with the probes in `balance`."""
     random = np.random.default_rng(0)
     most = _MOST_THOROUGH_PASSES if thorough else _MOST_PASSES
     passes = min(network.affordable(most, _FEWEST_PASSES), max(len(samples), _FEWEST_PASSES))
-    weights = {value: weight**0.5 for value, weight in weigh_probes(network, statistics).items()}
+    weights = weigh_probes(network, statistics)
+    if thorough:
+        weights = balance(network, samples, statistics, weights)
+
+    def seed(probe: Value, reals: Array) -> Array:
+        size = np.sqrt(weights[probe] * (emphasis(network, probe, reals) if thorough else 1)).astype(np.float32)
+        return np.where(random.integers(0, 2, probe.shape, bool), size, -size)
+
     tensors: dict[Value | Node, Array] = defaultdict(lambda: np.zeros(1))
     rounding: dict[Value, float] = defaultdict(float)
     runs = itertools.islice(itertools.cycle(network.arguments(samples, passes)), passes)
     for done, arguments in enumerate(runs, 1):
-        signs = {value: _random_signs(value, weight, random) for value, weight in weights.items()}
-        for node, reals, gradient, before_activation in _backpropagate(network, arguments, signs):
+        for node, reals, gradient, before_activation in _backpropagate(network, arguments, weights, seed):
             if (value := node.output) in statistics:
                 tensors[value] = tensors[value] + (energy := _energy(gradient, value))
                 rounding[value] += _rounding_energy(node, gradient, reals, energy)
@@ -91,19 +98,16 @@ def measure_sensitivity(
     )
 
 
-def _random_signs(value: Value, size: float, random: np.random.Generator) -> Array:
-    return np.where(random.integers(0, 2, value.shape, bool), np.float32(size), np.float32(-size))
-
-
 def _backpropagate(
-    network: Network, arguments: list[Array], gradients: dict[Value, Array]
+    network: Network, arguments: list[Array], probes: Iterable[Value], seed: Callable[[Value, Array], Array]
 ) -> Iterator[tuple[Node, Array, Array, Array]]:
     """From last to first: each node, its result, and the gradient after and before its fused activation.
 
-    `gradients` holds those of the probes, and is used up. Each tensor is freed as soon as the pass is behind it.
+    `seed` makes a probe's gradient from its reals. Each tensor is freed as soon as the pass is behind it.
     """
     with tempfile.TemporaryFile() as file:
         tape = _record(network, arguments, Tape(file))
+        gradients = {probe: seed(probe, tape[probe]) for probe in probes}
         for node in reversed(network.nodes):
             if (rule := gradient_rule(node)) and (after := gradients.pop(node.output, None)) is not None:
                 result, operands = tape[node.output], network.operands(node)
