@@ -24,11 +24,11 @@ ACTIVATIONS = (
 class Draw:
     """Each of `KINDS` returns the result of one kernel's worth of nodes."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, rounding="half_even"):
         self.rng = np.random.default_rng(seed)
         self.params = []
         self.power_of_two = self.rng.random() < 0.3
-        self.rounding = "half_even_v1" if np.random.default_rng([seed, 1]).random() < 0.15 else "half_even"
+        self.rounding = rounding
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -298,6 +298,7 @@ KINDS = (
 
 def random_layer(seed):
     """A function and arguments for it. Seeds take the kinds in turn."""
-    draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
+    rounding = "half_even_v1" if np.random.default_rng([seed, 1]).random() < 0.15 else "half_even"
+    draw, kind = Draw(seed, rounding), KINDS[seed % len(KINDS)]
     result = getattr(draw, kind)()
     return ir.Function(f"{kind}_{seed}", draw.params, [result]), [draw.data(value.type) for value in draw.params]
