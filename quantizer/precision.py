@@ -23,8 +23,8 @@ _AMPLE = 3e-4  # 35 dB: no more is worth any time
 _MOST_SLOWDOWN = 1.5  # without a budget
 _FEW = 8  # so many sets of tensors may be the outliers of a model,
 _DOMINANT = 10  # if they cause this many times the error of the others, both one by one and together
-# The error that a step must remove to be worth doubling the time. Fitted so that DINOv2-small and ViT-B keep their
-# results, and higher for an accelerator, whose tools may not import 16-bit tensors and which users choose for speed.
+# The error that a step must remove to be worth doubling the time. Chosen on DINOv2-small and ViT-B,
+# and higher for an accelerator, whose tools may not import 16-bit tensors and which users choose for speed.
 _PRICE_ON_CPU, _PRICE_ON_ACCELERATOR = 0.03, 0.1
 
 
