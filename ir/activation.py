@@ -42,7 +42,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 FORMULAS: dict[str, Callable[[Array, float, float], Array]] = {
-    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "clip": np.clip,
     "leaky_relu": lambda x, slope, _: np.where(x < 0, x * slope, x),
     "hard_sigmoid": lambda x, slope, offset: np.clip(x * slope + offset, 0, 1),
     "hard_swish": lambda x, *_: x * np.clip(x * (1 / 6) + 0.5, 0, 1),

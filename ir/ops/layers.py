@@ -54,7 +54,10 @@ def _convolve_patches(patches: Array, weights: Array, groups: int) -> Array:
     if groups == 1:
         return np.asarray(patches.reshape(-1, weights[0].size) @ weights.reshape(filters, -1).T).reshape(*size, filters)
     if groups == filters == patches.shape[-1]:
-        return np.asarray(np.einsum("nhwijc,ijc->nhwc", patches, weights[..., 0].transpose(1, 2, 0).copy()))
+        # NumPy is far faster along a whole line of the map than along one pixel's few channels.
+        lines = patches.transpose(0, 1, 3, 4, 2, 5).reshape(*size[:2], *weights.shape[1:3], size[2] * filters)
+        taps = np.tile(weights[..., 0].transpose(1, 2, 0).copy(), size[2])
+        return np.asarray(np.einsum("nhijk,ijk->nhk", lines, taps)).reshape(*size, filters)
     rows = patches.reshape(-1, math.prod(weights.shape[1:3]), groups, weights.shape[3]).transpose(2, 0, 1, 3)
     sums = rows.reshape(groups, -1, weights[0].size) @ weights.reshape(groups, filters // groups, -1).swapaxes(1, 2)
     return np.asarray(sums.swapaxes(0, 1)).reshape(*size, filters)
