@@ -8,9 +8,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX };
-enum { YMM_SAVED = 0x06, ZMM_SAVED = 0xE6 }; /* the registers that the kernel preserves, as XCR0 lists them */
+/* The registers that the kernel preserves, as XCR0 lists them. */
+enum { YMM_SAVED = 0x06, ZMM_SAVED = 0xE6, TMM_SAVED = 0x60000 };
+enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* of arch_prctl */
 
 static const struct feature {
     const char *name;
@@ -29,6 +33,8 @@ static const struct feature {
     {"avx512dq", 7, EBX, bit_AVX512DQ, ZMM_SAVED},
     {"avx512vl", 7, EBX, bit_AVX512VL, ZMM_SAVED},
     {"avx512_vnni", 7, ECX, bit_AVX512VNNI, ZMM_SAVED},
+    {"amx_tile", 7, EDX, 1u << 24, TMM_SAVED},
+    {"amx_int8", 7, EDX, 1u << 25, TMM_SAVED},
 };
 
 static unsigned cpuid_word(unsigned leaf, unsigned word) {
@@ -41,6 +47,13 @@ static bool is_present(const struct feature *feature) {
     unsigned saved = 0;
     if (cpuid_word(1, ECX) & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
     return (cpuid_word(feature->leaf, feature->word) & feature->bit) && (saved & feature->saved) == feature->saved;
+}
+
+/* Linux kills a process that uses the matrix registers without asking first. */
+static int ask_for_registers(const char *needed) {
+    if (!strstr(needed, "amx_tile") || !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) return 0;
+    return ofr_fail("the model was compiled for AMX, and Linux refuses this process its registers, as it does in some "
+                    "sandboxes and where a signal stack is small; compile it again with the target x86-64-vnni");
 }
 #else
 #include <sys/auxv.h>
@@ -63,6 +76,8 @@ static const struct feature {
 };
 
 static bool is_present(const struct feature *feature) { return getauxval(feature->word) >> feature->bit & 1; }
+
+static int ask_for_registers(const char *needed) { return 0; }
 #endif
 
 static bool has_feature(const char *name, size_t length) {
@@ -79,7 +94,7 @@ int ofr_check_cpu(const char *target, const char *needed) {
             snprintf(missing + used, sizeof missing - used, "%s%.*s", used ? ", " : "", (int)length, name);
         name += length;
     }
-    if (!*missing) return 0;
+    if (!*missing) return ask_for_registers(needed);
     return ofr_fail("the model was compiled for the target %s, and this CPU lacks %s; "
                     "compile it again with a target that this CPU runs",
                     target, missing);

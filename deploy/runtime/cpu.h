@@ -4,7 +4,8 @@
 
 #include <stdint.h>
 
-/* Fails, naming them, if this CPU lacks features that are `needed`, a list with spaces between. */
+/* Fails, naming them, if this CPU lacks features that are `needed`, a list with spaces between.
+ * Where a process must ask for their registers, this asks. */
 int ofr_check_cpu(const char *target, const char *needed);
 
 /* Models run with denormals flushed to zero, which would otherwise cost a hundred cycles each on many CPUs, rounding

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, Product
+from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, MATRIX_I8, Product
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,15 @@ X86_AVX2 = replace(
 # AMD's Zen 4, where a multiplication costs twice what another instruction does.
 X86_VNNI = Core(
     dict.fromkeys((FMA_F32, DOT2_I16, DOT4_I8), (1, 5)), vector=0.5, load=0.75, issue=0.16, second_level_bytes=384 << 10
+)
+# Intel's Sapphire Rapids. A step of MATRIX_I8 is a whole product, with its loads.
+X86_AMX = Core(
+    {**dict.fromkeys((FMA_F32, DOT2_I16, DOT4_I8), (0.5, 4.5)), MATRIX_I8: (20, 52)},
+    vector=0.5,
+    load=0.5,
+    issue=0.08,
+    first_level_bytes=32 << 10,
+    second_level_bytes=768 << 10,
 )
 
 # In order, with one 128-bit vector instruction a cycle. A 128-bit load takes two cycles, and little overlaps it.

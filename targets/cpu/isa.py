@@ -32,6 +32,7 @@ DOT2_I16 = Product("DOT2_I16", "int16")
 DOT4_I8 = Product("DOT4_I8", "int8")
 DOT8_I8 = Product("DOT8_I8", "int8", steps=2, rows=2)
 DOT16_I8 = Product("DOT16_I8", "int8", steps=4)
+MATRIX_I8 = Product("MATRIX_I8", "int8")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ProductForm:
         None  # if it is a chain of instructions: how many go through each together
     )
     signed_input: bool = True
+    either_sign: bool = False  # it has an instruction for each signedness
     planar: bool = False  # weights come as every lane's first half, and then every lane's second
     saturates: bool = False  # needs the input split as in kernels/saturation.h
     weight_floor: int = -(2**15)  # a lower weight could overflow
@@ -105,6 +107,11 @@ PORTABLE = InstructionSet("portable.h", 4, 16, {FMA_F32: _broadcasting(1), DOT2_
 AVX2 = _x86("avx2.h", 8, 16, vnni=False)
 AVX512 = _x86("avx512.h", 16, 32, vnni=False)
 AVX512_VNNI = _x86("avx512_vnni.h", 16, 32, vnni=True)
+AMX = replace(
+    AVX512_VNNI,
+    header="amx.h",
+    products={**AVX512_VNNI.products, MATRIX_I8: ProductForm(lambda mr, nv: 0, either_sign=True)},
+)
 NEON = _neon("neon.h", {DOT4_I8: _BROADCAST_CHAIN, DOT16_I8: _REVERSED_CHAIN})
 NEON_DOT = _neon("neon_dot.h", {DOT4_I8: _BY_LANE})
 NEON_I8MM = _neon("neon_dot.h", {DOT4_I8: _BY_LANE, DOT8_I8: replace(_BY_LANE, registers=lambda mr, nv: mr + 5)})

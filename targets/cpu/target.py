@@ -1,5 +1,6 @@
 """The CPUs that a bundle can be built for. A target is an architecture, an instruction set and a kind of core."""
 
+import ctypes
 import functools
 import platform
 import re
@@ -82,6 +83,8 @@ class Target:
 
 _AVX2 = ("avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512_vnni")
+_AMX = ("amx_tile", "amx_int8")
 _V4 = "x86_64_v4-prefer_256_bit"
 _DOT = ("asimd", "asimddp")
 _RVV_CPU = "rv64,v=true,vlen=128,vext_spec=v1.0"
@@ -102,7 +105,8 @@ def _armv8_2(name: str, cpu: str, core: Core, part: str = "") -> Target:
 _TARGETS = (
     Target("x86-64-avx2", X86_64, "x86_64_v3", _AVX2, sets.AVX2, cores.X86_AVX2, "max"),
     Target("x86-64-avx512", X86_64, _V4, _AVX512, sets.AVX512, cores.X86_AVX512),
-    Target("x86-64-vnni", X86_64, _V4 + "+avx512vnni", (*_AVX512, "avx512_vnni"), sets.AVX512_VNNI, cores.X86_VNNI),
+    Target("x86-64-vnni", X86_64, _V4 + "+avx512vnni", _VNNI, sets.AVX512_VNNI, cores.X86_VNNI),
+    Target("x86-64-amx", X86_64, _V4 + "+avx512vnni+amx_tile+amx_int8", (*_VNNI, *_AMX), sets.AMX, cores.X86_AMX),
     _armv8("aarch64", "cortex_a53", cores.CORTEX_A53_OR_A72),
     _armv8_2("aarch64-dotprod", "generic+dotprod", cores.CORTEX_A55_OR_A76),
     Target("aarch64-i8mm", AARCH64, "generic+dotprod+i8mm", (*_DOT, "i8mm"), sets.NEON_I8MM, cores.CORTEX_A76, "max"),
@@ -127,6 +131,13 @@ def _cpu_info(*keys: str) -> tuple[str, ...]:
     return tuple(re.findall(rf"^(?:{'|'.join(keys)})\s*:\s*(.*)$", text, re.MULTILINE))
 
 
+@functools.cache
+def _may_use_amx() -> bool:
+    """Asks Linux for the matrix registers, as the runtime does. A sandbox may refuse them."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (arch_prctl, request_permission, tile_data))) == 0)
+
+
 def host_features() -> frozenset[str]:
     """RISC-V lists its one-letter extensions in a word such as rv64imafdcv."""
     words = [word for line in _cpu_info("flags", "Features")[:1] for word in line.split()]
@@ -135,7 +146,8 @@ def host_features() -> frozenset[str]:
 
 
 def runs_here(target: Target) -> bool:
-    return target.machine == platform.machine() and host_features().issuperset(target.features)
+    has_features = target.machine == platform.machine() and host_features().issuperset(target.features)
+    return has_features and (target.isa is not sets.AMX or _may_use_amx())
 
 
 def _portable() -> Target:

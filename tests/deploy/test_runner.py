@@ -15,6 +15,8 @@ from offramp.deploy.device.build import build_runner
 from offramp.deploy.layers import read_dump
 from offramp.deploy.writer import write_bundle
 from offramp.messages import printable
+from offramp.targets.cpu import toolchain
+from offramp.targets.cpu.target import TARGETS, runs_here
 from support.programs import Assembler, assert_same, split_feed, split_program, split_result
 from support.tools import require
 
@@ -168,3 +170,16 @@ def test_a_cpu_without_the_instructions_gets_an_error(runner, tmp_path):
     write_bundle(split_program(target=target), tmp_path)
     done = subprocess.run([f"qemu-{machine}", "-cpu", cpu, runner, tmp_path], capture_output=True, text=True)
     assert done.returncode == 1 and re.search(f"target {target}, and this CPU lacks .*{lacking}", done.stderr)
+
+
+@pytest.mark.skipif(not runs_here(TARGETS["x86-64-amx"]), reason="this CPU has no AMX")
+def test_a_process_that_may_not_use_amx_gets_an_error(runner, tmp_path):
+    small_signal_stack = """#include <signal.h>
+    static char stack[8192];
+    __attribute__((constructor)) static void start(void) { sigaltstack(&(stack_t){stack, 0, sizeof stack}, 0); }"""
+    sources = toolchain.write_sources({"stack.c": small_signal_stack}, tmp_path)
+    toolchain.build_library(sources, TARGETS["x86-64-avx2"], tmp_path / "stack.so")
+    write_bundle(split_program(target="x86-64-amx"), tmp_path / "bundle")
+    preloaded = {"LD_PRELOAD": str(tmp_path / "stack.so")}
+    done = subprocess.run([runner, tmp_path / "bundle"], capture_output=True, text=True, env=preloaded)
+    assert done.returncode == 1 and re.search("Linux refuses this process .* x86-64-vnni", done.stderr)

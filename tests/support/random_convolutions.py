@@ -32,7 +32,20 @@ def random_convolution(seed):
     draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
     window, channels, filters, groups = _geometry(draw, kind)
     x = draw.map(window, channels, draw.quant(*BYTES), extra=draw.pick(3, 35) if kind == "depthwise" else 12)
-    weights, bias = draw.filters(x, (filters, *window.kernel, channels // groups), "int8")
+    return _with_tail(draw, f"{kind}_{seed}", x, window, filters, groups)
+
+
+def random_wide_convolution(seed):
+    """The same for a matrix unit: sums of many steps, groups, and maps of one strip to several across."""
+    draw = Draw(seed)
+    window = draw.pick(Window((1, 1)), Window((3, 3), pads=((1, 1),) * 2), draw.window(3), draw.window())
+    groups = draw.pick(1, 1, 1, 2)
+    x = draw.map(window, groups * draw.pick(3, 16, 30, 64, 96), draw.quant(*BYTES), extra=draw.pick(2, 8, 40))
+    return _with_tail(draw, f"wide_{seed}", x, window, groups * draw.pick(5, 16, 40, 64, 150), groups)
+
+
+def _with_tail(draw, name, x, window, filters, groups):
+    weights, bias = draw.filters(x, (filters, *window.kernel, x.shape[3] // groups), "int8")
     weights = ir.constant(np.maximum(weights.data, -127), quant=weights.quant)
     attrs = {"window": window, "groups": groups, "activation": draw.pick(*ACTIVATIONS[:4])}
     y = draw.node("conv2d", x, weights, bias, quant=draw.quant(*BYTES, span=draw.pick(8, 8, 0.05)), **attrs)
@@ -42,4 +55,4 @@ def random_convolution(seed):
         operands = [y, draw.live(y.shape, draw.quant(*BYTES))][:: draw.pick(1, -1)]
         activation = draw.pick(*ACTIVATIONS[:4])
         y = draw.node(draw.pick("add", "sub"), *operands, activation=activation, quant=draw.quant(*BYTES))
-    return ir.Function(f"{kind}_{seed}", draw.params, [y]), [draw.data(value.type) for value in draw.params]
+    return ir.Function(name, draw.params, [y]), [draw.data(value.type) for value in draw.params]

@@ -39,6 +39,17 @@ INLINE ptrdiff_t conv_panel_size(const struct conv *s, int nv) {
            (ptrdiff_t)s->segments[0] * s->segments[1] * s->steps * nv * weight_vector_size(s->widens);
 }
 
+/* Each group has its whole panels, and then one for the filters that are left. */
+INLINE const uint8_t *conv_panel_at(const struct conv *s, const struct job *job, int group, int index) {
+    const int whole = s->filters / (s->nv * LANES), rest = s->filters % (s->nv * LANES);
+    const ptrdiff_t group_size = whole * conv_panel_size(s, s->nv) + conv_panel_size(s, ceil_div(rest, LANES));
+    return job->weights + group * group_size + index * conv_panel_size(s, s->nv);
+}
+
+INLINE ptrdiff_t conv_first_output(const struct conv *s, int image, int group, int filter) {
+    return ((ptrdiff_t)image * conv_pixels(s) * s->groups + group) * s->filters + filter;
+}
+
 INLINE ptrdiff_t conv_segment(const struct conv *s, int y, int x) {
     return y * s->dilations[0] * packed_row(&s->input) + x * s->dilations[1] * packed_pixel(&s->input);
 }
@@ -145,7 +156,6 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
 INLINE void conv(const struct conv *s, const struct job *job) {
     const int per_image = ceil_div(conv_pixels(s), s->mr), width = s->nv * LANES;
     const int whole = s->filters / width, rest = s->filters % width;
-    const ptrdiff_t group_size = whole * conv_panel_size(s, s->nv) + conv_panel_size(s, ceil_div(rest, LANES));
     const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
                        panels = share_of(job, s->splits_panels, whole + (rest > 0));
     for (int next = all.begin; next < all.end;) {
@@ -160,9 +170,8 @@ INLINE void conv(const struct conv *s, const struct job *job) {
                                                     packed_rows, job->workspace);
             if (s->input.saturation.plane) conv_mark(s, tiles, packed, first_row, conv_bitmap(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++) {
-                const uint8_t *panel = job->weights + group * group_size + index * conv_panel_size(s, s->nv);
-                const ptrdiff_t output =
-                    ((ptrdiff_t)image * conv_pixels(s) * s->groups + group) * s->filters + index * width;
+                const uint8_t *panel = conv_panel_at(s, job, group, index);
+                const ptrdiff_t output = conv_first_output(s, image, group, index * width);
                 if (!rest || (whole && index < whole))
                     conv_panel(s, job, width, tiles, packed, first_row, panel, output);
                 else conv_panel(s, job, rest, tiles, packed, first_row, panel, output);

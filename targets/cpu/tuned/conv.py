@@ -27,10 +27,15 @@ _STEPS_PER_WORD = header_constant("saturation.h", "STEPS_PER_WORD")
 _MARKED_SHARE = 0.05  # of steps that have an unusual saturation residual, in typical networks
 
 
+def sums_bytes(layer: Convolution) -> bool:
+    """Whether the input has 8 bits, and every sum fits 32."""
+    return item_size(layer.input) == 1 and accumulator_of(layer) == "ACC_I32"
+
+
 def _products(layer: Convolution, target: Target) -> Iterator[Product]:
     """Those that are exact for the layer, and worth weighing."""
     yield DOT2_I16 if layer.input.quant else FMA_F32
-    if item_size(layer.input) > 1 or accumulator_of(layer) != "ACC_I32":
+    if not sums_bytes(layer):
         return
     channels = layer.weights.shape[3]
     splits_well = channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
@@ -39,7 +44,7 @@ def _products(layer: Convolution, target: Target) -> Iterator[Product]:
             yield product
 
 
-def _as_column(layer: Convolution) -> Convolution:
+def as_column(layer: Convolution) -> Convolution:
     """A pointwise layer sees its input as one column of pixels, whose addresses are linear."""
     if layer.window != Window((1, 1)):
         return layer
@@ -115,6 +120,31 @@ class Direct:
             parts.append(gemm.interleave(filters, self.product, self.target).tobytes())
         return b"".join(parts)
 
+    def pack_panels(self, nv: int) -> bytes:
+        """Each group's filters, in panels of `nv` vectors."""
+        filters, width = self.filters, nv * self.target.lanes
+        groups = (range(start, start + filters) for start in range(0, len(self.layer.weights), filters))
+        return self.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
+
+    def band_pixels(self, weight_bytes: int, tile_pixels: int) -> int:
+        """Weights that stay in the first-level cache want small bands, which stay there too.
+
+        Weights too large for the second are read again for each band, so they want as many inputs as that holds.
+        """
+        core, window, width = self.target.core, self.layer.window, self.out_width
+        pixel_bytes = self.packing.row_bytes * window.strides[0] / width
+        if weight_bytes <= core.second_level_bytes:
+            pixel_bytes += self.filters * item_size(self.layer.output.type)
+        small = core.first_level_bytes // 2
+        budget = small if weight_bytes <= small else core.second_level_bytes
+        halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
+        return max(int(budget / pixel_bytes), halo, 4 * tile_pixels if weight_bytes > budget else 1)
+
+    def splits_panels(self, weight_bytes: int, tiles: int, panels: int) -> bool:
+        """Whether the threads should share out panels, and so each read all the input but a part of the weights."""
+        heavy = weight_bytes > 2 * self.layer.input.size * self.product.size
+        return panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
+
     def _chunk(self) -> int:
         if self.epilogue.accumulator == "ACC_I48":
             return _safe_chunk(self.segments, 1 << 15 if item_size(self.layer.input) == 2 else 255)
@@ -162,31 +192,14 @@ class _Tiling:
         tiles = direct.layer.input.shape[0] * direct.layer.groups * ceil_div(direct.pixels, mr)
         return tiles * panels + direct.packing_cycles()
 
-    def _band(self, weight_bytes: int) -> int:
-        """In tiles. Weights that stay in the first-level cache want small bands, which stay there too.
-
-        Weights too large for the second are read again for each band, so they want as many inputs as that holds.
-        """
-        direct, core = self.direct, self.direct.target.core
-        window, width = direct.layer.window, direct.out_width
-        pixel_bytes = direct.packing.row_bytes * window.strides[0] / width
-        if weight_bytes <= core.second_level_bytes:
-            pixel_bytes += direct.filters * item_size(direct.layer.output.type)
-        small = core.first_level_bytes // 2
-        budget = small if weight_bytes <= small else core.second_level_bytes
-        halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
-        return ceil_div(max(int(budget / pixel_bytes), halo, 4 * self.mr if weight_bytes > budget else 1), self.mr)
-
     def build(self) -> KernelPlan:
         direct, mr = self.direct, self.mr
         layer, target, filters = direct.layer, direct.target, direct.filters
         width = self.nv * target.lanes
-        groups = (range(start, start + filters) for start in range(0, len(layer.weights), filters))
-        weights = direct.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
+        weights = direct.pack_panels(self.nv)
         tiles, panels = layer.input.shape[0] * ceil_div(direct.pixels, mr), ceil_div(filters, width)
-        band = ceil_div(tiles, ceil_div(tiles, self._band(len(weights))))
-        heavy = len(weights) > 2 * layer.input.size * direct.product.size
-        splits_panels = panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
+        band = ceil_div(tiles, ceil_div(tiles, ceil_div(direct.band_pixels(len(weights), mr), mr)))
+        splits_panels = direct.splits_panels(len(weights), tiles, panels)
         workspace, plane = direct.packed_bytes(ceil_div(band * mr - 1, direct.out_width) + 1), 0
         if direct.packing.splits:
             plane = aligned(workspace + SLACK)
@@ -204,7 +217,7 @@ class _Tiling:
 
 def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
     for product in _products(layer, target):
-        direct = Direct(_as_column(layer), tail, target, product)
+        direct = Direct(as_column(layer), tail, target, product)
         most_rows = min(direct.pixels, gemm.MAX_MR if direct.out_width == 1 else _POINTER_ROWS)
         for mr, nv in gemm.tiles(product, target, most_rows):
             if (nv - 1) * target.lanes < direct.filters:

@@ -8,7 +8,7 @@ from offramp.ir import Node, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.isa import FMA_F32
 from offramp.targets.cpu.kernel import Kernel
-from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, winograd
+from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, matrix_conv, winograd
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.epilogue import Tail
 from offramp.targets.cpu.tuned.shape import Tiling, item_size
@@ -34,9 +34,10 @@ def candidates(context: Context, layer: Convolution, tail: Tail) -> list[Tiling]
     found: list[Tiling] = [*depthwise_dot.candidates(layer, tail, target), *depthwise.candidates(layer, tail, target)]
     if found:
         return found
+    found = [*conv.candidates(layer, tail, target), *matrix_conv.candidates(layer, tail, target)]
     if layer.input.quant or context.options.float_winograd:
-        return [*conv.candidates(layer, tail, target), *winograd.candidates(layer, tail, target)]
-    return list(conv.candidates(layer, tail, target))
+        found += winograd.candidates(layer, tail, target)
+    return found
 
 
 def _kernel(context: Context, match: _Match, *others: Value) -> Kernel:

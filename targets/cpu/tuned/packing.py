@@ -35,9 +35,10 @@ class Packing:
 
     @property
     def offset(self) -> int:
-        if not self.input.quant or item_size(self.input) != self.product.size:
+        form = self.target.products[self.product]
+        if not self.input.quant or item_size(self.input) != self.product.size or form.either_sign:
             return 0
-        return sign_offset(self.input, self.target.products[self.product].signed_input)
+        return sign_offset(self.input, form.signed_input)
 
     @property
     def zero(self) -> int:

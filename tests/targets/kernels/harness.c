@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "routine.h"
 
@@ -40,6 +42,9 @@ static void in_shares(struct ofr_context *context, ofr_task task, const void *cl
 }
 
 int main(void) {
+#ifdef __AMX_TILE__
+    syscall(SYS_arch_prctl, 0x1023, 18); /* asks for the matrix registers */
+#endif
     for (const struct test_case *test = CASES; test->run; test++) {
         void *weights = take(test->weights), *tensors[10];
         for (int i = 0; i < test->inputs; i++) tensors[i] = take(test->sizes[i]);

@@ -15,7 +15,7 @@ from offramp.targets.cpu import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
 from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate
-from support.random_convolutions import random_convolution
+from support.random_convolutions import random_convolution, random_wide_convolution
 from support.random_layers import KINDS, random_layer
 from support.tools import require
 
@@ -92,7 +92,8 @@ def with_gcc(*flags):
 
 
 def with_sanitizers(target):
-    return with_gcc("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-march=native", *target.defines)
+    sanitizers = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    return with_gcc(*sanitizers, "-march=native", "-include", HERE / "emulated_amx.h", *target.defines)
 
 
 def launcher_for(target):
@@ -147,6 +148,27 @@ ANY_TILE_TARGETS = ["host", "x86-64-avx2", "cortex-a53", "cortex-a72", "cortex-a
 def test_any_tile_with_any_fused_layers_equals_the_definition(tmp_path, block, name):
     target, cases = find_target(name), range(1000 * block, 1000 * block + 3 * ROUNDS)
     check(tmp_path, target, with_zig(target), cases, launcher_for(target), random_convolution, any_candidate(block))
+
+
+def on_the_matrix_unit(layer, tail, candidates):
+    (tiling,) = [tiling for tiling in candidates if tiling.name.startswith("matrix")]
+    return tiling
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_the_matrix_unit_equals_the_definition(tmp_path, emulated):
+    """The real instructions are only compiled where this CPU lacks them."""
+    target, cases = TARGETS["x86-64-amx"], range(5000 * emulated, 5000 * emulated + 6 * ROUNDS)
+    options, build = KernelOptions(choose=on_the_matrix_unit), with_zig(target)
+    if emulated and runs_here(TARGETS["x86-64-vnni"]):
+        build = with_sanitizers(target)
+    elif emulated:
+        require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
+        build = with_gcc("-include", HERE / "emulated_avx512.h", "-include", HERE / "emulated_amx.h", *target.defines)
+    elif not runs_here(target):
+        write_cases(tmp_path, target, map(random_wide_convolution, cases[:ROUNDS]), options)
+        return build(tmp_path / "harness.c", tmp_path / "harness")
+    check(tmp_path, target, build, cases, (), random_wide_convolution, options)
 
 
 def test_fused_convolutions_are_clean_under_the_sanitizers(tmp_path):

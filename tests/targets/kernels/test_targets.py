@@ -36,6 +36,14 @@ def test_host_is_the_best_target_that_every_core_runs(monkeypatch, machine, line
     assert find_target("host").name == wanted
 
 
+@pytest.mark.parametrize(("granted", "wanted"), [(True, "x86-64-amx"), (False, "x86-64-vnni")])
+def test_host_has_amx_only_if_linux_grants_its_registers(monkeypatch, granted, wanted):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(targets, "host_features", lambda: frozenset(TARGETS["x86-64-amx"].features))
+    monkeypatch.setattr(targets, "_may_use_amx", lambda: granted)
+    assert find_target("host").name == wanted
+
+
 def words_after(marker, source, folder, name="cortex-a53"):
     """The instructions of an AArch64 library that follow a marking one."""
     folder.mkdir()

@@ -25,8 +25,9 @@
 #define MAX_TILE 32
 
 /* What one step of a tile multiplies: four bytes of each row, by one vector of weights for each vector of sums.
- * DOT8_I8 and DOT16_I8 take their steps two and four at a time, with the weights in an order of their own. */
-enum product { FMA_F32, DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8 };
+ * DOT8_I8 and DOT16_I8 take their steps two and four at a time, with the weights in an order of their own.
+ * MATRIX_I8 is many steps of DOT4_I8 for many rows, on a matrix unit. */
+enum product { FMA_F32, DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, MATRIX_I8 };
 
 /* Sums are unsigned, so that they wrap: only the final value has to fit, and the compiler has proved that it does. */
 typedef float f32v __attribute__((vector_size(VECTOR_BYTES)));
