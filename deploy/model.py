@@ -206,12 +206,21 @@ def _free(library: Library, handle: ctypes.c_void_p) -> None:
 def load(folder: str | os.PathLike[str], threads: int = 1) -> Model:
     """Checks the bundle in `folder` and loads it. Like any library, a bundle is native code that must be trusted."""
     while True:
-        bundle = read_bundle(folder)
+        identity = _file_identity(Path(folder, GRAPH_FILE))
         try:
-            return Model(bundle, checked_threads(threads))
+            return Model(read_bundle(folder), checked_threads(threads))
         except OfframpError:
-            if read_bundle(folder).graph == bundle.graph:  # otherwise a compile has just replaced the bundle
+            if _file_identity(Path(folder, GRAPH_FILE)) == identity:  # otherwise the bundle has just been replaced
                 raise
+
+
+def _file_identity(path: Path) -> tuple[int, int] | None:
+    """Changes whenever the file is replaced, even by the same bytes."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_ctime_ns
 
 
 def checked_threads(threads: int) -> int:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import offramp
+import offramp.deploy.model
 from offramp.deploy.destination import replacing_bundle
 from offramp.deploy.writer import write_bundle
 from support.programs import FACTORS, assert_same, split_feed, split_program, split_result
@@ -40,6 +41,22 @@ def test_loading_while_the_bundle_is_replaced_gives_one_or_the_other(bundle, bun
         while not replacements[-1].done():
             assert offramp.load(bundle_copy).run(split_feed())[0].tobytes() in whole
     assert not any(replacement.exception() for replacement in replacements)
+
+
+def test_a_bundle_that_is_replaced_and_put_back_during_a_load_is_loaded(bundle, bundle_copy, other_bundle, monkeypatch):
+    make_model = offramp.deploy.model.Model
+
+    def between_two_replacements(*arguments):
+        monkeypatch.undo()
+        replace_with(other_bundle, bundle_copy)
+        try:
+            return make_model(*arguments)
+        finally:
+            write_bundle(split_program(), bundle_copy, {"labels": arguments[0].metadata["labels"]})
+
+    monkeypatch.setattr(offramp.deploy.model, "Model", between_two_replacements)
+    assert_computes(offramp.load(bundle_copy), FACTORS)
+    assert (bundle_copy / FILES[0]).read_bytes() == (bundle / FILES[0]).read_bytes()
 
 
 def test_the_same_program_gives_the_same_files(bundle, tmp_path):
