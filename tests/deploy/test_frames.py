@@ -141,9 +141,10 @@ def test_a_file_holds_whole_frames(tmp_path):
         read_frames(tmp_path / "two.nv12", Frame("nv12", 10, 4))
 
 
-def test_the_kernels_share_no_name(tmp_path):
-    """Any of them may meet in one translation unit."""
-    headers = sorted(path.name for path in INCLUDE_FOLDERS[0].glob("*.h"))
+@pytest.mark.parametrize(("target", "lacks"), [("x86-64-amx", ()), ("aarch64", ("matrix_conv.h",))])
+def test_the_kernels_share_no_name(tmp_path, target, lacks):
+    """Any that a target has may meet in one translation unit."""
+    headers = sorted(path.name for path in INCLUDE_FOLDERS[0].glob("*.h") if path.name not in lacks)
     sources = write_sources({"all.c": "".join(f'#include "{name}"\n' for name in headers)}, tmp_path)
-    build_library(sources, find_target("host"), tmp_path / "all.so")
+    build_library(sources, find_target(target), tmp_path / "all.so")
     assert "resample_frame.h" in headers
