@@ -12,9 +12,9 @@ from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F3
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
-from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of
+from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of, sums_bytes
 from offramp.targets.cpu.tuned.packing import Packing
-from offramp.targets.cpu.tuned.shape import SLACK, Fields, KernelPlan, ceil_div, item_size
+from offramp.targets.cpu.tuned.shape import SLACK, Fields, KernelPlan, ceil_div, even_piece, item_size
 from offramp.targets.layers.definitions import Convolution
 from offramp.targets.layers.lowering import NARROW_LIMIT
 
@@ -25,11 +25,6 @@ _UNROLLED_STEPS = 12
 _MORE_THAN_PIXELS = 16  # channels; fewer tend to be an image's, whose codes are not mostly near the zero point
 _STEPS_PER_WORD = header_constant("saturation.h", "STEPS_PER_WORD")
 _MARKED_SHARE = 0.05  # of steps that have an unusual saturation residual, in typical networks
-
-
-def sums_bytes(layer: Convolution) -> bool:
-    """Whether the input has 8 bits, and every sum fits 32."""
-    return item_size(layer.input) == 1 and accumulator_of(layer) == "ACC_I32"
 
 
 def _products(layer: Convolution, target: Target) -> Iterator[Product]:
@@ -198,7 +193,7 @@ class _Tiling:
         width = self.nv * target.lanes
         weights = direct.pack_panels(self.nv)
         tiles, panels = layer.input.shape[0] * ceil_div(direct.pixels, mr), ceil_div(filters, width)
-        band = ceil_div(tiles, ceil_div(tiles, ceil_div(direct.band_pixels(len(weights), mr), mr)))
+        band = even_piece(tiles, ceil_div(direct.band_pixels(len(weights), mr), mr))
         splits_panels = direct.splits_panels(len(weights), tiles, panels)
         workspace, plane = direct.packed_bytes(ceil_div(band * mr - 1, direct.out_width) + 1), 0
         if direct.packing.splits:

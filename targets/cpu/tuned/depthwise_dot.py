@@ -12,9 +12,9 @@ from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.depthwise import is_depthwise
-from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of
+from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, sums_bytes
 from offramp.targets.cpu.tuned.packing import repeated, sign_offset
-from offramp.targets.cpu.tuned.shape import SLACK, KernelPlan, ceil_div, item_size, round_up, window_fields
+from offramp.targets.cpu.tuned.shape import SLACK, KernelPlan, ceil_div, round_up, window_fields
 from offramp.targets.layers.definitions import Convolution
 
 _PACKED_ROWS = header_constant("depthwise_dot.h", "PACKED_ROWS")
@@ -134,7 +134,7 @@ class _Tiling:
 
 def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
     quant = layer.input.quant
-    if not quant or not is_depthwise(layer) or item_size(layer.input) > 1 or accumulator_of(layer) != "ACC_I32":
+    if not quant or not is_depthwise(layer) or not sums_bytes(layer):
         return
     if not gemm.takes_weights(DOT4_I8, target, layer) or target.products[DOT4_I8].saturates:
         return

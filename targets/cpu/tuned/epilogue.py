@@ -151,3 +151,8 @@ def accumulator_of(layer: Convolution) -> Accumulator:
     if not layer.input.quant:
         return "ACC_F32"
     return "ACC_I32" if layer.largest_sum < NARROW_LIMIT else "ACC_I48"
+
+
+def sums_bytes(layer: Convolution) -> bool:
+    """Whether the input has 8 bits, and every sum fits 32."""
+    return item_size(layer.input) == 1 and accumulator_of(layer) == "ACC_I32"

@@ -15,8 +15,8 @@ from offramp.targets.cpu.tuned.operands import Operands
 from offramp.targets.cpu.tuned.shape import (
     Fields,
     KernelPlan,
-    ceil_div,
     even_block,
+    even_piece,
     initializer,
     item_size,
     output_fields,
@@ -94,7 +94,7 @@ def _part(pieces: list[Piece], method: Fields, operands: Operands, lanes: int) -
     length, along = axes.pop()
     if len(axes) > _MAX_AXES:
         return None
-    run = min(length, round_up(ceil_div(length, ceil_div(length, longest)), 64))
+    run = min(length, round_up(even_piece(length, longest), 64))
     *inputs, to = (
         {
             "operand": operands.place(piece.source, piece.offset),

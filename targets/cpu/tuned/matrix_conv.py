@@ -7,9 +7,9 @@ from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.isa import MATRIX_I8
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
-from offramp.targets.cpu.tuned.conv import Direct, as_column, sums_bytes
-from offramp.targets.cpu.tuned.epilogue import Tail
-from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, round_up
+from offramp.targets.cpu.tuned.conv import Direct, as_column
+from offramp.targets.cpu.tuned.epilogue import Tail, sums_bytes
+from offramp.targets.cpu.tuned.shape import KernelPlan, ceil_div, even_piece, round_up
 from offramp.targets.layers.definitions import Convolution
 
 _ROWS, _STEPS = (header_constant("isa/amx.h", name) for name in ("MATRIX_ROWS", "MATRIX_STEPS"))
@@ -32,7 +32,7 @@ class _Tiling:
 
     @property
     def _width(self) -> int:
-        return ceil_div(self.direct.out_width, ceil_div(self.direct.out_width, _ROWS))
+        return even_piece(self.direct.out_width, _ROWS)
 
     @property
     def _line_rows(self) -> int:
@@ -44,7 +44,7 @@ class _Tiling:
     @property
     def _lines(self) -> int:
         most, height = (_ROWS - self._width) // self._line_rows + 1, self.direct.out_height
-        return ceil_div(height, ceil_div(height, most))
+        return even_piece(height, most)
 
     @property
     def _across(self) -> int:
@@ -69,7 +69,7 @@ class _Tiling:
         direct, nv = self.direct, self.nv
         weights, strips = direct.pack_panels(nv), direct.layer.input.shape[0] * self._strips
         most = ceil_div(direct.band_pixels(len(weights), 2 * _ROWS), self._lines * self._width)
-        band = round_up(ceil_div(strips, ceil_div(strips, most)), 2)
+        band = round_up(even_piece(strips, most), 2)
         panels = ceil_div(direct.filters, nv * direct.target.lanes)
         splits_panels = direct.splits_panels(len(weights), ceil_div(strips, 2), panels)
         cached = len(weights) <= direct.target.core.first_level_bytes

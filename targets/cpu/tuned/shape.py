@@ -75,6 +75,11 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def even_piece(total: int, most: int) -> int:
+    """The size that cuts `total` into the fewest pieces of at most `most`, as evenly as can be."""
+    return ceil_div(total, ceil_div(total, most))
+
+
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 

@@ -11,9 +11,9 @@ from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.conv import LONG_FLOAT_SUM
-from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of
+from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of, sums_bytes
 from offramp.targets.cpu.tuned.packing import Packing
-from offramp.targets.cpu.tuned.shape import SLACK, KernelPlan, ceil_div, item_size, round_up
+from offramp.targets.cpu.tuned.shape import SLACK, KernelPlan, ceil_div, even_piece, round_up
 from offramp.targets.layers.definitions import Convolution
 
 # Per patch size: the bits of a 32-bit sum that survive the transforms' scaling.
@@ -29,7 +29,7 @@ _SUM_TRAFFIC = 5  # loads that cost as much as passing a vector of sums through 
 def _is_exact(layer: Convolution, size: int) -> bool:
     if not layer.input.quant:
         return layer.input.shape[3] <= LONG_FLOAT_SUM and bool(np.isfinite(layer.weights).all())
-    if item_size(layer.input) > 1 or not gemm.has_byte_weights(layer) or accumulator_of(layer) != "ACC_I32":
+    if not sums_bytes(layer) or not gemm.has_byte_weights(layer):
         return False
     low, high = layer.input.quant.limits
     positive, negative = (np.maximum(sign * layer.weights, 0).sum((1, 2, 3), np.int64) for sign in (1, -1))
@@ -106,7 +106,7 @@ class _Tiling:
         vectors = 9 if self.in_registers else (self.size + 2) * self.nv  # that a step keeps in the cache
         most = max(self.target.core.first_level_bytes // (vectors * self.vector_bytes), 1)
         block = self.target.products[self.product].block_steps
-        return min(round_up(ceil_div(self.steps, ceil_div(self.steps, most)), block), self.steps)
+        return min(round_up(even_piece(self.steps, most), block), self.steps)
 
     def _step_cycles(self) -> float:
         """For one point of a tile."""
