@@ -1,6 +1,6 @@
-"""Has a release write the files that test_release.py opens, into a folder here that is named after its version.
+"""Has a release write the files that test_release.py opens, into a folder here that is named after it.
 
-    PYTHONPATH=tests python tests/release/store.py
+    PYTHONPATH=tests python tests/release/store.py NAME
 
 Run it once for each release, with that release installed. What it wrote is never changed afterwards.
 """
@@ -9,6 +9,7 @@ import json
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import zipfile
 from importlib.resources import files
@@ -62,8 +63,17 @@ def store_builds(scratch):
     return native
 
 
+def store_camera_build(scratch):
+    """A bundle that takes frames and decodes a task, and the tuning file that its compile measured."""
+    flags = ("--task", "classify", "--frame", "nv12:48x32", "--tuning", "tuning.json", "--tune", *FLAGS)
+    command("compile", "model.onnx", "-o", scratch / "camera", "--calibration", "images", *flags)
+    shutil.copytree(scratch / "camera", "camera", ignore=shutil.ignore_patterns("tempDir"))
+    Path("frame.nv12").write_bytes(np.random.default_rng(0).bytes(48 * 48))
+    command("run", "camera", "frame.nv12", "-o", "camera.npz")
+
+
 def main():
-    folder = Path(__file__).resolve().parent / offramp.__version__
+    folder = Path(__file__).resolve().parent / sys.argv[1]
     folder.mkdir()
     with tempfile.TemporaryDirectory() as name:
         kept = Path(name, "kept")
@@ -72,6 +82,7 @@ def main():
         store_inputs(kept)
         store_ir_text(Path(name))
         bundle = store_builds(Path(name))
+        store_camera_build(Path(name))
         (folder / "surface.json").write_text(json.dumps(surface("model.onnx", bundle, "images"), indent=0) + "\n")
         local_paths = [os.fsencode(path) for path in (name, Path.home(), Path(offramp.__file__).parent, folder)]
         with zipfile.ZipFile(folder / "files.zip", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -84,6 +84,16 @@ def test_a_stored_calibration_and_soc_rebuild_the_model(stored, tmp_path):
     np.testing.assert_allclose(scores(tmp_path, stored), np.load(stored / "output.npy"), rtol=1e-5)
 
 
+def test_a_stored_camera_bundle_and_tuning_file_work(stored, tmp_path):
+    if not (stored / "camera").exists():
+        pytest.skip("this release had neither")
+    require(NATIVE == "x86_64" or shutil.which("qemu-x86_64"), "qemu-user")
+    command("run", stored / "camera", stored / "frame.nv12", "-o", tmp_path / "out.npz")
+    np.testing.assert_equal(dict(np.load(tmp_path / "out.npz")), dict(np.load(stored / "camera.npz")))
+    flags = ("--saved-calibration", stored / "calibration.json", "--tuning", stored / "tuning.json")
+    command("compile", stored / "model.onnx", "-o", tmp_path / "tuned", *flags, "--target", "x86-64-avx2")
+
+
 def test_stored_ir_text_compiles(stored, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     offramp.compile(stored / "model.ir", tmp_path, offload=False)
