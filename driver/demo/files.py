@@ -1,6 +1,5 @@
 """The files that the demo works on, laid out as a user's own would be."""
 
-import hashlib
 import io
 from importlib import resources
 from pathlib import Path
@@ -20,8 +19,6 @@ CALIBRATION_SEED, VALIDATION_SEED = 1, 2  # the models were trained on seed 0
 DETECTOR, SCENE, SCENES, LABELLED_SCENES = "detector.onnx", "scene.jpg", "scenes", "val-scenes"
 CALIBRATION_SCENES, VALIDATION_SCENES = 12, 24
 _SCENE_SIZE, _SCENE_RADII, _SCENE_ATTEMPTS = (320, 240), (24, 40), 8  # the detector sees them at half this size
-# The SHA-256 of the model that Offramp's first release left in a demo folder. It is ours to replace.
-_EARLIER_MODEL = "d9b8563e420c4a61c714d217f867d481722b77d25484954f69c59c1b026d0653"
 
 
 def _encoded(pixels: Array, file_format: str) -> bytes:
@@ -60,15 +57,11 @@ def _contents() -> dict[str, bytes]:
     return models | _classifier_files() | _detector_files()
 
 
-def _is_ours(found: bytes, content: bytes) -> bool:
-    return found == content or hashlib.sha256(found).hexdigest() == _EARLIER_MODEL
-
-
 def write_files(folder: Path) -> None:
     """Writes nothing if that would replace a file with other contents."""
     files = {folder / name: content for name, content in _contents().items()}
     for path, content in files.items():
-        if path.exists() and not _is_ours(path.read_bytes(), content):
+        if path.exists() and path.read_bytes() != content:
             raise OfframpError(f"{path} exists and is not the demo's; move it, or choose another folder")
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
