@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from offramp import te as te
     from offramp import tensorflow as tensorflow
     from offramp.analysis.report import Report
-    from offramp.checker import check
-    from offramp.comparing import compare
-    from offramp.compiler import compile
+    from offramp.api.check import check
+    from offramp.api.compare import compare
+    from offramp.api.compile import compile
+    from offramp.api.evaluate import evaluate
+    from offramp.api.export import export
     from offramp.deploy.frames import Frame
     from offramp.deploy.model import Model, load
-    from offramp.evaluation import evaluate
-    from offramp.exporting import export
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
     from offramp.tasks.data.preprocess import Preprocess
@@ -50,11 +50,11 @@ else:
         "Model": "deploy.model",
         "Preprocess": "tasks.data.preprocess",
         "Report": "analysis.report",
-        "check": "checker",
-        "compare": "comparing",
-        "compile": "compiler",
-        "evaluate": "evaluation",
-        "export": "exporting",
+        "check": "api.check",
+        "compare": "api.compare",
+        "compile": "api.compile",
+        "evaluate": "api.evaluate",
+        "export": "api.export",
         "load": "deploy.model",
         "register_operator": "frontends.plugins",
     }

@@ -1,17 +1,31 @@
-"""Everything that a user can choose about a compile, checked before any work starts."""
+"""Everything that a user can choose about a compile, in one list, and checked before any work starts."""
 
-import numbers
+import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from offramp.deploy.bundle import is_library_name
 from offramp.deploy.frames import Frame, as_frame
 from offramp.errors import OfframpError
+from offramp.keywords import (
+    FILE,
+    NAMES,
+    SWITCH,
+    Keyword,
+    Kind,
+    as_names,
+    checked_later,
+    instance,
+    keyword,
+    number,
+    one_of,
+    whole,
+)
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
-from offramp.targets.cpu.target import Target, find_target
+from offramp.targets.cpu.target import TARGET_NAMES, Target, find_target
 from offramp.targets.cpu.tuned import KernelOptions
 from offramp.targets.cpu.tuned.tuning import Tuner
 from offramp.targets.soc import Soc, load_soc
@@ -19,10 +33,9 @@ from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import SampleSource
 
-BITS = (8, 16, 32)
-POLICIES = ("latency", "coverage")
+F = TypeVar("F", bound=Callable[..., Any])
+
 DEBUG_LEVELS = range(5)
-_SWITCHES = ("offload", "tap_all", "winograd", "tune")
 DEBUG_VARIABLE = "TIDL_RELAY_IMPORT_DEBUG"
 
 
@@ -30,72 +43,94 @@ DEBUG_VARIABLE = "TIDL_RELAY_IMPORT_DEBUG"
 class CompileOptions:
     """The keywords of `offramp.compile`, which docs/reference.md explains."""
 
-    calibration: SampleSource | None = None
-    preprocess: Preprocess | None = None
-    labels: LabelSource | None = None
-    task: str | None = None
-    head: str | None = None
-    max_length: int | None = None
-    frame: Frame | str | None = None
-    library_name: str | None = None
-    soc: str | os.PathLike[str] | Soc = "am68a"
-    target: str = "host"
-    bits: int = 8
-    latency_budget: float | None = None
-    offload: bool = True
-    policy: str = "latency"
-    max_subgraphs: int | None = None
-    deny: Sequence[str] = ()
-    input_shapes: Mapping[str, Sequence[int]] | None = None
-    outputs: Sequence[str] | None = None
-    signature: str | None = None
-    effort: str | Recipe = "full"
-    widen: Sequence[str] = ()
-    saved_calibration: str | os.PathLike[str] | None = None
-    max_loss: float | None = None
-    validation: SampleSource | None = None
-    tap_all: bool = False
-    winograd: bool = True
-    tuning: str | os.PathLike[str] | None = None
-    tune: bool = False
-    debug_level: int | None = None
+    # fmt: off
+    # The model
+    input_shapes: Mapping[str, Sequence[int]] | None = keyword(
+        None, instance(Mapping, "a mapping from input name to shape", dict), "NAME=SHAPE",
+        "Fix an input's open extents, as in image=1,3,224,224; repeatable.", also="check export")
+    outputs: Sequence[str] | None = keyword(
+        None, NAMES, "NAME,...", "Cut the model at these tensors.", also="check export")
+    signature: str | None = keyword(
+        None, instance(str, "the name of a signature"), "NAME",
+        "Which of a TFLite model's signatures to compile.", also="check export")
+    max_length: int | None = keyword(
+        None, whole(1), "N", "Room for detections, and other results whose length varies.", also="export")
+
+    # What stands before it and after it
+    preprocess: Preprocess | None = keyword(
+        None, instance(Preprocess, "an offramp.Preprocess", Preprocess), "", "", also="export")
+    frame: Frame | str | None = keyword(
+        None, instance(Frame | str, "an offramp.Frame, or text such as 'nv12:1920x1080'"), "FORMAT:WxH",
+        "Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.")
+    task: str | None = keyword(
+        None, checked_later(), "TASK", "classify, detect, segment or embed: decode the outputs in the bundle.")
+    head: str | None = keyword(
+        None, checked_later(), "HEAD", "How to decode them, where the model does not show it.")
+    labels: LabelSource | None = keyword(
+        None, instance(os.PathLike | Iterable, "a file or a list of names"), "FILE",
+        "Class names, to store in the bundle.")
+
+    # The partition
+    soc: str | os.PathLike[str] | Soc = keyword(
+        "am68a", checked_later(), "SOC",
+        "am68a (default), another TI or Ethos-U chip, cpu, or a TOML file.", also="check export")
+    bits: int = keyword(
+        8, one_of(8, 16, 32), "8|16|32",
+        "Width of offloaded float layers: 8 (default), 16, or 32 for float.", also="check export")
+    offload: bool = keyword(
+        True, SWITCH, "", "Use the accelerator (default), or only the CPU.", also="check export")
+    policy: str = keyword(
+        "latency", one_of("latency", "coverage"), "POLICY",
+        "latency (default) offloads what pays; coverage, all that is allowed.", also="check export")
+    max_subgraphs: int | None = keyword(
+        None, whole(0), "N", "At most this many subgraphs (default: the SoC's limit).", also="check export")
+    deny: Sequence[str] = keyword(
+        (), NAMES, "NAME,...", "Keep these operator types or layers on the CPU.", also="check export")
+
+    # Calibration
+    calibration: SampleSource | None = keyword(
+        None, checked_later(), "PATH", "Real inputs: a folder, a list file, an .npz or an .npy.", also="export")
+    effort: str | Recipe = keyword(
+        "full", checked_later(), "EFFORT",
+        "minmax, balanced or full (default): more is slower and closer.", also="export")
+    latency_budget: float | None = keyword(
+        None, checked_later(float), "X", "Widen layers to 16 bits within X times the estimate.", also="export")
+    widen: Sequence[str] = keyword(
+        (), NAMES, "NAME,...", "Keep these layers at 16 bits.", also="export")
+    saved_calibration: str | os.PathLike[str] | None = keyword(
+        None, FILE, "FILE", "Reuse an earlier tempDir/calibration.json.", also="export")
+    validation: SampleSource | None = keyword(
+        None, checked_later(), "PATH", "Data to score the build on, with or without labels.")
+    max_loss: float | None = keyword(
+        None, number(0, 100), "POINTS", "Find the fastest build that loses no more there.")
+
+    # The code
+    target: str = keyword(
+        "host", instance(str, "the name of a target"), "CPU", f"What runs the bundle: {', '.join(TARGET_NAMES)}.")
+    library_name: str | None = keyword(
+        None, Kind("a C identifier that no system library has, such as 'faces'", is_library_name), "NAME",
+        "Make it libNAME.so, so that a C program can link several bundles.")
+    tap_all: bool = keyword(
+        False, SWITCH, "", "Store every quantized tensor, so that compare has a row for each.")
+    winograd: bool = keyword(
+        True, SWITCH, "", "Whether float convolutions may use Winograd's method.")
+    tuning: str | os.PathLike[str] | None = keyword(
+        None, FILE, "FILE", "Take the convolutions' tiles from this file.")
+    tune: bool = keyword(
+        False, SWITCH, "", "Measure the layers that the --tuning file lacks, and add them to it.")
+    debug_level: int | None = keyword(
+        None, one_of(*DEBUG_LEVELS), "0..4", "Log the stages, and keep more in tempDir/debug.")
+    # fmt: on
 
     def __post_init__(self) -> None:
-        for name in ("deny", "widen", "outputs"):
-            if name != "outputs" or self.outputs is not None:  # None is the model's own outputs, and () is none
-                object.__setattr__(self, name, _names(name, getattr(self, name)))
-        for name, (holds, wanted) in {
-            "bits": (_is_whole(self.bits) and self.bits in BITS, "8, 16 or 32"),
-            "policy": (self.policy in POLICIES, "'latency' or 'coverage'"),
-            **{name: (getattr(self, name) in (True, False), "True or False") for name in _SWITCHES},
-            "max_subgraphs": (
-                self.max_subgraphs is None or (_is_whole(self.max_subgraphs) and self.max_subgraphs >= 0),
-                "a whole number, 0 or more",
-            ),
-            "frame": (isinstance(self.frame, Frame | str | None), "an offramp.Frame, or text such as 'nv12:1920x1080'"),
-            "library_name": (
-                self.library_name is None or is_library_name(self.library_name),
-                "a C identifier that no system library has, such as 'faces'",
-            ),
-            "target": (isinstance(self.target, str), "the name of a target"),
-            "preprocess": (isinstance(self.preprocess, Preprocess | None), "an offramp.Preprocess"),
-            "labels": (isinstance(self.labels, os.PathLike | Iterable | None), "a file or a list of names"),
-            "max_length": (
-                self.max_length is None or (_is_whole(self.max_length) and self.max_length > 0),
-                "a whole number, 1 or more",
-            ),
-            "input_shapes": (isinstance(self.input_shapes, Mapping | None), "a mapping from input name to shape"),
-            "signature": (isinstance(self.signature, str | None), "the name of a signature"),
-            "saved_calibration": (isinstance(self.saved_calibration, str | os.PathLike | None), "a file's path"),
-            "max_loss": (
-                self.max_loss is None or (isinstance(self.max_loss, numbers.Real) and 0 <= self.max_loss <= 100),
-                "a number of points from 0 to 100",
-            ),
-            "tuning": (isinstance(self.tuning, str | os.PathLike | None), "a file's path"),
-            "debug_level": (self.debug_level is None or self.debug_level in DEBUG_LEVELS, "from 0 to 4"),
-        }.items():
-            if not holds:
-                raise OfframpError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+        for name, declared in KEYWORDS.items():
+            value = getattr(self, name)
+            if value is None and getattr(CompileOptions, name) is None:
+                continue
+            if declared.kind is NAMES:
+                object.__setattr__(self, name, as_names(name, value))
+            elif not declared.kind.holds(value):
+                raise OfframpError(f"{name} must be {declared.kind.wanted}, not {value!r}")
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
         _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
@@ -142,15 +177,25 @@ class CompileOptions:
         return int(level)
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+KEYWORDS: dict[str, Keyword] = {field.name: field.metadata["keyword"] for field in fields(CompileOptions)}
 
 
-def _names(option: str, given: Any) -> tuple[str, ...]:
-    """One name may stand for a list of one."""
-    if given is None:
-        return ()
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(name, str) for name in names):
-        raise OfframpError(f"{option} must be a list of names, not {given!r}")
-    return names
+def keywords_of(function: str) -> list[str]:
+    return [name for name, declared in KEYWORDS.items() if function in declared.functions]
+
+
+def options_for(function: str, given: Mapping[str, Any], **defaults: Any) -> CompileOptions:
+    """`defaults` are the function's own, where they differ from a compile's."""
+    taken = keywords_of(function)
+    if unknown := [name for name in given if name not in taken]:
+        raise OfframpError(f"{function} takes no option {unknown[0]!r}; it takes {', '.join(taken)}")
+    return CompileOptions(**{**defaults, **given})
+
+
+def listing_keywords(function: F) -> F:
+    """Shows `help` and editors each keyword that the function takes, in place of its `**keywords`."""
+    own, listed = inspect.signature(function), inspect.signature(CompileOptions).parameters
+    named = [one for one in own.parameters.values() if one.kind != one.VAR_KEYWORD]
+    taken = [listed[name] for name in keywords_of(function.__name__)]
+    vars(function)["__signature__"] = own.replace(parameters=[*named, *taken])
+    return function

@@ -1,67 +1,18 @@
-"""The compiler's stages, each a function of the one before. `compile`, `check` and `export` are made of these."""
+"""The middle of the compiler: partitions a loaded model and quantizes it, for a bundle or for an export."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from offramp import frontends
 from offramp.errors import OfframpError
-from offramp.frontends import ImportOptions, Source
-from offramp.frontends.identity import identify
-from offramp.frontends.metadata import read_metadata
 from offramp.ir import Module
-from offramp.messages import Notify, Progress, silent
+from offramp.messages import Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
 from offramp.quantizer import Quantized, quantize
 from offramp.quantizer.dynamic_range import NeedsFloat
-from offramp.reuse import partition_for, simplify_for
-from offramp.tasks.data.ports import input_ports
-from offramp.tasks.data.preprocess import with_own_normalisation
-from offramp.tasks.data.samples import Feed, Samples, for_calibration, open_samples
-from offramp.tasks.planning import AnyTask, plan_task
-
-
-def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
-    return ImportOptions(
-        options.input_shapes, options.outputs, notify, signature=options.signature, max_length=options.max_length
-    )
-
-
-def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    module = frontends.import_source(source, chosen := import_options(options, notify))
-    if options.calibration is None and options.saved_calibration is None:
-        return module
-    return replace(module, digests=identify(source, module, chosen))
-
-
-def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return simplify_for(import_source(source, options, notify), options.quantizing.calibration)
-
-
-def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
-    """The options, with the mean and std of the model's metadata if the user gave none."""
-    stated = with_own_normalisation(options.preprocess, read_metadata(source), input_ports(module), notify)
-    return options if stated is options.preprocess else replace(options, preprocess=stated)
-
-
-def choose_task(source: Source, module: Module, options: CompileOptions, notify: Notify = silent) -> AnyTask:
-    own = () if options.labels is not None else read_metadata(source, from_onnx=options.task is not None).labels
-    return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify)
-
-
-def load_samples(module: Module, options: CompileOptions, notify: Notify = silent) -> Samples | None:
-    """The calibration data, if any was given."""
-    source, ports = options.calibration, input_ports(module)
-    if source is None:
-        return None
-    samples = open_samples(source, ports, options.preprocess, notify)
-    if not options.offload or options.bits == 32:
-        return samples
-    return for_calibration(
-        samples, ports, str(source) if isinstance(source, str | os.PathLike) else "the calibration data"
-    )
+from offramp.reuse import partition_for
+from offramp.tasks.data.samples import Feed
 
 
 def partition_model(

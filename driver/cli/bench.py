@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from offramp.benchmarking import benchmark
+from offramp.api.bench import benchmark
 from offramp.cli.options import threads_option
 from offramp.cli.terminal import notify, print_table, say
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import click
 
-from offramp.cli.options import compile_keywords, model_options, partition_options
+from offramp.analysis.report.summary import layer_table, summary_lines
+from offramp.api.check import check, demand_offload
+from offramp.cli.keywords import given_keywords, keyword_options
 from offramp.cli.terminal import notify, print_table, say
 
 
 @click.command("check")
 @click.argument("model")
-@model_options
-@partition_options
+@keyword_options("check")
 @click.option("--brief", is_flag=True, help="Leave out the table of layers.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON, for scripts.")
 @click.option("--require-offload", is_flag=True, help="Fail if any layer would compute on the CPU.")
@@ -20,10 +21,7 @@ def command(model: str, brief: bool, as_json: bool, require_offload: bool, **fla
 
     Needs no calibration data, and builds nothing.
     """
-    from offramp.analysis.report.summary import layer_table, summary_lines
-    from offramp.checker import check, demand_offload
-
-    report = check(model, **compile_keywords(flags))
+    report = check(model, **given_keywords(flags))
     for notice in report.notices:
         notify(notice)
     if as_json:

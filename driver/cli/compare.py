@@ -8,9 +8,9 @@ import click
 
 from offramp.analysis.compare.comparison import Comparison
 from offramp.analysis.compare.table import CULPRIT_HEADINGS, SHARE_HEADINGS, TOTAL_HEADINGS, as_row
+from offramp.api.compare import run_comparison
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options
 from offramp.cli.terminal import notify, print_table, progress_bars, say
-from offramp.comparing import run_comparison
 
 
 @click.command("compare")

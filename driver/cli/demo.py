@@ -24,7 +24,7 @@ PIXELS = Preprocess(mean=0, std=255)
 def command(keep: Path | None) -> None:
     """Compile and run a small classifier that comes with Offramp."""
     from offramp.analysis.report.summary import summary_lines
-    from offramp.compiler import Compilation
+    from offramp.api.compile import Compilation
     from offramp.options import CompileOptions
 
     with tempfile.TemporaryDirectory(prefix="offramp-demo-") as scratch:

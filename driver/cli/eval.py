@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
+from offramp.api.evaluate import run_evaluation
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options, threads_option
 from offramp.cli.run import max_overlap_option, min_score_option
 from offramp.cli.terminal import notify, print_json, progress_bars, say
-from offramp.evaluation import run_evaluation
 
 _KEYWORDS = ("labels", "label_offset", "limit", "agreement", "min_score", "max_overlap", "model", "threads")
 

@@ -5,25 +5,22 @@ from typing import Any
 
 import click
 
-from offramp.cli.options import calibration_options, compile_keywords, model_options, partition_options
+from offramp.api.export import write_export
+from offramp.cli.keywords import given_keywords, keyword_options
 from offramp.cli.terminal import notify, progress_bars, say
 
 
 @click.command("export")
 @click.argument("model", type=Path)
 @click.option("-o", "--output", "folder", required=True, type=Path, metavar="DIR", help="The folder to write to.")
-@model_options
-@partition_options
-@calibration_options
+@keyword_options("export")
 def command(model: Path, folder: Path, **flags: Any) -> None:
     """Hand the calibrated model to the SoC's own tools, as ONNX or TFLite.
 
     Given the flags of a compile, it writes the numbers that the bundle holds.
     """
-    from offramp.exporting import write_export
-
     with progress_bars() as progress:
-        files = write_export(model, folder, compile_keywords(flags), notify, progress).files
+        files = write_export(model, folder, given_keywords(flags), notify, progress).files
     width = max(len(str(path)) for path in files)
     for path, purpose in files.items():
         say(f"{path!s:{width}}  {purpose}")

@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
+from offramp.api.run import Result, RunOptions, run_bundle
 from offramp.cli.options import preprocess_from, preprocess_options, threads_option
 from offramp.cli.terminal import notify, print_json, say
-from offramp.running import Result, RunOptions, run_bundle
 
 _fraction = click.FloatRange(0, 1)
 min_score_option = click.option(

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from offramp import __version__
-from offramp.compat.running import as_input, load_contents, read_file, require_cpu
+from offramp.compat.lenient import as_input, load_contents, read_file, require_cpu
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
 from offramp.deploy.model import Model, load
 from offramp.errors import OfframpError

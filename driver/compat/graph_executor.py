@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray as Array
 
+from offramp.compat.lenient import as_input, load_contents, require_cpu
 from offramp.compat.notices import warn
-from offramp.compat.running import as_input, load_contents, require_cpu
 from offramp.deploy.model import Model
 from offramp.errors import OfframpError
 

@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from offramp import pipeline
+from offramp import loading, pipeline
 from offramp.analysis.compare.provenance import CALIBRATION
 from offramp.compat.keywords import compile_options, nested
 from offramp.compat.module import IRModule, require_module
@@ -45,8 +45,8 @@ class TIDLCompiler:
         source = require_module(mod, params).source
         options = replace(self._options, calibration=graph_input_list)
         try:
-            samples = pipeline.load_samples(source, options, warn)
-            module = pipeline.load_source(source, options, warn)
+            samples = loading.load_samples(source, options, warn)
+            module = loading.load_source(source, options, warn)
             parts = pipeline.partition_to_build(module, options, samples is not None)
         except OfframpError as error:
             warn(f"nothing is offloaded, because {error}")

@@ -8,8 +8,8 @@ from typing import Any
 
 from offramp.compat import graph_executor, relay, tidl
 from offramp.compat.graph_executor import Device, LoadedLibrary, NDArray
+from offramp.compat.lenient import read_file
 from offramp.compat.notices import check_keywords
-from offramp.compat.running import read_file
 
 __all__ = ["contrib", "cpu", "nd", "relay", "runtime", "transform"]
 

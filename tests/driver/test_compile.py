@@ -118,7 +118,7 @@ def test_an_interrupt_at_the_last_step_leaves_the_previous_bundle(bundle, tmp_pa
         raise KeyboardInterrupt
 
     before, neighbours = contents(bundle), set(bundle.parent.iterdir())
-    monkeypatch.setattr("offramp.compiler.record_source", interrupt)
+    monkeypatch.setattr("offramp.api.compile.record_source", interrupt)
     with pytest.raises(KeyboardInterrupt):
         offramp.compile(save_classifier(tmp_path / "other.onnx", seed=1), bundle, offload=False)
     assert contents(bundle) == before and set(bundle.parent.iterdir()) == neighbours

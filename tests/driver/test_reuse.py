@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from offramp import OfframpError, frontends, ir, pipeline, reuse
+from offramp import OfframpError, frontends, ir, loading, pipeline, reuse
 from offramp.ir import builder as b
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone, rewrite
@@ -39,8 +39,8 @@ def save_model(path, activation="Relu", seed=0, last_factor=1.0):
 
 def build(model, **keywords):
     options = CompileOptions(**{"policy": "coverage", **keywords})
-    module = pipeline.load_source(model, options)
-    samples = pipeline.load_samples(module, options)
+    module = loading.load_source(model, options)
+    samples = loading.load_samples(module, options)
     lowered = pipeline.lower(module, samples, options)
     return lowered.parts, lowered.quantized
 

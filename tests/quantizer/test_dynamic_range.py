@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from offramp import ir, pipeline
+from offramp import ir, loading, pipeline
 from offramp.frontends import import_model
 from offramp.options import CompileOptions
 from support.calibration import decibels, noise, offloaded, quantized
@@ -12,7 +12,7 @@ from support.onnx_models import Net, run_onnxruntime
 
 def lowered(path, samples, **keywords):
     options = CompileOptions(policy="coverage", **keywords)
-    return pipeline.lower(pipeline.load_source(path, options), samples, options)
+    return pipeline.lower(loading.load_source(path, options), samples, options)
 
 
 def closeness(path, module, feeds):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from offramp import Preprocess, pipeline
+from offramp import Preprocess, loading
 from offramp.frontends.metadata import Metadata, read_metadata
 from offramp.options import CompileOptions
 from support.tflite_models import Graph, options
@@ -63,9 +63,9 @@ def save(path, metadata, files):
 def test_metadata_serves_where_the_user_gives_nothing(tmp_path, given, mean, names):
     path, notices = save(tmp_path / "m.tflite", model_metadata(), {"names.txt": "\r\n".join(NAMES) + "\n"}), []
     chosen = CompileOptions(**given)
-    module = pipeline.import_source(path, chosen)
-    assert pipeline.with_own_preprocess(path, module, chosen, notices.append).preprocess.mean == mean
-    assert tuple(pipeline.choose_task(path, module, chosen, notices.append).labels) == names
+    module = loading.import_source(path, chosen)
+    assert loading.with_own_preprocess(path, module, chosen, notices.append).preprocess.mean == mean
+    assert tuple(loading.choose_task(path, module, chosen, notices.append).labels) == names
     assert ["metadata" in notice for notice in notices] == [True] * 2 * (mean == MEAN)
 
 

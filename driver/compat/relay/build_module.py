@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp.analysis.report import Report
+from offramp.api.compile import Compilation
 from offramp.atomic import replacing_folder, write_file
 from offramp.compat.module import IRModule, require_module
 from offramp.compat.notices import check_keywords, warn
-from offramp.compiler import Compilation
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
 from offramp.deploy.destination import TEMP_DIR
 from offramp.errors import OfframpError

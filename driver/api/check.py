@@ -1,6 +1,5 @@
 """`offramp.check`: how a model would be partitioned, and what it would take, without building anything."""
 
-import os
 from typing import Any
 
 from offramp.analysis.report import Report, build_report
@@ -8,29 +7,25 @@ from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.ir.cost import macs
+from offramp.loading import load_source, name_of
 from offramp.messages import Notify
-from offramp.options import CompileOptions
+from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.partitioner import Partition
 from offramp.partitioner.precision import NEEDS_DATA
-from offramp.pipeline import load_source, partition_model
-
-_OPTIONS = ("soc", "bits", "offload", "policy", "max_subgraphs", "deny", "input_shapes", "outputs", "signature")
+from offramp.pipeline import partition_model
 
 
-def check(model: Source, *, require_offload: bool = False, **options: Any) -> Report:
+@listing_keywords
+def check(model: Source, *, require_offload: bool = False, **keywords: Any) -> Report:
     """The report that a compile would give, less what it measures. Needs no C compiler.
 
-    Takes the options of `offramp.compile` that bear on the partition: soc, bits, offload, policy, max_subgraphs, deny,
-    input_shapes, outputs and signature. With `require_offload`, a layer that computes on the CPU is an error.
+    With `require_offload`, a layer that computes on the CPU is an error.
     """
-    if unknown := [name for name in options if name not in _OPTIONS]:
-        raise OfframpError(f"check takes no option {unknown[0]!r}; it takes {', '.join(_OPTIONS)} and require_offload")
-    chosen = CompileOptions(**options)
+    chosen = options_for("check", keywords)
     notices: list[str] = []
     module = load_source(model, chosen, notices.append)
     parts = _partition(module, chosen, notices.append)
-    name = "model" if isinstance(model, Module) else os.path.basename(model)
-    report = build_report(parts, model=name, notices=notices)
+    report = build_report(parts, model=name_of(model), notices=notices)
     if require_offload:
         demand_offload(report)
     return report

@@ -1,9 +1,9 @@
 """`offramp.compile`: the pipeline's stages in order, and what they leave in the bundle's folder."""
 
 import os
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from offramp import pipeline
 from offramp.analysis.compare.provenance import CALIBRATION, record_source
@@ -13,68 +13,31 @@ from offramp.analysis.verification import layers_fit_in_memory, verify_bundle
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.destination import TEMP_DIR, check_destination
-from offramp.deploy.frames import Frame
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.host import require_linux
 from offramp.ir.text import format_module
+from offramp.loading import Prepared, import_options, prepare
 from offramp.max_loss import search_within_loss
 from offramp.messages import Notify, Progress, describe_failure, silent
-from offramp.options import CompileOptions
+from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.pipeline import Lowered
-from offramp.preparation import Prepared, prepare
 from offramp.reuse import simplify_for
 from offramp.targets.cpu.codegen import generate
-from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.ports import input_ports
-from offramp.tasks.data.preprocess import Preprocess
-from offramp.tasks.data.samples import SampleSource
 from offramp.tasks.scoring import open_dataset
 
 
-def compile(
-    model: Source,
-    folder: str | os.PathLike[str],
-    *,
-    calibration: SampleSource | None = None,
-    preprocess: Preprocess | None = None,
-    labels: LabelSource | None = None,
-    task: str | None = None,
-    head: str | None = None,
-    max_length: int | None = None,
-    frame: Frame | str | None = None,
-    library_name: str | None = None,
-    soc: str | os.PathLike[str] = "am68a",
-    target: str = "host",
-    bits: int = 8,
-    latency_budget: float | None = None,
-    offload: bool = True,
-    policy: str = "latency",
-    max_subgraphs: int | None = None,
-    deny: Sequence[str] = (),
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
-    outputs: Sequence[str] | None = None,
-    signature: str | None = None,
-    effort: str = "full",
-    widen: Sequence[str] = (),
-    saved_calibration: str | os.PathLike[str] | None = None,
-    max_loss: float | None = None,
-    validation: SampleSource | None = None,
-    tap_all: bool = False,
-    winograd: bool = True,
-    tuning: str | os.PathLike[str] | None = None,
-    tune: bool = False,
-    debug_level: int | None = None,
-) -> Report:
+@listing_keywords
+def compile(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Report:
     """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
 
     `model` is an ONNX, TFLite or IR text file, or what a `Builder` built. A float model needs `calibration`, some of
     its real inputs, unless `offload` is False. Nothing is printed: the report holds the notices and warnings. On any
     failure the previous bundle stays whole. docs/reference.md explains each keyword.
     """
-    keywords = {name: value for name, value in locals().items() if name not in ("model", "folder")}
-    return Compilation(model, CompileOptions(**keywords)).write(folder)
+    return Compilation(model, options_for("compile", keywords)).write(folder)
 
 
 @dataclass
@@ -173,5 +136,5 @@ class Compilation:
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
             quantized.calibration.save(staged / CALIBRATION)
-        record_source(staged, self.source, pipeline.import_options(self.options), feeds[0] if feeds else None)
+        record_source(staged, self.source, import_options(self.options), feeds[0] if feeds else None)
         return report

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offramp import pipeline
+from offramp import loading, pipeline
 from offramp.atomic import check_folder, replacing_folder
 from offramp.errors import OfframpError
 from offramp.exporters import exporters_for
@@ -14,14 +14,8 @@ from offramp.exporters.exporter import Exporter
 from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, silent
-from offramp.options import CompileOptions
+from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.quantizer import Quantized
-
-_KEYWORDS = (
-    *("input_shapes", "outputs", "signature", "max_length"),
-    *("soc", "bits", "offload", "policy", "max_subgraphs", "deny"),
-    *("calibration", "preprocess", "effort", "latency_budget", "widen", "saved_calibration"),
-)
 
 
 @dataclass(frozen=True)
@@ -32,6 +26,7 @@ class Export:
     notices: tuple[str, ...]
 
 
+@listing_keywords
 def export(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Export:
     """Writes the calibrated model into `folder`, in the forms that the SoC's own tools take. Needs no C compiler.
 
@@ -49,9 +44,7 @@ def write_export(
     progress: Progress = silent,
 ) -> Export:
     """`listener` hears each notice as it arises, and `progress` each step of the calibration."""
-    if unknown := [name for name in keywords if name not in _KEYWORDS]:
-        raise OfframpError(f"export takes no option {unknown[0]!r}; it takes {', '.join(_KEYWORDS)}")
-    options = CompileOptions(**keywords, target="portable")  # no code is built, so this computer's CPU does not matter
+    options = options_for("export", keywords, target="portable")  # no code is built, so the host's CPU does not matter
     purposes = {name: purpose for one in exporters_for(options.chip) for name, purpose in one.files.items()}
     _check_destination(model, folder, purposes)
     notices: list[str] = []
@@ -82,9 +75,9 @@ def _check_destination(model: Source, folder: str | os.PathLike[str], names: Map
 
 def _contents(model: Source, options: CompileOptions, notify: Notify, progress: Progress) -> dict[str, bytes]:
     """A SoC with several exporters gets the files of those that can take the model, and a notice for each other."""
-    module = pipeline.load_source(model, options, notify)
-    options = pipeline.with_own_preprocess(model, module, options, notify)
-    samples = pipeline.load_samples(module, options, notify)
+    module = loading.load_source(model, options, notify)
+    options = loading.with_own_preprocess(model, module, options, notify)
+    samples = loading.load_samples(module, options, notify)
 
     def calibrate(options: CompileOptions) -> Quantized:
         lowered = pipeline.lower(module, samples, options, progress)

@@ -1,0 +1,1 @@
+"""A file for each public function, and for each command that has none."""

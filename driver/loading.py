@@ -1,0 +1,96 @@
+"""Loads the model and the user's data, so that a mistake shows before the long stages."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offramp import __version__, frontends
+from offramp.frontends import ImportOptions, Source
+from offramp.frontends.identity import identify
+from offramp.frontends.metadata import read_metadata
+from offramp.ir import Module
+from offramp.messages import Notify, silent
+from offramp.options import CompileOptions
+from offramp.reuse import simplify_for
+from offramp.tasks.camera import Camera, plan_camera
+from offramp.tasks.data.ports import input_ports
+from offramp.tasks.data.preprocess import Recipe, recipe_for, with_own_normalisation
+from offramp.tasks.data.samples import Samples, for_calibration, open_samples
+from offramp.tasks.planning import AnyTask, plan_task
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    imported: Module
+    task: AnyTask
+    camera: Camera
+    samples: Samples | None
+    recipe: Recipe | None
+    metadata: dict[str, Any]  # for the bundle
+
+    def whole(self, network: Module) -> Module:
+        """From the camera's frame to the task's results. Both ends stay out of calibration."""
+        return self.camera.attach(self.task.attach(network, self.camera.recipe, self.camera.size))
+
+
+def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
+    return ImportOptions(
+        options.input_shapes, options.outputs, notify, signature=options.signature, max_length=options.max_length
+    )
+
+
+def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
+    module = frontends.import_source(source, chosen := import_options(options, notify))
+    if options.calibration is None and options.saved_calibration is None:
+        return module
+    return replace(module, digests=identify(source, module, chosen))
+
+
+def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
+    return simplify_for(import_source(source, options, notify), options.quantizing.calibration)
+
+
+def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
+    """The options, with the mean and std of the model's metadata if the user gave none."""
+    stated = with_own_normalisation(options.preprocess, read_metadata(source), input_ports(module), notify)
+    return options if stated is options.preprocess else replace(options, preprocess=stated)
+
+
+def choose_task(source: Source, module: Module, options: CompileOptions, notify: Notify = silent) -> AnyTask:
+    own = () if options.labels is not None else read_metadata(source, from_onnx=options.task is not None).labels
+    return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify)
+
+
+def load_samples(module: Module, options: CompileOptions, notify: Notify = silent) -> Samples | None:
+    """The calibration data, if any was given."""
+    source, ports = options.calibration, input_ports(module)
+    if source is None:
+        return None
+    samples = open_samples(source, ports, options.preprocess, notify)
+    if not options.offload or options.bits == 32:
+        return samples
+    return for_calibration(
+        samples, ports, str(source) if isinstance(source, str | os.PathLike) else "the calibration data"
+    )
+
+
+def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared:
+    imported = import_source(source, options, notify)
+    task = choose_task(source, imported, options, notify)
+    imported = task.with_defaults(imported)
+    options = with_own_preprocess(source, imported, options, notify)
+    samples = load_samples(imported, options, notify)
+    recipe = samples.recipe if samples else None
+    if options.preprocess:
+        recipe = recipe_for(options.preprocess, input_ports(imported), notify)
+    camera, name = plan_camera(options.camera_frame, imported, recipe, notify), name_of(source)
+    metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
+    metadata |= {key: value for key, value in (("library_name", options.library_name), ("preprocess", recipe)) if value}
+    return Prepared(name, imported, task, camera, samples, recipe, metadata | task.metadata | camera.metadata)
+
+
+def name_of(source: Source) -> str:
+    """A file's name may hold bytes that are not text."""
+    return "model" if isinstance(source, Module) else os.fsencode(Path(source).name).decode(errors="replace")
