@@ -1,48 +1,52 @@
 """What a description holds. Each class is a table of the file, and each field a key, optional if it has a default."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Annotated
 
-from offramp.targets.soc.limits import Limits
+from msgspec import Meta
+
+from offramp.targets.soc.limits import NO_LIMITS, Limits
 from offramp.targets.soc.numerics import Numerics
+from offramp.targets.soc.schema import Amount, Count, Delay, Name, Share
 
 
 @dataclass(frozen=True)
 class Accelerator:
-    clock_ghz: float
-    matrix_size: int
-    macs_per_cycle_16bit: int
-    vector_bytes: int
-    dispatch_ms: float
-    matrix_efficiency: float
-    depthwise_efficiency: float
-    vector_efficiency: float
-    dma_gb_per_s: float
-    layer_setup_us: float
-    group_setup_us: float
-    macs_per_cycle_8bit: int | None = None  # by default, the square of matrix_size
+    clock_ghz: Amount
+    matrix_size: Count
+    macs_per_cycle_16bit: Count
+    vector_bytes: Count
+    dispatch_ms: Delay
+    matrix_efficiency: Share
+    depthwise_efficiency: Share
+    vector_efficiency: Share
+    dma_gb_per_s: Amount
+    layer_setup_us: Delay
+    group_setup_us: Delay
+    macs_per_cycle_8bit: Count | None = None  # by default, the square of matrix_size
 
 
 @dataclass(frozen=True)
 class Memory:
-    l2_kb: int
-    l3_kb: int
-    ddr_gb_per_s: float
+    l2_kb: Count
+    l3_kb: Annotated[int, Meta(ge=0, le=10**9)]
+    ddr_gb_per_s: Amount
 
 
 @dataclass(frozen=True)
 class Arm:
-    cores: int
-    clock_ghz: float
-    cache_kb: int
-    gmacs_per_s: float
+    cores: Count
+    clock_ghz: Amount
+    cache_kb: Count
+    gmacs_per_s: Amount
 
 
 @dataclass(frozen=True)
 class Soc:
-    name: str
+    name: Name
     numerics: Numerics
-    limits: Limits = field(default_factory=Limits)
-    exports: tuple[str, ...] = ("tidl",)
+    limits: Limits = NO_LIMITS
+    exports: tuple[Name, ...] = ("tidl",)
     accelerator: Accelerator | None = None
     memory: Memory | None = None
     arm: Arm | None = None

@@ -4,11 +4,14 @@ Each default is the freest choice, which is also what a description of format ve
 """
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Annotated
+
+from msgspec import Meta
 
 from offramp.ir import Node
 from offramp.ir.activation import FORMULAS, FUSABLE
 from offramp.ir.ops import OPS
+from offramp.targets.soc.schema import one_of
 
 ALL = "all"
 INPUT, CONSTANT = "input", "constant"  # a subgraph's input, and a constant operand other than weights
@@ -18,7 +21,7 @@ BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1
 
 _SPECIAL_CASES = ("batch_norm", "instance_norm", "global_avg_pool2d")  # of conv2d, normalize and avg_pool2d
 _OPERATORS = [name for name, op in OPS.items() if op.kind != "control" and name != "activation"]
-LayerKinds = tuple[Annotated[str, (ALL, INPUT, CONSTANT, *_SPECIAL_CASES, *FORMULAS, *_OPERATORS)], ...]
+LayerKinds = tuple[Annotated[str, one_of(ALL, INPUT, CONSTANT, *_SPECIAL_CASES, *FORMULAS, *_OPERATORS)], ...]
 
 
 def layer_kind(node: Node) -> str:
@@ -50,18 +53,18 @@ class Numerics:
     asymmetric_activations: bool
     takes_prequantized: bool
     unsigned_codes: bool = True
-    weight_bits: Literal[8, 16] = 16
-    fused_activations: tuple[Annotated[str, tuple(sorted(FUSABLE))], ...] = tuple(sorted(FUSABLE))
+    weight_bits: Annotated[int, Meta(ge=8, le=16, multiple_of=8)] = 16
+    fused_activations: tuple[Annotated[str, one_of(*sorted(FUSABLE))], ...] = tuple(sorted(FUSABLE))
     zero_point_layers: LayerKinds = (ALL,)
     width_changing_layers: LayerKinds = (ALL,)
     per_tensor_weight_layers: LayerKinds = ()
     signed_operand_layers: LayerKinds = ()
     signed_result_layers: LayerKinds = ()
     format_keeping_layers: LayerKinds = ()
-    fixed_scale_layers: tuple[Annotated[str, tuple(BOUNDED)], ...] = ()
+    fixed_scale_layers: tuple[Annotated[str, one_of(*BOUNDED)], ...] = ()
     widens_small_tensors: bool = True
     scales_inputs: bool = True
-    results: Literal["float", "parts", "whole"] = "float"
+    results: Annotated[str, one_of("float", "parts", "whole")] = "float"
 
     def has_scales_of(self, other: "Numerics") -> bool:
         """Whether the two have the same kinds of scale, whatever their rules for single layers."""

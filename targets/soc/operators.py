@@ -5,6 +5,7 @@ from typing import Annotated
 from offramp.ir import Node, Value
 from offramp.ir.activation import FORMULAS
 from offramp.ir.traits import FUNCTIONS, INDEXED
+from offramp.targets.soc.schema import one_of
 
 # The operators that the simulator has integer layers for. A description may leave some out, but cannot add one.
 SIMULATED_OPERATORS = (
@@ -17,9 +18,9 @@ SIMULATED_OPERATORS = (
 )
 ACTIVATIONS = tuple(FORMULAS)
 
-OperatorName = Annotated[str, SIMULATED_OPERATORS]
-ActivationName = Annotated[str, ACTIVATIONS]
-LayerName = Annotated[str, (*SIMULATED_OPERATORS, *ACTIVATIONS)]
+OperatorName = Annotated[str, one_of(*SIMULATED_OPERATORS)]
+ActivationName = Annotated[str, one_of(*ACTIVATIONS)]
+LayerName = Annotated[str, one_of(*SIMULATED_OPERATORS, *ACTIVATIONS)]
 
 
 def operator_name(node: Node) -> str:

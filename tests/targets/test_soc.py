@@ -8,7 +8,6 @@ import pytest
 from offramp.errors import OfframpError
 from offramp.targets import soc
 from offramp.targets.soc import built_in_socs, load_soc
-from offramp.targets.soc.versions import as_version_1
 
 AM68A = Path(soc.__file__).with_name("am68a.toml").read_text()
 
@@ -52,22 +51,22 @@ def test_a_description_may_be_based_on_a_built_in_one(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("matrix_size = 64", "matrix_size = 0", "accelerator.matrix_size: must be a whole number above 0"),
-        ("matrix_size = 64", "matrix_size = 6.5", "accelerator.matrix_size: must be a whole number"),
-        ("cores = 2", "cores = true", "arm.cores: must be a whole number"),
-        ("gmacs_per_s = 7.5", "gmacs_per_s = nan", "arm.gmacs_per_s: must be a number"),
-        ("matrix_efficiency = 0.", "matrix_efficiency = 1.", "matrix_efficiency: must be a number above 0 up to 1,"),
-        ("power_of_two = false", 'power_of_two = "no"', "numerics.power_of_two: must be true or false, not 'no'"),
+        ("matrix_size = 64", "matrix_size = 0", "accelerator.matrix_size: expected integer >= 1"),
+        ("matrix_size = 64", "matrix_size = 6.5", "accelerator.matrix_size: expected integer, got float"),
+        ("cores = 2", "cores = true", "arm.cores: expected integer, got boolean"),
+        ("gmacs_per_s = 7.5", "gmacs_per_s = nan", "arm.gmacs_per_s: expected float >="),
+        ("matrix_efficiency = 0.", "matrix_efficiency = 1.", "matrix_efficiency: expected float <= 1.0"),
+        ("power_of_two = false", 'power_of_two = "no"', "numerics.power_of_two: expected boolean, got string"),
         ("l2_kb", "l2_kib", "memory.l2_kib: unknown key; did you mean l2_kb?"),
         ("cores = 2", "", "arm.cores: is missing"),
         ("[memory]", "[memories]", "memory: is missing"),
-        ("softmax = [", "lstm = [", "limits.axes: must be a table with keys among conv2d,"),
-        ('["H", "W"]', '["X"]', "limits.axes.softmax[0]: must be one of C, H, W"),
+        ("softmax = [", "lstm = [", "limits.axes: expected one of conv2d,"),
+        ('["H", "W"]', '["X"]', "limits.axes[...][0]: expected one of C, H, W"),
         ("exports", 'based_on = "j8"\nexports', "based_on must be one of am62a,"),
-        ('"softmax"', '"lstm"', "limits.operators[15]: must be one of conv2d,"),
-        ("[[1, 3], [3, 3]", "[[1], [3, 3]", "limits.depthwise_kernels.1[0]: must be a list of 2 items"),
-        ("4 = [11]", "four = [11]", "limits.conv_kernels: must be a table keyed by stride"),
-        ("[arm]", "[[arm]]", "arm: must be a table"),
+        ('"softmax"', '"lstm"', "limits.operators[15]: expected one of conv2d,"),
+        ("[[1, 3], [3, 3]", "[[1], [3, 3]", "limits.depthwise_kernels[...][0]: expected list of length 2"),
+        ("4 = [11]", "four = [11]", "limits.conv_kernels: expected integer, got string as a key"),
+        ("[arm]", "[[arm]]", "arm: expected table, got list"),
         ("format_version = 2", "", "format_version: must be from 1 to 2"),
         ("format_version = 2", "format_version = 3", "upgrade Offramp"),
         ("[arm]", "[arm", "is not valid TOML"),
@@ -95,6 +94,7 @@ def test_what_is_no_description(tmp_path):
 
 def test_a_version_1_description_keeps_the_rules_that_it_implied():
     old, current = load_soc(Path(__file__).with_name("am68a_version_1.toml")), load_soc("am68a")
-    assert old.limits == as_version_1(current.limits) != current.limits
+    assert old.limits.conv_kernels == current.limits.conv_kernels and old.limits.axes is None
+    assert "argmax" in old.limits.operators and old.limits.innermost_axis == ("argmax",)
     assert old.limits.equal_strides and "asymmetric_linear" in old.limits.resize_modes
     assert (old.exports, old.memory, old.arm) == (current.exports, current.memory, current.arm)
