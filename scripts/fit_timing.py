@@ -1,6 +1,6 @@
 """Compares the timing model with TI's published latencies, and fits its constants to them.
 
-python scripts/fit_timing.py         the table in docs/socs.md, from the built-in descriptions
+python scripts/fit_timing.py         each row's error, with the built-in descriptions
 python scripts/fit_timing.py --fit   the constants for those descriptions, and how well they extrapolate
 """
 

@@ -1,6 +1,6 @@
 """Compares the estimates for the Ethos-U chips with those of Arm's compiler, Vela. Neither is a board's time.
 
-python scripts/vela_timing.py MODEL.tflite...   a table for quantized models, as in docs/socs.md
+python scripts/vela_timing.py MODEL.tflite...   a table for quantized models
 python scripts/vela_timing.py --fit             the constants for the descriptions, from six networks of our own
 """
 

@@ -28,7 +28,8 @@ def test_estimates_are_close_to_the_published_figures_and_the_manual_is_current(
     errors = [abs(int(error)) for error in re.findall(r"([+-]\d+)% \|", table)]
     assert len(errors) == 23
     assert max(errors) < 20
-    assert table in (ROOT / "docs" / "socs.md").read_text()
+    mean, largest = re.findall(r"[\d.]+%", table.splitlines()[-1])
+    assert f"| {mean} | {largest} |" in (ROOT / "docs" / "socs.md").read_text()
 
 
 def test_the_matrix_unit_works_in_whole_tiles():
