@@ -13,11 +13,11 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle, trimmed
-from offramp.deploy.device.build import baseline_target, build_runner
-from offramp.deploy.feeds import checked_inputs
-from offramp.deploy.layers import LayerTensor, read_dump
-from offramp.deploy.model import Model, checked_threads
+from offramp.deploy.kit.build import baseline_target, build_runner
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle, trimmed
+from offramp.deploy.loader.feeds import checked_inputs
+from offramp.deploy.loader.layers import LayerTensor, read_dump
+from offramp.deploy.loader.model import Model, checked_threads
 from offramp.errors import OfframpError
 from offramp.host import host_machine, require_linux
 from offramp.targets.cpu.target import TARGETS, host_features

@@ -7,8 +7,8 @@ from operator import itemgetter
 
 from offramp.ir import Value
 from offramp.targets.cpu.kernel import aligned
-from offramp.targets.cpu.program import Program
 from offramp.targets.memory import Buffer, plan
+from offramp.targets.program import Program
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from offramp.deploy.bundle import Bundle, Port
+from offramp.deploy.loader.bundle import Bundle, Port
 
 MEMORY_PARTS = ("arena", "scratch", "workspace", "state")
 _COPIED = (

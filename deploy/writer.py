@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX, soname
-from offramp.deploy.description import Json, describe
-from offramp.deploy.destination import TEMP_DIR, replacing_bundle
-from offramp.deploy.device.build import RUNTIME_FOLDER
-from offramp.deploy.graph import executor_graph, graph_file
+from offramp.deploy.formats.description import Json, describe
+from offramp.deploy.formats.destination import TEMP_DIR, replacing_bundle
+from offramp.deploy.formats.graph import executor_graph, graph_file
+from offramp.deploy.formats.table import BLOB_FILE, generate_table
+from offramp.deploy.formats.weights import store_weights
+from offramp.deploy.kit.build import RUNTIME_FOLDER
 from offramp.deploy.layout import Layout, lay_out
-from offramp.deploy.table import BLOB_FILE, generate_table
-from offramp.deploy.weights import store_weights
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, STAMP_PREFIX, soname
 from offramp.targets.cpu.headers import INCLUDE_FOLDERS
-from offramp.targets.cpu.program import Program
-from offramp.targets.cpu.toolchain import Source, build_library, write_sources
+from offramp.targets.program import Program
+from offramp.targets.toolchain import Source, build_library, write_sources
 
 
 def write_bundle(

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.atomic import replacing_folder
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle, soname
-from offramp.deploy.destination import replacing_bundle
-from offramp.deploy.device.build import DEVICE_FOLDER, RUNTIME_FOLDER, build_example, build_runner
+from offramp.deploy.formats.destination import replacing_bundle
+from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, RUNTIME_FOLDER, build_example, build_runner
 from offramp.deploy.kit.scripts import single_file
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle, soname
 from offramp.errors import OfframpError
 from offramp.host import require_linux
 
@@ -95,16 +95,16 @@ def _link_libraries(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
 def _write_tools(bundles: Sequence[Bundle], kit: Path, image_script: str) -> None:
     build_runner(bundles[0], kit / "offramp-run")
     for script, module in (
-        ("offramp_run.py", "offramp.deploy.device.command"),
+        ("offramp_run.py", "offramp.deploy.loader.command"),
         ("run_images.py", image_script),
         ("classify.py", image_script),
     ):
         (kit / script).write_text(single_file(module), encoding="utf-8")
         (kit / script).chmod(0o755)
-    for header in (RUNTIME_FOLDER / "offramp.h", DEVICE_FOLDER / "printable.h"):
+    for header in (RUNTIME_FOLDER / "offramp.h", EXAMPLES_FOLDER / "printable.h"):
         (kit / header.name).write_bytes(header.read_bytes())
     names = " ".join(bundle.library_name for bundle in bundles if bundle.library_name)
-    cmake = (DEVICE_FOLDER / "CMakeLists.txt").read_text(encoding="utf-8")
+    cmake = (KIT_FOLDER / "CMakeLists.txt").read_text(encoding="utf-8")
     (kit / "CMakeLists.txt").write_text(cmake.replace("@LIBRARY_NAMES@", names), encoding="utf-8")
 
 
@@ -118,7 +118,7 @@ def _write_examples(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
         examples["two_models"] = [first, others[0]]
     contents: dict[str, str] = {}
     for name, linked in examples.items():
-        (kit / f"{name}.c").write_bytes((DEVICE_FOLDER / f"{name}.c").read_bytes())
+        (kit / f"{name}.c").write_bytes((EXAMPLES_FOLDER / f"{name}.c").read_bytes())
         build_example(name, linked, kit / name, "." if first.library_name else _ONLY_BUNDLE)
         contents |= {f"{name}.c": _EXAMPLES[name], name: "that example, built"}
     return contents

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.bundle import LIBRARY_FILE, PARAMS_FILE, read_bundle
-from offramp.deploy.device.build import RUNTIME_FOLDER
-from offramp.deploy.model import checked_threads
+from offramp.deploy.kit.build import RUNTIME_FOLDER
+from offramp.deploy.loader.bundle import LIBRARY_FILE, PARAMS_FILE, read_bundle
+from offramp.deploy.loader.model import checked_threads
 from offramp.errors import OfframpError
 from offramp.targets.cpu.standalone import Argument, Signature, read_library, unseal
 from offramp.targets.cpu.target import find_target
-from offramp.targets.cpu.toolchain import Source, build_library
+from offramp.targets.toolchain import Source, build_library
 
 try:
     import tensorflow as tf

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import offramp
-import offramp.deploy.model
-from offramp.deploy.destination import replacing_bundle
+import offramp.deploy.loader.model
+from offramp.deploy.formats.destination import replacing_bundle
 from offramp.deploy.writer import write_bundle
 from support.programs import FACTORS, assert_same, split_feed, split_program, split_result
 
@@ -44,7 +44,7 @@ def test_loading_while_the_bundle_is_replaced_gives_one_or_the_other(bundle, bun
 
 
 def test_a_bundle_that_is_replaced_and_put_back_during_a_load_is_loaded(bundle, bundle_copy, other_bundle, monkeypatch):
-    make_model = offramp.deploy.model.Model
+    make_model = offramp.deploy.loader.model.Model
 
     def between_two_replacements(*arguments):
         monkeypatch.undo()
@@ -54,7 +54,7 @@ def test_a_bundle_that_is_replaced_and_put_back_during_a_load_is_loaded(bundle, 
         finally:
             write_bundle(split_program(), bundle_copy, {"labels": arguments[0].metadata["labels"]})
 
-    monkeypatch.setattr(offramp.deploy.model, "Model", between_two_replacements)
+    monkeypatch.setattr(offramp.deploy.loader.model, "Model", between_two_replacements)
     assert_computes(offramp.load(bundle_copy), FACTORS)
     assert (bundle_copy / FILES[0]).read_bytes() == (bundle / FILES[0]).read_bytes()
 
@@ -125,7 +125,7 @@ def test_an_interrupt_between_renames_is_undone(bundle_copy, other_bundle, monke
 def test_a_killed_compile_leaves_the_bundle_and_the_next_one_tidies_up(bundle_copy, other_bundle):
     script = f"""
 import os
-from offramp.deploy.destination import replacing_bundle
+from offramp.deploy.formats.destination import replacing_bundle
 with replacing_bundle({str(bundle_copy)!r}) as staged:
     (staged / "deploy_lib.so").write_text("half")
     os.kill(os.getpid(), 9)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.deploy.bundle import read_bundle
-from offramp.deploy.device.build import build_runner
 from offramp.deploy.emulation import EmulatedModel, emulator_command, load_anywhere, runs_natively
 from offramp.deploy.kit import write_device_kit
+from offramp.deploy.kit.build import build_runner
+from offramp.deploy.loader.bundle import read_bundle
 from offramp.deploy.writer import write_bundle
 from support.programs import FACTORS, SIZE, assert_same, split_feed, split_program, split_result, summing_program
 from support.tools import require

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.deploy.layers import read_dump
+from offramp.deploy.loader.layers import read_dump
 from support.programs import FACTORS, SIZE, assert_same, split_feed, split_result
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.deploy.bundle import BoundReached, read_bundle
-from offramp.deploy.device.build import RUNTIME_FOLDER, build_runner
 from offramp.deploy.emulation import load_anywhere
+from offramp.deploy.kit.build import RUNTIME_FOLDER, build_runner
+from offramp.deploy.loader.bundle import BoundReached, read_bundle
 from offramp.deploy.writer import write_bundle
 from offramp.ir.graph import ValidLength
 from support.dlr import dlr_runs

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
-from offramp.deploy.device.build import build_runner
-from offramp.deploy.layers import read_dump
+from offramp.deploy.kit.build import build_runner
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
+from offramp.deploy.loader.layers import read_dump
 from offramp.deploy.writer import write_bundle
 from offramp.messages import printable
-from offramp.targets.cpu import toolchain
+from offramp.targets import toolchain
 from offramp.targets.cpu.target import TARGETS, runs_here
 from support.programs import Assembler, assert_same, split_feed, split_program, split_result
 from support.tools import require

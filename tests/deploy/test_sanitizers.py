@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp.deploy.device.build import DEVICE_FOLDER, RUNTIME_FOLDER
-from offramp.deploy.table import BLOB_FILE
-from offramp.deploy.weights import store_weights
-from offramp.targets.cpu.toolchain import INCLUDE_FOLDERS, LANGUAGE_FLAGS
+from offramp.deploy.formats.table import BLOB_FILE
+from offramp.deploy.formats.weights import store_weights
+from offramp.deploy.kit.build import KIT_FOLDER, RUNTIME_FOLDER
+from offramp.targets.toolchain import INCLUDE_FOLDERS, LANGUAGE_FLAGS
 from support.programs import split_feed, split_program
 from support.tools import require
 
@@ -32,7 +32,7 @@ def test_the_c_api(bundle, other_bundle, tmp_path):
 
 
 def test_the_runner_on_mutated_files(bundle_copy, tmp_path):
-    runner, rng = build_sanitized([DEVICE_FOLDER / "offramp_run.c"], tmp_path), np.random.default_rng(0)
+    runner, rng = build_sanitized([KIT_FOLDER / "runner" / "offramp_run.c"], tmp_path), np.random.default_rng(0)
     array_file, graph_file = tmp_path / "x.npy", bundle_copy / "deploy_graph.json"
     np.save(array_file, split_feed()["x"])
     command = [runner, bundle_copy, array_file, array_file, "-p", "-r2", "-o", tmp_path, "-d", tmp_path / "dump"]

@@ -11,7 +11,7 @@ from offramp import ir
 from offramp.errors import OfframpError
 from offramp.targets.cpu.codegen.generator import Generator
 from offramp.targets.cpu.target import find_target
-from offramp.targets.cpu.toolchain import build_library, write_sources
+from offramp.targets.toolchain import build_library, write_sources
 
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
 _TASK = ctypes.CFUNCTYPE(None, _POINTER, _INT, _INT, _POINTER)

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from offramp import ir
-from offramp.targets.cpu.program import Program, Routine, Step
 from offramp.targets.cpu.target import find_target
+from offramp.targets.program import Program, Routine, Step
 
 SIZE = 1001
 FACTORS = np.linspace(0.5, 1.5, SIZE, dtype=np.float32)

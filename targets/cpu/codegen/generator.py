@@ -12,9 +12,9 @@ from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
 from offramp.targets.cpu.codegen.sequence import if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel
-from offramp.targets.cpu.program import Program, Routine, Step
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
+from offramp.targets.program import Program, Routine, Step
 
 _NAMED_OPS = 4  # how many of a fused kernel's operators go into its name
 

@@ -12,7 +12,7 @@ from offramp.ir.loops.schedule import Loops
 from offramp.ir.te.affine import Extent
 from offramp.ir.te.expr import Expr
 from offramp.ir.te.tensor import Buffer
-from offramp.targets.cpu import toolchain
+from offramp.targets import toolchain
 from offramp.targets.cpu.codegen.emitter import emit_kernel
 from offramp.targets.cpu.standalone import Signature, describe_arguments, seal
 from offramp.targets.cpu.target import Target

@@ -5,7 +5,7 @@ import pytest
 
 from offramp.errors import OfframpError
 from offramp.targets.cpu.target import find_target
-from offramp.targets.cpu.toolchain import build_executable, build_library, write_sources
+from offramp.targets.toolchain import build_executable, build_library, write_sources
 
 HOST = find_target("host")
 

@@ -7,7 +7,7 @@ import os
 import weakref
 from typing import Any
 
-from offramp.deploy.bundle import LIBRARY_FILE, Bundle
+from offramp.deploy.loader.bundle import LIBRARY_FILE, Bundle
 from offramp.errors import OfframpError
 from offramp.host import host_machine, require_linux
 from offramp.messages import describe_cause

@@ -17,7 +17,7 @@
 #include "files.c"
 #include "folder.c"
 #include "npy.c"
-#include "printable.h"
+#include "../examples/printable.h"
 #include "program.h"
 #include "system.c"
 #include "tensor.c"

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from offramp.deploy.bundle import Port
-from offramp.deploy.description import Json
+from offramp.deploy.formats.description import Json
+from offramp.deploy.formats.weights import Weights
 from offramp.deploy.layout import Layout
-from offramp.deploy.weights import Weights
-from offramp.targets.cpu.program import Program, Routine
+from offramp.deploy.loader.bundle import Port
+from offramp.targets.program import Program, Routine
 
 BLOB_FILE = "accelerator_weights.bin"
 _NAMES_IN_A_MESSAGE = 4

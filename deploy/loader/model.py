@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offramp.atomic import replacing_folder
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle, trimmed
-from offramp.deploy.feeds import checked_inputs, default_inputs
-from offramp.deploy.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
-from offramp.deploy.library import Library, TapFunction, load_library
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle, trimmed
+from offramp.deploy.loader.feeds import checked_inputs, default_inputs
+from offramp.deploy.loader.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
+from offramp.deploy.loader.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.ir import Array
 from offramp.targets.cpu.kernel import ALIGNMENT, aligned
-from offramp.targets.cpu.program import Program
+from offramp.targets.program import Program
 
 _LIST_MAGIC, _TENSOR_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
 _CPU_DEVICE = 1

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offramp.atomic import write_file
-from offramp.deploy.bundle import GRAPH_FILE, read_bundle
+from offramp.deploy.loader.bundle import GRAPH_FILE, read_bundle
 from offramp.errors import OfframpError
 from offramp.messages import printable
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.deploy.layout import Layout
 from offramp.ir import Label, Module, Value
-from offramp.targets.cpu.program import Program, Routine, Step
+from offramp.targets.program import Program, Routine, Step
 
 Json = dict[str, Any]
 

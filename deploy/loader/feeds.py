@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.bundle import Port
+from offramp.deploy.loader.bundle import Port
 from offramp.errors import OfframpError
 
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from offramp.deploy.bundle import FORMAT_VERSION, seal_graph
-from offramp.deploy.description import Json
+from offramp.deploy.formats.description import Json
+from offramp.deploy.formats.table import exported_name
+from offramp.deploy.formats.weights import Param, Weights, name_for_tvm
 from offramp.deploy.layout import Layout
-from offramp.deploy.table import exported_name
-from offramp.deploy.weights import Param, Weights, name_for_tvm
+from offramp.deploy.loader.bundle import FORMAT_VERSION, seal_graph
 from offramp.ir import TensorType, Value
 from offramp.targets.cpu.kernel import aligned
-from offramp.targets.cpu.program import Program
+from offramp.targets.program import Program
 
 
 @dataclass(frozen=True)

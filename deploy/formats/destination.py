@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from offramp.atomic import check_folder, replacing_folder
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, OTHER_PARAMS_FILE, PARAMS_FILE
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, OTHER_PARAMS_FILE, PARAMS_FILE
 from offramp.errors import OfframpError
 
 TEMP_DIR = "tempDir"

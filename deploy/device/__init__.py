@@ -1,1 +1,0 @@
-"""Programs for the device, which `offramp package` builds or copies."""
