@@ -8,7 +8,7 @@ from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.replay import to_real
 from offramp.analysis.report import Fidelity, OutputFidelity
 from offramp.deploy.emulation import runs_natively
-from offramp.deploy.model import load
+from offramp.deploy.loader.model import load
 from offramp.errors import GraphError, OfframpError
 from offramp.ir import Array, Module, Value, evaluate_module
 from offramp.ir.cost import macs

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from offramp.api.evaluate import evaluate
     from offramp.api.export import export
     from offramp.deploy.frames import Frame
-    from offramp.deploy.model import Model, load
+    from offramp.deploy.loader.model import Model, load
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
     from offramp.tasks.data.preprocess import Preprocess

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from offramp import pipeline
-from offramp.deploy.model import load
+from offramp.deploy.loader.model import load
 from offramp.deploy.writer import write_bundle
 from offramp.ir import Module
 from offramp.ir.cost import macs

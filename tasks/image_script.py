@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from offramp.deploy.frames import encode_frame
-from offramp.deploy.model import Model, load
+from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
 from offramp.messages import printable
 from offramp.tasks.data.image import geometry, prepare, read_image

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from offramp.deploy.bundle import Bundle
+from offramp.deploy.loader.bundle import Bundle
 from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, silent

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from offramp.deploy.bundle import BoundReached, trimmed
+from offramp.deploy.loader.bundle import BoundReached, trimmed
 from offramp.errors import GraphError, OfframpError
 from offramp.ir import Array, Module, evaluate_module
 from offramp.messages import Notify, Progress, silent

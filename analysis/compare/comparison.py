@@ -11,9 +11,9 @@ from offramp.analysis.compare.dump import pair_dumps
 from offramp.analysis.compare.layers import ComparedLayer, LayerComparison, Pair, rank_culprits
 from offramp.analysis.compare.provenance import CALIBRATION, find_source
 from offramp.analysis.compare.table import as_record
-from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.layers import read_dump
+from offramp.deploy.loader.bundle import read_bundle
+from offramp.deploy.loader.layers import read_dump
 from offramp.errors import OfframpError
 from offramp.messages import Notify, Progress
 from offramp.tasks.data.preprocess import Preprocess

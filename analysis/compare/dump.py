@@ -8,7 +8,7 @@ import numpy as np
 
 from offramp.analysis.compare.layers import ComparedLayer, Pair
 from offramp.atomic import replacing_folder
-from offramp.deploy.layers import LayerTensor
+from offramp.deploy.loader.layers import LayerTensor
 from offramp.errors import OfframpError
 from offramp.ir import Array
 

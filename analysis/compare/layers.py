@@ -14,7 +14,7 @@ import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
 from offramp.analysis.compare.replay import in_source_layout, named_values, run_source, tapped_real, to_real, to_stored
-from offramp.deploy.layers import LayerTensor
+from offramp.deploy.loader.layers import LayerTensor
 from offramp.errors import GraphError
 from offramp.ir import Array, Module, Value, evaluate_node
 from offramp.ir.probes import find_probes, reordered, split_into_parts

@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
 from offramp.analysis.compare.replay import named_values, run_source, to_real, to_stored
-from offramp.deploy.layers import LayerTensor
+from offramp.deploy.loader.layers import LayerTensor
 from offramp.ir import Array, Function, Module, Value
 from offramp.ir.probes import find_probes, output_parts, reordered
 from offramp.ir.traits import WEIGHTED

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offramp.deploy.bundle import Bundle
+from offramp.deploy.loader.bundle import Bundle
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source, import_source
 from offramp.ir import Module

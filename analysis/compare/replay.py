@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from offramp.deploy.layers import LayerTensor
+from offramp.deploy.loader.layers import LayerTensor
 from offramp.ir import Array, Label, Module, Value, evaluate_node
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import runs_natively
-from offramp.deploy.model import load
+from offramp.deploy.loader.bundle import read_bundle
+from offramp.deploy.loader.model import load
 from offramp.ir import Module
 from offramp.messages import silent
 from offramp.tasks.data.samples import Samples

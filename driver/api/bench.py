@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from offramp.deploy.emulation import runs_natively
-from offramp.deploy.layers import Profile
-from offramp.deploy.model import Model, load
+from offramp.deploy.loader.layers import Profile
+from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
 from offramp.host import require_linux
 from offramp.messages import Notify

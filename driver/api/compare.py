@@ -9,7 +9,7 @@ from offramp.analysis.compare.comparison import Comparison, compare_dumps, compa
 from offramp.analysis.compare.dump import save_pairs
 from offramp.analysis.compare.plot import plot_format, plot_pair
 from offramp.atomic import write_file
-from offramp.deploy.bundle import GRAPH_FILE
+from offramp.deploy.loader.bundle import GRAPH_FILE
 from offramp.errors import OfframpError
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.tasks.data.preprocess import Preprocess

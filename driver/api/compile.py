@@ -11,8 +11,8 @@ from offramp.analysis.report import LayerError, Report, Validation, Widening, bu
 from offramp.analysis.report.samples import show_samples
 from offramp.analysis.verification import layers_fit_in_memory, verify_bundle
 from offramp.debugging import LAYERS, DebugLog
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
-from offramp.deploy.destination import TEMP_DIR, check_destination
+from offramp.deploy.formats.destination import TEMP_DIR, check_destination
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source

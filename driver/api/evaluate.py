@@ -10,9 +10,9 @@ from typing import Any
 from offramp.analysis.compare.metrics import format_db
 from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.provenance import find_source
-from offramp.deploy.bundle import Bundle, read_bundle
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.feeds import nan_notice
+from offramp.deploy.loader.bundle import Bundle, read_bundle
+from offramp.deploy.loader.feeds import nan_notice
 from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent

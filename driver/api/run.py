@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from offramp.atomic import check_folder, replacing_file, replacing_folder
-from offramp.deploy.bundle import Bundle, read_bundle
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.feeds import nan_notice
+from offramp.deploy.loader.bundle import Bundle, read_bundle
+from offramp.deploy.loader.feeds import nan_notice
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, once, silent

@@ -11,7 +11,7 @@ import click
 from offramp.cli.terminal import notify, print_table, progress_bars, say
 from offramp.demo import files
 from offramp.demo.drawing import CLASSES
-from offramp.deploy.model import load
+from offramp.deploy.loader.model import load
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import open_samples
 

@@ -5,7 +5,7 @@ import json
 import click
 
 from offramp.cli.terminal import print_table, say
-from offramp.deploy.bundle import read_bundle
+from offramp.deploy.loader.bundle import read_bundle
 from offramp.deploy.summary import MEMORY_PARTS, summarize
 from offramp.tasks.data.ports import describe
 

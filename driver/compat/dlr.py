@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from offramp import __version__
 from offramp.compat.lenient import as_input, load_contents, read_file, require_cpu
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
-from offramp.deploy.model import Model, load
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
+from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
 
 __all__ = ["DLRModel"]

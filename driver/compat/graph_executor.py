@@ -9,7 +9,7 @@ from numpy.typing import NDArray as Array
 
 from offramp.compat.lenient import as_input, load_contents, require_cpu
 from offramp.compat.notices import warn
-from offramp.deploy.model import Model
+from offramp.deploy.loader.model import Model
 from offramp.errors import OfframpError
 
 __all__ = ["GraphModule", "create"]

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.compat.notices import warn
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
-from offramp.deploy.model import Model, load
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
+from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
 from offramp.messages import describe_failure
 

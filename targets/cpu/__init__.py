@@ -1,1 +1,1 @@
-"""Native code: schedules, the C emitter, tuned kernels and the toolchain."""
+"""Native code: schedules, the C emitter and tuned kernels."""

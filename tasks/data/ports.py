@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.bundle import Length, Port
+from offramp.deploy.loader.bundle import Length, Port
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Quant, Shape, Value
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from offramp.deploy.bundle import Bundle
 from offramp.deploy.frames import RAW_SUFFIXES, decode_frame, encode_frame, read_frames
+from offramp.deploy.loader.bundle import Bundle
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, silent

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import offramp
-from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import emulator_command
 from offramp.deploy.frames import encode_frame
+from offramp.deploy.loader.bundle import read_bundle
 from support.small_models import command
 from support.tools import require
 

@@ -15,7 +15,7 @@ from offramp.deploy.writer import write_bundle
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.headers import INCLUDE_FOLDERS
 from offramp.targets.cpu.target import find_target
-from offramp.targets.cpu.toolchain import build_library, write_sources
+from offramp.targets.toolchain import build_library, write_sources
 from offramp.tasks.camera import with_frame
 from offramp.tasks.data import image
 from support.native import compile_all

@@ -154,7 +154,7 @@ offramp.load({str(bundle)!r}).run({{"image": numpy.zeros((1, 3, 16, 16), "float3
 print(*(name for name in set(sys.modules) - before if name.partition(".")[0] not in sys.stdlib_module_names))
 """
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
-    assert "offramp.deploy.model" in loaded
+    assert "offramp.deploy.loader.model" in loaded
     light = ("offramp.deploy", "offramp.atomic", "offramp.errors", "offramp.host", "offramp.messages", "numpy")
     assert [name for name in loaded if not name.startswith(light)] == ["offramp"]
 

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 import offramp
 from offramp import ir
-from offramp.deploy.bundle import BoundReached
+from offramp.deploy.loader.bundle import BoundReached
 from offramp.frontends import ImportOptions
 from offramp.frontends.onnx import import_onnx
 from offramp.frontends.tflite import import_tflite

@@ -15,10 +15,10 @@ import pytest
 
 import offramp
 from offramp import te
-from offramp.deploy import bundle as bundle_format
-from offramp.deploy import library
-from offramp.deploy.device.build import RUNTIME_FOLDER
 from offramp.deploy.emulation import load_anywhere
+from offramp.deploy.kit.build import RUNTIME_FOLDER
+from offramp.deploy.loader import bundle as bundle_format
+from offramp.deploy.loader import library
 from offramp.deploy.writer import write_bundle
 from support.programs import split_program
 from support.small_models import command

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from offramp import OfframpError, ir
-from offramp.deploy.bundle import Bundle
+from offramp.deploy.loader.bundle import Bundle
 from offramp.ir import builder as b
 from offramp.tasks.data.ports import output_ports
 from offramp.tasks.planning import plan_task, task_of

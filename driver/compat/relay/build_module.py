@@ -13,8 +13,8 @@ from offramp.api.compile import Compilation
 from offramp.atomic import replacing_folder, write_file
 from offramp.compat.module import IRModule, require_module
 from offramp.compat.notices import check_keywords, warn
-from offramp.deploy.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
-from offramp.deploy.destination import TEMP_DIR
+from offramp.deploy.formats.destination import TEMP_DIR
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE
 from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.options import CompileOptions

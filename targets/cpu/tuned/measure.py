@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from offramp.ir import Array, TensorType
-from offramp.targets.cpu import toolchain
+from offramp.targets import toolchain
 from offramp.targets.cpu.kernel import ALIGNMENT
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import KernelPlan

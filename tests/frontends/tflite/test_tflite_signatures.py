@@ -8,7 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 import offramp
 from offramp import ir
 from offramp.analysis.compare.provenance import find_source
-from offramp.deploy.bundle import read_bundle
+from offramp.deploy.loader.bundle import read_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, import_model
 from support.tflite_models import Graph

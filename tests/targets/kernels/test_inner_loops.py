@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from offramp import ir
-from offramp.targets.cpu import toolchain
+from offramp.targets import toolchain
 from offramp.targets.cpu.target import TARGETS
 from offramp.targets.cpu.tuned import tuned_kernels
 from support.tools import require

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from offramp import ir
-from offramp.targets.cpu import toolchain
+from offramp.targets import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
 from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate

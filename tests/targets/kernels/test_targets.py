@@ -8,8 +8,8 @@ import subprocess
 import pytest
 
 from offramp.errors import OfframpError
+from offramp.targets import toolchain
 from offramp.targets.cpu import target as targets
-from offramp.targets.cpu import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target
 
 NOP, BRANCH = 0xD503201F, 0b000101

@@ -7,8 +7,8 @@ import pytest
 
 import offramp
 from offramp import ir
-from offramp.deploy.bundle import read_bundle
 from offramp.deploy.emulation import emulator_command, load_anywhere
+from offramp.deploy.loader.bundle import read_bundle
 from offramp.frontends import import_model
 from offramp.frontends.tflite import import_tflite
 from offramp.ir import builder as b
