@@ -2,7 +2,7 @@
 
 from offramp.ir import builder
 from offramp.ir.activation import RELU, RELU6, Activation
-from offramp.ir.evaluator import evaluate, evaluate_module, evaluate_node
+from offramp.ir.evaluator import evaluate, evaluate_module, evaluate_node, interpret
 from offramp.ir.graph import Function, Label, Module, Node, Origin, ValidLength, Value, set_label
 from offramp.ir.make import apply, apply_all, constant, originating_from, parameter
 from offramp.ir.types import Array, Quant, Shape, TensorType
@@ -32,6 +32,7 @@ __all__ = [
     "evaluate",
     "evaluate_module",
     "evaluate_node",
+    "interpret",
     "originating_from",
     "parameter",
     "set_label",

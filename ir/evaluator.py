@@ -1,6 +1,6 @@
 """The NumPy evaluator: what a graph means. It takes and returns stored data, so codes for quantized tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,13 +9,15 @@ from offramp.ir.ops import OPS
 from offramp.ir.types import Array
 
 Observer = Callable[[Value, Array], None]
+Step = Callable[[Node, Sequence[Array]], Sequence[Array]]
+Resolve = Callable[[Value], Value]
 
 
-def evaluate_node(node: Node, operands: Sequence[Array], observe: Observer | None = None) -> list[Array]:
+def evaluate_node(node: Node, operands: Sequence[Array]) -> list[Array]:
     attrs = node.attrs
     match node.op:
         case "call":
-            return evaluate(attrs["function"], operands, observe)
+            return evaluate(attrs["function"], operands)
         case "if":
             return evaluate(attrs["then"] if operands[0] else attrs["otherwise"], operands[1:])
         case "while":
@@ -35,23 +37,50 @@ def evaluate_node(node: Node, operands: Sequence[Array], observe: Observer | Non
         return [type.quant.encode(result) if type.quant else result.astype(type.dtype, copy=False)]
 
 
-def evaluate(function: Function, arguments: Sequence[Array], observe: Observer | None = None) -> list[Array]:
-    """`observe` sees each value as it is computed, inside called functions too but not in branches or loops."""
-    live = dict(zip(function.params, arguments, strict=True))
+def itself(value: Value) -> Value:
+    return value
 
-    def read(value: Value) -> Array:
-        return live[value] if value.data is None else value.data
 
-    for node in function.nodes:
-        results = evaluate_node(node, [read(value) for value in node.inputs], observe)
-        for value, result in zip(node.outputs, results, strict=True):
-            live[value] = result
-            if observe:
-                observe(value, result)
-        for value in node.inputs:
-            if function.users[value][-1] is node and not function.is_result(value):
+def interpret(
+    nodes: Sequence[Node],
+    given: Mapping[Value, Array],
+    step: Step = evaluate_node,
+    resolve: Resolve = itself,
+) -> Iterator[tuple[Value, Array]]:
+    """Runs `nodes` in order on what is `given`, and yields each result. It holds a tensor only until its last reader.
+
+    `step` is the hook: it computes a node's results from its operands, so it can watch them, or put others in their
+    place. `resolve` maps an operand to the value that it stands for, in a graph whose calls were flattened.
+    """
+    operands = {node: [resolve(value) for value in node.inputs] for node in nodes}
+    last_reader = {value: node for node in nodes for value in operands[node]}
+    live = dict(given)
+    for node in nodes:
+        results = step(node, [live[value] if value.data is None else value.data for value in operands[node]])
+        for value in operands[node]:
+            if last_reader[value] is node:
                 live.pop(value, None)
-    return [read(value) for value in function.results]
+        for value, result in zip(node.outputs, results, strict=True):
+            if value in last_reader:
+                live[value] = result
+            yield value, result
+
+
+def evaluate(
+    function: Function, arguments: Sequence[Array], observe: Observer | None = None, step: Step = evaluate_node
+) -> list[Array]:
+    """`observe` sees each value as it is computed. It and `step` reach into called functions, not branches or loops."""
+
+    def enter_calls(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        return evaluate(node.attrs["function"], operands, observe, step) if node.op == "call" else step(node, operands)
+
+    known = dict(zip(function.params, arguments, strict=True))
+    for value, result in interpret(function.nodes, known, enter_calls):
+        if observe:
+            observe(value, result)
+        if function.is_result(value):
+            known[value] = result
+    return [known[value] if value.data is None else value.data for value in function.results]
 
 
 def evaluate_module(module: Module, feed: Mapping[str, Array], observe: Observer | None = None) -> list[Array]:

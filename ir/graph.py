@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -216,6 +216,9 @@ class Module:
 
     An input in `defaults` may be left out by whoever runs the model. The outputs that `lengths` and `overflow` name
     are bookkeeping: each is one int32, and they come after the others.
+
+    `others` are further entries, with the same ports and state as `main` but inputs of other shapes. Passes work on a
+    module of one entry, so `join` comes last.
     """
 
     main: Function
@@ -227,6 +230,24 @@ class Module:
     overflow: str | None = None  # not zero after a run in which an operator found more than its bound
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # from other names of inputs to their own
     digests: tuple[str, ...] = field(default=(), compare=False)  # of the source model, for a saved calibration
+    others: tuple[Function, ...] = ()
+
+    @property
+    def entries(self) -> tuple[Module, ...]:
+        """Each entry, as a module of its own."""
+        return tuple(replace(self, main=main, others=()) for main in (self.main, *self.others))
+
+    @staticmethod
+    def join(entries: Sequence[Module]) -> Module:
+        """The inverse of `entries`."""
+        first, *rest = entries
+        for entry in rest:
+            if any(
+                getattr(entry, part) != getattr(first, part)
+                for part in ("input_names", "output_names", "lengths", "overflow")
+            ):
+                raise GraphError("the model has other inputs or outputs at one of its shapes; compile that shape apart")
+        return replace(first, others=tuple(entry.main for entry in rest))
 
     @property
     def visible_outputs(self) -> int:

@@ -5,11 +5,12 @@ cannot be compared by position. And where boxes and scores are concatenated, the
 smaller ones.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from offramp.ir.evaluator import Resolve, itself
 from offramp.ir.graph import Function, Node, Value
 from offramp.ir.ops import OPS
 from offramp.ir.traits import INDEXED
@@ -17,8 +18,6 @@ from offramp.ir.types import FLOATS, Array
 
 # With an integer result: TopK, argmax, the loop of non-maximum suppression, and the running count behind NonZero.
 _SELECTORS = ("argsort", "arg_reduce", "while", "cumulate")
-
-Resolve = Callable[[Value], Value]
 
 
 class Graph(Protocol):
@@ -31,16 +30,12 @@ class Graph(Protocol):
     def results(self) -> Sequence[Value]: ...
 
 
-def _itself(value: Value) -> Value:
-    return value
-
-
 def rearranges(node: Node) -> bool:
     """Whether a node only copies elements, to places that are known at compile time."""
     return node.op == "convert" or (OPS[node.op].kind == "movement" and node.op not in INDEXED)
 
 
-def selections(graph: Graph, resolve: Resolve = _itself) -> set[Value]:
+def selections(graph: Graph, resolve: Resolve = itself) -> set[Value]:
     """The indices that a graph chooses by comparing floats, and that rounding can therefore change."""
     from_floats: set[Value] = set()
     found: set[Value] = set()
@@ -53,7 +48,7 @@ def selections(graph: Graph, resolve: Resolve = _itself) -> set[Value]:
     return found
 
 
-def reordered(graph: Graph, resolve: Resolve = _itself) -> set[Value]:
+def reordered(graph: Graph, resolve: Resolve = itself) -> set[Value]:
     """The selections, and all that is computed from them. These cannot be compared by position."""
     found = selections(graph, resolve)
     for node in graph.nodes:
@@ -62,7 +57,7 @@ def reordered(graph: Graph, resolve: Resolve = _itself) -> set[Value]:
     return found
 
 
-def split_into_parts(graph: Graph, values: Iterable[Value], resolve: Resolve = _itself) -> list[Value]:
+def split_into_parts(graph: Graph, values: Iterable[Value], resolve: Resolve = itself) -> list[Value]:
     """The computed float tensors of which `values` are only rearrangements, concatenations or softmaxes."""
     parts = set(values)
     for node in reversed(graph.nodes):
@@ -72,14 +67,18 @@ def split_into_parts(graph: Graph, values: Iterable[Value], resolve: Resolve = _
     return [value for node in graph.nodes for value in node.outputs if value in parts and value.dtype == "float32"]
 
 
-def find_probes(function: Function) -> list[Value]:
-    """The tensors to compare by position: each part of each output, or of what enters the selection before it."""
-    unordered, ends = reordered(function), set(function.results)
-    for node in reversed(function.nodes):
-        if hidden := ends.intersection(node.outputs) & unordered:
-            ends -= hidden
-            ends.update(node.inputs)
-    return split_into_parts(function, ends)
+def find_probes(graph: Graph, opaque: Collection[Value] | None = None, resolve: Resolve = itself) -> list[Value]:
+    """The tensors to compare by position: each part of each result, and of what the `opaque` values are made from.
+
+    Those are the values that cannot be judged themselves: by default, the `reordered` ones.
+    """
+    hidden = reordered(graph, resolve) if opaque is None else set(opaque)
+    ends, needed = set(graph.results), set(graph.results)
+    for node in reversed(graph.nodes):
+        needed.update(map(resolve, node.inputs))
+        if any(value in hidden and value in needed for value in node.outputs):
+            ends.update(map(resolve, node.inputs))
+    return [value for value in split_into_parts(graph, ends, resolve) if value not in hidden]
 
 
 def output_parts(function: Function, slot: int) -> Array:

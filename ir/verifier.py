@@ -38,6 +38,15 @@ def verify_function(function: Function) -> None:
 
 
 def verify(module: Module) -> None:
+    shapes = {tuple(value.shape for value in entry.inputs.values()) for entry in module.entries}
+    require(len(shapes) == len(module.entries), "two entries take inputs of the same shapes")
+    for entry in module.entries:
+        _verify_entry(entry)
+    states = {tuple(value.type for value in entry.main.params[len(module.input_names) :]) for entry in module.entries}
+    require(len(states) == 1, "the entries store their state in different ways")
+
+
+def _verify_entry(module: Module) -> None:
     main, inputs, outputs = module.main, len(module.input_names), len(module.output_names)
     verify_function(main)
     require(len(set(module.input_names)) == inputs, "two inputs have the same name")

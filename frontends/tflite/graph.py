@@ -18,6 +18,8 @@ from offramp.frontends.tflite.reader import Operator, Subgraph, Tensor, damaged
 from offramp.frontends.tflite.table import CONVERTERS, LIVE_FORMS, Converter, Operand, Virtual
 from offramp.ir import Origin, Value, refusals
 from offramp.ir.refusals import Refusals, Unsupported
+from offramp.ir.rewrite import clone
+from offramp.ir.traits import sums_codes
 
 _DATA_DEPENDENT = {"UNIQUE", "SKIP_GRAM"}
 _RANDOM = {"RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
@@ -200,7 +202,19 @@ def _build(converter: Converter, operands: Sequence[Operand | None], keywords: d
         if isinstance(operand, Virtual) and not isinstance(operand, converter.takes):
             raise Unsupported(operand.objection)
     built = converter.build(*operands, **keywords)
+    if converter.rounding:
+        built = _with_rounding(built, converter.rounding, operands)
     return [built] if isinstance(built, Operand) else list(built)
+
+
+def _with_rounding(value: Value, rounding: str, operands: Sequence[Operand | None]) -> Value:
+    """Sets the attribute on the sum of codes that a converter made, which a reshape may follow."""
+    node = value.node
+    if not node or value in operands:
+        return value
+    if node.op == "reshape":
+        return clone(node, [_with_rounding(node.inputs[0], rounding, operands)])[0]
+    return clone(node, node.inputs, rounding=rounding)[0] if sums_codes(node.op, node.inputs) else value
 
 
 def _converter_for(operator: Operator) -> Converter:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from offramp.ir import Value
+from offramp.ir.ops.registry import SumRounding
 
 Build = TypeVar("Build", bound=Callable[..., Any])
 
@@ -35,6 +36,7 @@ class Converter:
     ignores: tuple[str, ...] = ()  # options that repeat what the tensors say, or only choose a kernel
     copies_codes: bool = False
     takes: tuple[type[Virtual], ...] = ()
+    rounding: SumRounding | None = None  # how LiteRT rounds this operator's sums of codes
 
     @cached_property
     def signature(self) -> inspect.Signature:

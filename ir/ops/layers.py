@@ -8,7 +8,7 @@ import numpy as np
 from offramp.ir.activation import Activation
 from offramp.ir.ops.elementwise import broadcast_shape, check_fused
 from offramp.ir.ops.reduction import sum_dtype
-from offramp.ir.ops.registry import common_dtype, define, require, require_float
+from offramp.ir.ops.registry import SumRounding, Traits, common_dtype, define, require, require_float
 from offramp.ir.types import Array, TensorType
 from offramp.ir.window import Pads, Pair, Window
 
@@ -64,12 +64,19 @@ def _convolve_patches(patches: Array, weights: Array, groups: int) -> Array:
 
 
 def _evaluate_conv2d(
-    x: Array, weights: Array, bias: Array, *, window: Window, groups: int, activation: Activation | None = None
+    x: Array,
+    weights: Array,
+    bias: Array,
+    *,
+    window: Window,
+    groups: int,
+    activation: Activation | None = None,
+    expanded: bool = False,
 ) -> Array:
     return _finish(convolve(x, weights, window, groups), bias, activation)
 
 
-@define("conv2d", "layer", _evaluate_conv2d, weighted=True)
+@define("conv2d", "layer", _evaluate_conv2d, Traits("weights"))
 def _conv2d(
     x: TensorType,
     weights: TensorType,
@@ -78,8 +85,9 @@ def _conv2d(
     window: Window,
     groups: int,
     activation: Activation | None = None,
+    expanded: bool = False,
 ) -> TensorType:
-    """Weights are [filters, KH, KW, C / groups]."""
+    """Weights are [filters, KH, KW, C / groups]. An `expanded` one stands for a chip's transposed convolution."""
     _check_filters(x, weights, bias, window, groups)
     check_fused(activation, x)
     return TensorType((x.shape[0], *_slide(x, window), weights.shape[0]), x.dtype)
@@ -99,7 +107,7 @@ def _evaluate_conv2d_transpose(
     return _finish(cropped, bias, activation)
 
 
-@define("conv2d_transpose", "layer", _evaluate_conv2d_transpose, weighted=True)
+@define("conv2d_transpose", "layer", _evaluate_conv2d_transpose, Traits("weights"))
 def _conv2d_transpose(
     x: TensorType,
     weights: TensorType,
@@ -127,7 +135,7 @@ def _evaluate_dense(x: Array, weights: Array, bias: Array, *, activation: Activa
     return _finish(sums.reshape(*x.shape[:-1], len(weights)), bias, activation)
 
 
-@define("dense", "layer", _evaluate_dense, weighted=True)
+@define("dense", "layer", _evaluate_dense, Traits("weights"))
 def _dense(x: TensorType, weights: TensorType, bias: TensorType, *, activation: Activation | None = None) -> TensorType:
     """[..., K] times weights [N, K], plus a bias [N]."""
     require_float(x, weights, bias)
@@ -137,7 +145,7 @@ def _dense(x: TensorType, weights: TensorType, bias: TensorType, *, activation: 
     return TensorType((*x.shape[:-1], weights.shape[0]), x.dtype)
 
 
-@define("matmul", "layer", np.matmul)
+@define("matmul", "layer", np.matmul, Traits("none"))
 def _matmul(a: TensorType, b: TensorType) -> TensorType:
     """[..., M, K] times [..., K, N]. The leading axes broadcast."""
     require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], f"cannot multiply {a.shape} by {b.shape}")
@@ -159,7 +167,13 @@ def _evaluate_max_pool2d(x: Array, *, window: Window) -> Array:
     return fold_windows(x, window, np.maximum, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
 
 
-@define("max_pool2d", "layer", _evaluate_max_pool2d, keeps_quant=True)
+@define(
+    "max_pool2d",
+    "layer",
+    _evaluate_max_pool2d,
+    Traits("shared", picks=True, reads="windows", light=True),
+    keeps_quant=True,
+)
 def _max_pool2d(x: TensorType, *, window: Window) -> TensorType:
     """Padding never wins."""
     require(x.dtype != "bool", "does not take bool")
@@ -173,13 +187,15 @@ def pool_divisors(window: Window, height: int, width: int, counted_pads: Pads) -
     return np.asarray(np.maximum(counts, 1)[..., None])
 
 
-def _evaluate_avg_pool2d(x: Array, *, window: Window, counted_pads: Pads) -> Array:
+def _evaluate_avg_pool2d(x: Array, *, window: Window, counted_pads: Pads, rounding: str | None = None) -> Array:
     divisors = pool_divisors(window, x.shape[1], x.shape[2], counted_pads)
     return np.asarray(fold_windows(x, window, np.add, 0) / divisors.astype(x.dtype))
 
 
-@define("avg_pool2d", "layer", _evaluate_avg_pool2d)
-def _avg_pool2d(x: TensorType, *, window: Window, counted_pads: Pads) -> TensorType:
+@define("avg_pool2d", "layer", _evaluate_avg_pool2d, Traits("shared", reads="windows", light=True))
+def _avg_pool2d(
+    x: TensorType, *, window: Window, counted_pads: Pads, rounding: SumRounding | None = None
+) -> TensorType:
     """`counted_pads` is the part of the padding, next to the map, that counts as zeros. The rest is left out."""
     require_float(x)
     size = _slide(x, window)
@@ -200,7 +216,7 @@ def _evaluate_resize2d(x: Array, *, rows: tuple[float, ...], columns: tuple[floa
     return x
 
 
-@define("resize2d", "layer", _evaluate_resize2d, keeps_quant=True)
+@define("resize2d", "layer", _evaluate_resize2d, Traits("shared", picks=True), keeps_quant=True)
 def _resize2d(x: TensorType, *, rows: tuple[float, ...], columns: tuple[float, ...]) -> TensorType:
     """Samples the map bilinearly at a source coordinate per output row and column. Whole numbers give nearest."""
     require_float(x)
@@ -232,7 +248,7 @@ def sample_grid(x: Array, grid: Array, *, align_corners: bool) -> Array:
     return result
 
 
-@define("grid_sample", "layer", sample_grid)
+@define("grid_sample", "layer", sample_grid, Traits("first", rigid=True, passes=4))
 def _grid_sample(x: TensorType, grid: TensorType, *, align_corners: bool) -> TensorType:
     """Samples the map bilinearly at each (column, row) of a grid [N, H, W, 2], from -1 to 1. Off the map it is zero."""
     require_float(x, grid)

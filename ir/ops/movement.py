@@ -6,25 +6,34 @@ import numpy as np
 
 from offramp.errors import GraphError
 from offramp.ir.ops.elementwise import broadcast_shape
-from offramp.ir.ops.registry import common_dtype, define, require, require_axes
+from offramp.ir.ops.registry import Traits, common_dtype, define, require, require_axes
 from offramp.ir.types import INTEGERS, Array, Shape, TensorType
 
 SCATTER_REDUCTIONS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_COPY = Traits("moved", picks=True, light=True)
+_GATHER = Traits("along", picks=True, reads="picks")
+_SCATTER = Traits("none")
 
 
-@define("reshape", "movement", lambda x, *, shape: x.reshape(shape), keeps_quant=True)
+@define(
+    "reshape",
+    "movement",
+    lambda x, *, shape: x.reshape(shape),
+    Traits("moved", picks=True, reads="nothing", passes=0),
+    keeps_quant=True,
+)
 def _reshape(x: TensorType, *, shape: Shape) -> TensorType:
     require(math.prod(shape) == x.size, f"{x.shape} cannot be reshaped to {shape}")
     return TensorType(shape, x.dtype)
 
 
-@define("transpose", "movement", lambda x, *, axes: x.transpose(axes), keeps_quant=True)
+@define("transpose", "movement", lambda x, *, axes: x.transpose(axes), Traits("moved", picks=True), keeps_quant=True)
 def _transpose(x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
     require(sorted(axes) == list(range(x.rank)), f"{axes} is not a permutation of {x.rank} axes")
     return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
 
 
-@define("broadcast", "movement", lambda x, *, shape: np.broadcast_to(x, shape), keeps_quant=True)
+@define("broadcast", "movement", lambda x, *, shape: np.broadcast_to(x, shape), _COPY, keeps_quant=True)
 def _broadcast(x: TensorType, *, shape: Shape) -> TensorType:
     require(broadcast_shape(x.shape, shape) == shape, f"{x.shape} does not broadcast to {shape}")
     return TensorType(shape, x.dtype)
@@ -35,7 +44,7 @@ def _evaluate_slice(x: Array, *, starts: Shape, steps: Shape, shape: Shape) -> A
     return ahead[tuple(map(slice, shape))]
 
 
-@define("slice", "movement", _evaluate_slice, keeps_quant=True)
+@define("slice", "movement", _evaluate_slice, Traits("moved", picks=True, reads="picks", light=True), keeps_quant=True)
 def _slice(x: TensorType, *, starts: Shape, steps: Shape, shape: Shape) -> TensorType:
     """Element i of an axis is `x[start + i * step]`. Steps may be negative."""
     require(len(starts) == len(steps) == len(shape) == x.rank, "needs a start, a step and an extent per axis")
@@ -45,7 +54,11 @@ def _slice(x: TensorType, *, starts: Shape, steps: Shape, shape: Shape) -> Tenso
     return TensorType(shape, x.dtype)
 
 
-@define("concat", "movement", lambda *parts, axis: np.concatenate(parts, axis), keeps_quant=True)
+def _evaluate_concat(*parts: Array, axis: int) -> Array:
+    return np.concatenate(parts, axis)
+
+
+@define("concat", "movement", _evaluate_concat, Traits("moved", passes=0, light=True), keeps_quant=True)
 def _concat(*parts: TensorType, axis: int) -> TensorType:
     require(parts, "needs an operand")
     require_axes(parts[0], axis)
@@ -59,7 +72,7 @@ def _evaluate_pad(x: Array, *, pads: tuple[tuple[int, int], ...], value: float) 
     return np.pad(x, pads, constant_values=value) if pads else x
 
 
-@define("pad", "movement", _evaluate_pad, keeps_quant=True)
+@define("pad", "movement", _evaluate_pad, _COPY, keeps_quant=True)
 def _pad(x: TensorType, *, pads: tuple[tuple[int, int], ...], value: float) -> TensorType:
     require(len(pads) == x.rank, "needs a (before, after) pair per axis")
     require(all(count >= 0 for pair in pads for count in pair), f"the pads {pads} must not be negative")
@@ -78,7 +91,9 @@ def _require_indices(indices: TensorType) -> None:
     require(indices.dtype in INTEGERS, f"indices must be integers, not {indices.dtype}")
 
 
-@define("gather", "movement", lambda x, at, *, axis: np.take(x, _checked(at, x.shape[axis]), axis), keeps_quant=True)
+@define(
+    "gather", "movement", lambda x, at, *, axis: x.take(_checked(at, x.shape[axis]), axis), _GATHER, keeps_quant=True
+)
 def _gather(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     """`numpy.take`."""
     require_axes(x, axis)
@@ -103,7 +118,7 @@ def _evaluate_scatter(x: Array, indices: Array, updates: Array, *, reduction: st
     return _scattered(x, (_checked(indices, len(x)),), updates, reduction)
 
 
-@define("scatter", "movement", _evaluate_scatter)
+@define("scatter", "movement", _evaluate_scatter, _SCATTER)
 def _scatter(x: TensorType, indices: TensorType, updates: TensorType, *, reduction: str) -> TensorType:
     """A copy of `x` in which, in order, row `indices[i]` is replaced by or combined with `updates[i]`."""
     _require_indices(indices)
@@ -128,7 +143,7 @@ def _require_elements(x: TensorType, indices: TensorType, axis: int) -> None:
     require(inside, f"indices {indices.shape} are larger than the data {x.shape} outside axis {axis}")
 
 
-@define("gather_elements", "movement", lambda x, at, *, axis: x[_elements(x, at, axis)], keeps_quant=True)
+@define("gather_elements", "movement", lambda x, at, *, axis: x[_elements(x, at, axis)], _GATHER, keeps_quant=True)
 def _gather_elements(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     """`numpy.take_along_axis`, with no broadcasting."""
     _require_elements(x, indices, axis)
@@ -139,7 +154,7 @@ def _evaluate_scatter_elements(x: Array, indices: Array, updates: Array, *, axis
     return _scattered(x, _elements(x, indices, axis), updates, reduction)
 
 
-@define("scatter_elements", "movement", _evaluate_scatter_elements)
+@define("scatter_elements", "movement", _evaluate_scatter_elements, _SCATTER)
 def _scatter_elements(
     x: TensorType, indices: TensorType, updates: TensorType, *, axis: int, reduction: str
 ) -> TensorType:

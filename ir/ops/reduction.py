@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from offramp.ir.ops.elementwise import broadcast_shape
-from offramp.ir.ops.registry import define, require, require_axes, require_float
+from offramp.ir.ops.registry import SumRounding, Traits, define, require, require_axes, require_float
 from offramp.ir.types import Array, Shape, TensorType
 
 REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -36,14 +36,14 @@ def _reduced(x: TensorType, axes: tuple[int, ...]) -> Shape:
     return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
 
 
-def _evaluate_reduce(x: Array, *, kind: str, axes: tuple[int, ...]) -> Array:
+def _evaluate_reduce(x: Array, *, kind: str, axes: tuple[int, ...], rounding: str | None = None) -> Array:
     if kind in ("mean", "sum"):
         return _mean(x, axes) if kind == "mean" else _sum(x, axes)
     return np.asarray(REDUCERS[kind].reduce(x, axes, x.dtype, keepdims=True))
 
 
-@define("reduce", "reduction", _evaluate_reduce)
-def _reduce(x: TensorType, *, kind: str, axes: tuple[int, ...]) -> TensorType:
+@define("reduce", "reduction", _evaluate_reduce, Traits("along", light=True))
+def _reduce(x: TensorType, *, kind: str, axes: tuple[int, ...], rounding: SumRounding | None = None) -> TensorType:
     if kind == "mean":
         require_float(x)
     else:
@@ -51,7 +51,11 @@ def _reduce(x: TensorType, *, kind: str, axes: tuple[int, ...]) -> TensorType:
     return TensorType(_reduced(x, axes), x.dtype)
 
 
-@define("arg_reduce", "reduction", lambda x, *, kind, axis: getattr(np, "arg" + kind)(x, axis, keepdims=True))
+def _evaluate_arg_reduce(x: Array, *, kind: str, axis: int) -> Array:
+    return np.asarray((np.argmin if kind == "min" else np.argmax)(x, axis, keepdims=True))
+
+
+@define("arg_reduce", "reduction", _evaluate_arg_reduce, Traits("none", stepped=True))
 def _arg_reduce(x: TensorType, *, kind: str, axis: int) -> TensorType:
     """The index of the first smallest or largest element."""
     require(kind in ("min", "max"), f"unknown reduction {kind!r}")
@@ -72,7 +76,7 @@ def _evaluate_argsort(x: Array, *, axis: int, descending: bool) -> Array:
     return np.asarray(x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis))
 
 
-@define("argsort", "reduction", _evaluate_argsort)
+@define("argsort", "reduction", _evaluate_argsort, Traits("none", stepped=True, passes=8))
 def _argsort(x: TensorType, *, axis: int, descending: bool) -> TensorType:
     """Equal elements keep their order in both directions. NaN is the largest."""
     require_axes(x, axis)
@@ -84,7 +88,7 @@ def _evaluate_softmax(x: Array, *, axis: int) -> Array:
     return np.asarray(powers / _sum(powers, (axis,)))
 
 
-@define("softmax", "reduction", _evaluate_softmax)
+@define("softmax", "reduction", _evaluate_softmax, Traits("none", rigid=True, passes=4))
 def _softmax(x: TensorType, *, axis: int) -> TensorType:
     require_float(x)
     _reduced(x, (axis,))
@@ -97,7 +101,7 @@ def _evaluate_masked_softmax(x: Array, mask: Array, *, axis: int, zeroes_empty_r
     return np.where(empty, 0, _evaluate_softmax(scores, axis=axis))
 
 
-@define("masked_softmax", "reduction", _evaluate_masked_softmax, float_slots=(1,))
+@define("masked_softmax", "reduction", _evaluate_masked_softmax, Traits("none", rigid=True), float_slots=(1,))
 def _masked_softmax(x: TensorType, mask: TensorType, *, axis: int, zeroes_empty_rows: bool) -> TensorType:
     """The softmax of `x + mask`. A row that is all minus infinity gives NaN, or zeros with `zeroes_empty_rows`."""
     require_float(x, mask)
@@ -111,7 +115,7 @@ def _evaluate_normalize(x: Array, *, axes: tuple[int, ...], epsilon: float) -> A
     return np.asarray(centred / np.sqrt(_mean(np.square(centred), axes) + epsilon))
 
 
-@define("normalize", "reduction", _evaluate_normalize)
+@define("normalize", "reduction", _evaluate_normalize, Traits("none", rigid=True, passes=3))
 def _normalize(x: TensorType, *, axes: tuple[int, ...], epsilon: float) -> TensorType:
     """Zero mean and unit variance over `axes`: the core of layer, instance and group norm."""
     require_float(x)

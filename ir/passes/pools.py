@@ -31,5 +31,5 @@ def _as_pool(node: Node, uses: Uses) -> Value | None:
     if reduced.runs != [(height * width, channels)]:
         return None
     op, counted_pads = _POOLS[node.attrs["kind"]]
-    attrs = {"window": Window((height, width)), "counted_pads": counted_pads}
+    attrs = {"window": Window((height, width)), "counted_pads": counted_pads, "rounding": node.attrs.get("rounding")}
     return b.reshape(apply_all(op, [x], attrs, node.output.quant)[0], node.output.shape)

@@ -76,7 +76,7 @@ def _expand(node: Node, uses: Uses) -> Value | None:
 
     ordinary = Window(taps.shape[1:], (1, 1), (rows.dilation, columns.dilation), (rows.pads, columns.pads))
     operands = [x, _spread_weights(weights, filters, taps), b.gather(bias, constant(filters, "int64"))]
-    (phases,) = apply_all("conv2d", operands, {**node.attrs, "window": ordinary}, node.output.quant)
+    (phases,) = apply_all("conv2d", operands, {**node.attrs, "window": ordinary, "expanded": True}, node.output.quant)
 
     batch, height, width, _ = phases.shape
     shape = (batch, height * down, width * across, channels)

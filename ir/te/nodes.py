@@ -13,6 +13,8 @@ from offramp.ir.te.storage import decode, encode
 from offramp.ir.te.tensor import Tensor, View, mapped, reshaped
 from offramp.ir.types import FLOATS
 
+_FOR_LAYERS = ("rounding", "expanded")  # attributes that leave the real result as it is
+
 
 def moves_codes(node: Node) -> bool:
     """Whether the node only picks among stored elements, which then need no decoding."""
@@ -50,5 +52,5 @@ def express(node: Node, operands: Sequence[Tensor]) -> Tensor:
         for operand, value in zip(operands, node.inputs, strict=True)
     ]
     activation = attrs.pop("activation", None)
-    element = rule(*operands, **attrs)
+    element = rule(*operands, **{name: attr for name, attr in attrs.items() if name not in _FOR_LAYERS})
     return View(type.shape, type.storage, lambda *at: encode(activate(element(*at), activation), type))

@@ -17,7 +17,7 @@ from offramp.ir.types import Quant
 from offramp.ir.window import Window
 
 MAGIC = "offramp-ir"
-VERSION = 2
+VERSION = 3
 ELIDED = "..."
 
 _RECORDS = {record.__name__: record for record in (Activation, Label, Quant, Window)}

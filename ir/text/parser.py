@@ -12,11 +12,14 @@ from offramp.ir.graph import Function, Label, Module, Origin, ValidLength, Value
 from offramp.ir.make import apply_all, constant, originating_from, parameter
 from offramp.ir.ops import OPS
 from offramp.ir.text.literals import MAGIC, VERSION, Tokens, check_keywords
+from offramp.ir.traits import sums_codes
 from offramp.ir.types import Array, Quant, TensorType
 from offramp.ir.verifier import verify
 
 _VALUE, _FUNCTION = r"%[\w.]+", r"@[\w.]+"
 _MAX_NESTING = 32
+# Up to format 2, the TFLite operator that a node came from stood for its `rounding`.
+_ROUNDING_BY_ORIGIN = {"ADD": "xnnpack", "SUB": "xnnpack", "MEAN": "xnnpack", "AVERAGE_POOL_2D": "ties_away"}
 
 
 def is_module_text(path: Path) -> bool:
@@ -84,12 +87,13 @@ class _Parser:
     def __init__(self, blobs: dict[str, str]) -> None:
         self.blobs = blobs
         self.read_line = self.header
+        self.version = VERSION
         self.functions: dict[str, Function] = {}
         self.depths: dict[Function, int] = {}
         self.names = ("", "")  # of the open function: in the text, and its own
         self.params: list[Value] = []
         self.values: dict[str, Value] = {}
-        self.main: Function | None = None
+        self.entries: list[Function] = []
         self.ports: dict[str, list[str]] = {"input": [], "output": []}
         self.state: list[Array] = []
         self.defaults: dict[str, Array] = {}
@@ -97,12 +101,15 @@ class _Parser:
         self.overflow: str | None = None
 
     def module(self) -> Module:
-        if self.main is None:
+        if not self.entries:
             raise GraphError("the text ends before its 'module' line")
         if not self.ports["output"]:
             raise GraphError("the module has no 'output' line")
         inputs, outputs = tuple(self.ports["input"]), tuple(self.ports["output"])
-        module = Module(self.main, inputs, outputs, tuple(self.state), self.defaults, self.lengths, self.overflow)
+        main, *others = self.entries
+        module = Module(
+            main, inputs, outputs, tuple(self.state), self.defaults, self.lengths, self.overflow, others=tuple(others)
+        )
         verify(module)
         return module
 
@@ -110,13 +117,17 @@ class _Parser:
         tokens.expect(MAGIC)
         if (version := int(tokens.take(r"\d+", "a version"))) > VERSION:
             raise GraphError(f"this text has format {version}, and this Offramp reads up to {VERSION}: upgrade Offramp")
-        self.read_line = self.top_level
+        self.version, self.read_line = version, self.top_level
 
     def top_level(self, tokens: Tokens) -> None:
         if tokens.take("function|module", "'function' or 'module'") == "module":
             if not tokens.peek().startswith("@"):
                 raise tokens.unexpected("a function such as @main")
-            self.main, self.read_line = tokens.literal(), self.interface
+            self.entries, self.read_line = [tokens.literal()], self.interface
+            while tokens.accept(","):
+                if not tokens.peek().startswith("@"):
+                    raise tokens.unexpected("another entry")
+                self.entries.append(tokens.literal())
             return
         name = tokens.take(_FUNCTION, "a name such as @main")
         if name in self.functions:
@@ -203,6 +214,8 @@ class _Parser:
         while tokens.accept("," if origins else "from"):
             origins.append(Origin(op_type=tokens.string(), name=tokens.string()))
         check_keywords(op, OPS[op].infer, attrs)
+        if self.version < 3 and sums_codes(op, inputs):
+            attrs["rounding"] = next(filter(None, (_ROUNDING_BY_ORIGIN.get(one.op_type) for one in origins)), None)
         with originating_from(*origins):
             return apply_all(op, inputs, attrs, None if OPS[op].kind == "control" else type.quant)
 

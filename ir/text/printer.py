@@ -60,8 +60,9 @@ class _Printer:
         return format_literal(value, self.functions, self.whole)
 
     def module(self, module: Module) -> str:
-        self.function(module.main)
-        self.lines.append(f"module {self.functions[module.main]}")
+        for entry in module.entries:
+            self.function(entry.main)
+        self.lines.append(f"module {', '.join(self.functions[entry.main] for entry in module.entries)}")
         self.lines += [self.input(module, name) for name in module.input_names]
         self.lines += [self.output(module, name) for name in module.output_names]
         self.lines += [f"state {TensorType(a.shape, a.dtype.name)} = {self.data(a)}" for a in module.state]

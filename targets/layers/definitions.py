@@ -150,7 +150,7 @@ class Elementwise:
     op: str | None
     inputs: tuple[TensorType, ...]
     output: OutputStage
-    as_litert: bool = False
+    as_xnnpack: bool = False
 
     @property
     def _stays_on_codes(self) -> bool:
@@ -161,7 +161,7 @@ class Elementwise:
         if self.op not in ("add", "sub") or not self._stays_on_codes or not self.output.type.quant or self.output.curve:
             return None
         quants = [type.quant for type in self.inputs if type.quant]
-        return affine_sum(quants[0], quants[1], 1 if self.op == "add" else -1, self.output, self.as_litert)
+        return affine_sum(quants[0], quants[1], 1 if self.op == "add" else -1, self.output, self.as_xnnpack)
 
     @property
     def product_unit(self) -> float | None:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from offramp.ir import Array, Function, Node, TensorType, Value, Window, evaluate_node
+from offramp.ir import Array, Function, Node, TensorType, Value, Window, evaluate, evaluate_node
 from offramp.ir.ops.elementwise import ARITHMETIC
 from offramp.ir.traits import FUNCTIONS, MATRIX_PRODUCTS, SOFTMAXES, WEIGHTED, sole_variable
 from offramp.ir.window import NO_PADS
 from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import OutputStage, all_codes, largest_step
 from offramp.targets.layers.definitions import Layer
-from offramp.targets.layers.runtimes import Mean, litert_operator
+from offramp.targets.layers.runtimes import Mean
 
 NARROW_LIMIT = 2**31  # sums below this fit one 32-bit accumulator
 WIDE_LIMIT = 2**47 - 2**31  # and these a pair of them
@@ -121,7 +121,8 @@ def _rearrangement(node: Node, output: OutputStage) -> Layer:
 
 @_lowers(*ARITHMETIC, "prelu")
 def _arithmetic(node: Node, output: OutputStage) -> Layer:
-    return layers.Elementwise(node.op, tuple(value.type for value in node.inputs), output, bool(litert_operator(node)))
+    types = tuple(value.type for value in node.inputs)
+    return layers.Elementwise(node.op, types, output, node.attrs.get("rounding") == "xnnpack")
 
 
 @_lowers("activation")
@@ -194,18 +195,12 @@ def lower(node: Node) -> Layer | None:
     return _RULES[node.op](node, OutputStage(node.output.type, node.attrs.get("activation")))
 
 
+def run_layer(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """What a node computes in a bundle, bit for bit."""
+    if layer := lower(node):
+        return [layer.run(*(operands[node.inputs.index(value)] for value in layer_operands(node)))]
+    return evaluate_node(node, operands)
+
+
 def simulate(function: Function, arguments: Sequence[Array]) -> list[Array]:
-    """What a subgraph computes, bit for bit, layer by layer."""
-    known = dict(zip(function.params, arguments, strict=True))
-
-    def read(values: Sequence[Value]) -> list[Array]:
-        return [known[value] if value.data is None else value.data for value in values]
-
-    for node in function.nodes:
-        if layer := lower(node):
-            known[node.output] = layer.run(*read(layer_operands(node)))
-        elif node.op == "call":
-            known.update(zip(node.outputs, simulate(node.attrs["function"], read(node.inputs)), strict=True))
-        else:
-            known.update(zip(node.outputs, evaluate_node(node, read(node.inputs)), strict=True))
-    return read(function.results)
+    return evaluate(function, arguments, step=run_layer)

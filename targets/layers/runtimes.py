@@ -1,6 +1,6 @@
 """Where ONNX Runtime and LiteRT round a sum or a mean of codes differently, and how to follow each at no cost.
 
-A layer follows the runtime whose operator it was imported from, so that a pre-quantized model keeps its own codes.
+A node's `rounding` says which to follow. Its importer sets it, so that a pre-quantized model keeps its own codes.
 """
 
 import functools
@@ -17,7 +17,6 @@ from offramp.targets.layers.arithmetic import OutputStage, all_codes, f32, fma, 
 Affine = tuple[float, float, float]  # codes a and b give `fma(a, first, fma(b, second, offset))`
 MeanRounding = Literal["plain", "rounds_first", "ties_away", "one_step"]
 
-_LITERT_OPERATORS = ("ADD", "SUB", "MEAN", "AVERAGE_POOL_2D")
 _LARGEST_TERM = 2.0**18  # in output steps; float32 holds it to a 32nd of a step
 _XNNPACK_MULTIPLIER_BITS = 21
 _NEAR_A_TIE = 2.0**-10  # in output steps: far more than float32 loses on sums of bytes
@@ -25,17 +24,13 @@ _NUDGES = sorted(np.arange(-16, 17) * 2.0**-18, key=abs)
 _AWAY = 1 + 2.0**-20  # a factor that turns a tie away from zero, and changes nothing else in a sum below _LARGEST_TERM
 
 
-def litert_operator(node: Node) -> str | None:
-    return next((origin.op_type for origin in node.origins if origin.op_type in _LITERT_OPERATORS), None)
-
-
 @functools.lru_cache(256)
-def affine_sum(left: Quant, right: Quant, sign: int, output: OutputStage, as_litert: bool) -> Affine | None:
+def affine_sum(left: Quant, right: Quant, sign: int, output: OutputStage, as_xnnpack: bool) -> Affine | None:
     """`left + sign * right` as ONNX Runtime's QLinearAdd has it. None if float32 would lose too much that way."""
     first, second = output.multiplier(left.scale), sign * output.multiplier(right.scale)
     if max(float(first) * 2**left.bits, abs(float(second)) * 2**right.bits) > _LARGEST_TERM:
         return None
-    if as_litert and output.rounds_first and left.bits == right.bits == 8:
+    if as_xnnpack and output.rounds_first and left.bits == right.bits == 8:
         return _like_xnnpack(left, right, float(first), float(second), output)
     offset = f32(output.offset) - fma(first, left.zero_point, second * f32(right.zero_point))
     return float(first), float(second), float(offset)
@@ -76,14 +71,14 @@ class Mean:
 
     @staticmethod
     def of(node: Node, output: OutputStage, count: int, is_global: bool) -> "Mean":
-        x, quant, operator = node.inputs[0].type, output.type.quant, litert_operator(node)
+        x, quant, asked = node.inputs[0].type, output.type.quant, node.attrs.get("rounding")
         if node.op == "avg_pool2d" and not follows_runtimes(x, output.type):
             return Mean(x, output, "one_step")
         if not quant or output.rounds_half_up:
             return Mean(x, output, "plain")
-        if operator == "AVERAGE_POOL_2D" and x.quant == quant and count * 2**quant.bits <= _LARGEST_TERM:
+        if asked == "ties_away" and x.quant == quant and count * 2**quant.bits <= _LARGEST_TERM:
             return Mean(x, output, "ties_away")
-        return Mean(x, output, "rounds_first" if is_global and not operator else "plain")
+        return Mean(x, output, "rounds_first" if is_global and not asked else "plain")
 
     @property
     def ratio(self) -> float:

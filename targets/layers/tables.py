@@ -1,12 +1,15 @@
 """Finds runs of elementwise layers that together are a function of one byte, and so one table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from offramp.ir import Function, Node, Value, evaluate_node
+import numpy as np
+
+from offramp.ir import Array, Function, Node, Value, interpret
 from offramp.ir.ops import OPS
 from offramp.targets.layers.arithmetic import all_codes
 from offramp.targets.layers.definitions import Table
-from offramp.targets.layers.lowering import is_layer_tensor, layer_operands, lower
+from offramp.targets.layers.lowering import is_layer_tensor, run_layer
 
 _MAX_NODES = 8  # a pre-quantized hard swish or GELU, spelled out, has fewer
 
@@ -53,10 +56,8 @@ def find_table(function: Function, last: Node, most_nodes: int = _MAX_NODES) -> 
 
 def _tabulate(source: Value, nodes: list[Node]) -> Table:
     assert source.quant
-    known = {source: all_codes(source.quant)}
-    for node in nodes:
-        layer = lower(node)
-        values = layer_operands(node) if layer else node.inputs
-        operands = [known[value] if value.data is None else value.data.reshape(()) for value in values]
-        known[node.output] = layer.run(*operands) if layer else evaluate_node(node, operands)[0]
-    return Table(source.type, known[nodes[-1].output])
+
+    def step(node: Node, operands: Sequence[Array]) -> list[Array]:
+        return run_layer(node, [np.squeeze(operand) for operand in operands])  # the constants are single numbers
+
+    return Table(source.type, dict(interpret(nodes, {source: all_codes(source.quant)}, step))[nodes[-1].output])

@@ -5,26 +5,17 @@ from typing import Literal
 
 from offramp.ir import Node
 from offramp.ir.cost import macs
-from offramp.targets.mma.arm import VIEWS
+from offramp.ir.traits import traits_of
 from offramp.targets.soc import Accelerator, Soc
 from offramp.targets.soc.operators import is_depthwise
 
 Resource = Literal["matrix unit", "depthwise", "vector unit", "DDR"]
 
-# Passes over the data.
-_VECTOR_PASSES = {
-    "softmax": 4,
-    "grid_sample": 4,
-    "argsort": 8,
-    "normalize": 3,
-    "div": 3,
-}  # assumed; other layers make one
-
 
 def busy_ms(node: Node, soc: Soc, width: int) -> dict[Resource, float]:
     """For operands of `width` bytes. Empty for a node that is no layer of its own."""
     # A conversion is part of a crossing or of the layer before it, and a concatenation's parts are written in place.
-    if node.op in (*VIEWS, "convert", "concat"):
+    if not traits_of(node).passes:
         return {}
     assert soc.accelerator
     unit = soc.accelerator
@@ -64,11 +55,12 @@ def activation_ms(node: Node, unit: Accelerator, width: int) -> float:
 def _vector_elements(node: Node) -> int:
     """How many elements pass through the vector unit: each operand is loaded, and each result stored."""
     loaded = sum(value.size for value in node.inputs if not value.is_constant)
-    if node.op in ("max_pool2d", "avg_pool2d"):
+    traits = traits_of(node)
+    if traits.reads == "windows":
         loaded = max(loaded, node.output.size * sum(node.attrs["window"].kernel))  # rows, then columns
-    elif node.op in ("slice", "gather", "gather_elements"):
+    elif traits.reads == "picks":
         loaded = node.output.size
-    return (loaded + node.output.size) * _VECTOR_PASSES.get(node.op, 1)
+    return (loaded + node.output.size) * traits.passes
 
 
 def _ddr_bytes(node: Node, soc: Soc, width: int) -> float:

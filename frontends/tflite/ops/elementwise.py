@@ -64,7 +64,7 @@ def _activation(activation: Activation) -> Callable[[Value], Value]:
 for _name, _op in _UNARY.items():
     converts(_name)(_unary(_op))
 for _name, _op in _BINARY.items():
-    converts(_name, ignores=("pot_scale_int16",))(_binary(_op))
+    converts(_name, ignores=("pot_scale_int16",), rounding="xnnpack" if _op in ("add", "sub") else None)(_binary(_op))
 for _name, _function in _ACTIVATIONS.items():
     converts(_name)(_activation(_function))
 

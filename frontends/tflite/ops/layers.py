@@ -129,7 +129,7 @@ def _pool(pool: Callable[[Value, Sliding], Value]) -> Callable[..., Value]:
 
 
 converts("MAX_POOL_2D")(_pool(windows.max_pool))
-converts("AVERAGE_POOL_2D")(_pool(windows.average_pool))
+converts("AVERAGE_POOL_2D", rounding="ties_away")(_pool(windows.average_pool))
 converts("L2_POOL_2D")(_pool(lambda x, sliding: b.elementwise("sqrt", windows.average_pool(x * x, sliding))))
 
 

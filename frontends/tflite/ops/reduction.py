@@ -30,7 +30,7 @@ def _reduction(kind: str) -> Callable[..., Value]:
 
 
 for _name, _kind in _REDUCTIONS.items():
-    converts(_name)(_reduction(_kind))
+    converts(_name, rounding="xnnpack" if _kind == "mean" else None)(_reduction(_kind))
 
 converts("ARG_MAX", ignores=("output_type",))(lambda x, axis: b.arg_reduce("max", x, known(axis, "axis").item()))
 converts("ARG_MIN", ignores=("output_type",))(lambda x, axis: b.arg_reduce("min", x, known(axis, "axis").item()))

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from offramp.ir import control
 from offramp.ir.passes import simplify
 from offramp.ir.text import format_module, is_module_text, parse_module
 from offramp.ir.types import DTYPES
+from offramp.targets.layers.lowering import simulate
 from support.graphs import module_of, numbers, tensor
 from support.random_graphs import random_module
 
@@ -105,7 +107,7 @@ def test_hand_written_text():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("ir 1", "ir 3", "line 1: .*format 3.*upgrade"),
+        ("ir 1", "ir 4", "line 1: .*format 4.*upgrade"),
         ('input "x"', 'input "x" default int8[] = [1]', "line 10: the default of 'x' does not fit"),
         ('output "y"', 'output "y" axis 0 length "y"', "line 10: valid lengths .* must be the last outputs"),
         ("[2]", "[2, 3]", "line 4: .*1 elements, but 2"),
@@ -156,3 +158,34 @@ def test_files_are_recognised_by_content(tmp_path):
         False,
         False,
     ]
+
+
+SUM_OF_CODES = """\
+offramp-ir {version}
+function @main(%x: int8[4] Quant(dtype="int8", scales=(0.5), zero_points=(0))) {{
+  %y: int8[4] Quant(dtype="int8", scales=(2.0), zero_points=(0)) = add(%x, %x) from "{origin}" "sum"
+  return %y
+}}
+module @main
+input "x"
+output "y"
+"""
+
+
+@pytest.mark.parametrize(
+    ("version", "origin", "codes"), [(2, "ADD", [1, 2, 3, 0]), (2, "Add", [0, 2, 2, 0]), (3, "ADD", [0, 2, 2, 0])]
+)
+def test_an_origin_decides_rounding_only_in_older_text(version, origin, codes):
+    stored = parse_module(SUM_OF_CODES.format(version=version, origin=origin))
+    for module in (stored, parse_module(format_module(stored))):
+        assert simulate(module.main, [np.int8([1, 3, 5, -1])])[0].tolist() == codes
+
+
+def test_entries_survive():
+    entries = [module_of(x, -x) for x in (tensor(2, 3), tensor(5, 3))]
+    parsed = parse_module(format_module(ir.Module.join(entries)))
+    assert [structure(entry.main) for entry in parsed.entries] == [structure(entry.main) for entry in entries]
+    with pytest.raises(GraphError, match="same shapes"):
+        ir.verify(ir.Module.join(entries[:1] * 2))
+    with pytest.raises(GraphError, match="other inputs or outputs"):
+        ir.Module.join([entries[0], replace(entries[1], output_names=("other",))])
