@@ -1,7 +1,7 @@
 """Writes operators.md from the importers' tables and the allowlist: `python docs/generate_operators.py`."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from onnx import defs
@@ -80,25 +80,37 @@ DISAGREEMENTS = """\
 
 
 def accelerator_section() -> list[str]:
-    socs_by_limits: dict[str, list[str]] = {}
-    for name in built_in_socs():
-        soc = load_soc(name)
+    """Each operator and each limit stands once, beside the SoCs that have it."""
+    socs = {name: load_soc(name) for name in built_in_socs()}
+    owners: dict[str, list[str]] = {}
+    rules: dict[str, dict[str, set[str]]] = {}
+    for name, soc in socs.items():
         operators = allowlist.describe(soc).keys()
-        rows = [
-            f"| {names(operators & constraint.operators(soc.limits)) or 'all'} | {constraint.statement(soc.limits)} |"
-            for constraint in allowlist.constraints_of(soc)
-        ]
-        text = "\n".join(
-            [paragraph(f"It has {names(operators)}."), "", "| Operators | Limit |", "| --- | --- |", *rows]
+        for operator in operators:
+            owners.setdefault(operator, []).append(name)
+        for constraint in allowlist.constraints_of(soc):
+            rules.setdefault(constraint.statement(soc.limits), {})[name] = operators & constraint.operators(soc.limits)
+
+    def which(chosen: Collection[str]) -> str:
+        rest = [name for name in socs if name not in chosen]
+        return ", ".join(chosen) if len(chosen) <= len(rest) else f"all but {', '.join(rest)}" if rest else "all"
+
+    rows: dict[str, list[str]] = {}
+    for statement, limited in rules.items():
+        rows.setdefault(which(limited), []).append(
+            f"| {names(set().union(*limited.values())) or 'all'} | {statement} |"
         )
-        socs_by_limits.setdefault(text, []).append(name)
     return [
         "## The accelerator",
         paragraph(
             """The allowlist applies to IR operators, after simplification. Everything else runs on the CPU.
             `offramp check MODEL` shows where each node of a model goes, and why."""
         ),
-        *(block for text, socs in socs_by_limits.items() for block in (f"### {', '.join(socs)}", text)),
+        table(("Operators", "SoCs"), {operator: which(chosen) for operator, chosen in owners.items()}),
+        *(
+            "\n".join([f"### Limits of {chosen}", "", "| Operators | Limit |", "| --- | --- |", *lines])
+            for chosen, lines in rows.items()
+        ),
     ]
 
 
