@@ -1,13 +1,14 @@
 """Chooses each convolution's tile by measuring the candidates, and keeps the choices in a file.
 
-The file is JSON: {"format": "offramp-tuning", "version": 1, "targets": {target: {layer: tile}}}. Layers are named by
-their shapes and types alone, so one file serves any model that has them.
+Layers are named by their shapes and types alone, so one file serves any model that has them.
 """
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
+
+import msgspec
 
 from offramp.atomic import write_file
 from offramp.errors import OfframpError
@@ -18,12 +19,23 @@ from offramp.targets.cpu.tuned.measure import least_seconds
 from offramp.targets.cpu.tuned.shape import Tiling
 from offramp.targets.layers.definitions import Convolution
 
-FORMAT, VERSION = "offramp-tuning", 1
+VERSION = 1
 _MEASURED = 8  # candidates for a layer
 _HOPELESS = 1.5  # times the least estimated cost
 _NOISE = 0.02  # a smaller gain over the estimated best is not believed
 
-Choices = dict[str, dict[str, str]]
+Choices = dict[str, dict[str, str | None]]  # the tile, by target and layer
+
+
+class _Header(msgspec.Struct):
+    """What every version of the file has."""
+
+    format: Literal["offramp-tuning"]
+    version: int
+
+
+class _File(_Header):
+    targets: Choices = msgspec.field(default_factory=dict)
 
 
 def _layer_name(layer: Convolution, tail: Tail) -> str:
@@ -51,19 +63,18 @@ def _shortlist(candidates: Sequence[Tiling]) -> list[Tiling]:
 def _read(path: Path) -> Choices:
     remedy = "make one with --tune (tune=True)"
     try:
-        content = json.loads(path.read_bytes())
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Header).version
     except OSError as error:
         raise OfframpError(f"cannot read the tuning file {path}: {error.strerror}; {remedy}") from None
     except (ValueError, RecursionError):
-        content = None
-    if not isinstance(content, dict) or content.get("format") != FORMAT or not isinstance(content.get("version"), int):
-        raise OfframpError(f"{path} is not a tuning file; name another, or {remedy}")
-    if content["version"] > VERSION:
-        raise OfframpError(f"{path} is a tuning file of version {content['version']}; use a newer Offramp")
-    targets = content.get("targets", {})
-    if not isinstance(targets, dict) or not all(isinstance(tiles, dict) for tiles in targets.values()):
-        raise OfframpError(f"the tuning file {path} is damaged; delete it, and {remedy}")
-    return targets
+        raise OfframpError(f"{path} is not a tuning file; name another, or {remedy}") from None
+    if version > VERSION:
+        raise OfframpError(f"{path} is a tuning file of version {version}; use a newer Offramp")
+    try:
+        return msgspec.json.decode(content, type=_File).targets
+    except ValueError as error:
+        raise OfframpError(f"the tuning file {path} is damaged ({error}); delete it, and {remedy}") from None
 
 
 class Tuner:
@@ -85,8 +96,8 @@ class Tuner:
 
     def _save(self) -> None:
         if self._measures:
-            content = {"format": FORMAT, "version": VERSION, "targets": self._choices}
-            write_file(self._path, json.dumps(content, indent=1) + "\n", "the tuning file")
+            content = msgspec.json.encode(_File("offramp-tuning", VERSION, self._choices))
+            write_file(self._path, msgspec.json.format(content, indent=1).decode() + "\n", "the tuning file")
 
     def _fastest(self, layer: Convolution, tail: Tail, candidates: Sequence[Tiling]) -> Tiling:
         tilings, result = _shortlist(candidates), (tail.output or layer.output).type
