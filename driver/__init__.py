@@ -47,7 +47,7 @@ else:
     _HOMES = {
         "Builder": "frontends.builder.graph",
         "Frame": "deploy.frames",
-        "Model": "deploy.model",
+        "Model": "deploy.loader.model",
         "Preprocess": "tasks.data.preprocess",
         "Report": "analysis.report",
         "check": "api.check",
@@ -55,7 +55,7 @@ else:
         "compile": "api.compile",
         "evaluate": "api.evaluate",
         "export": "api.export",
-        "load": "deploy.model",
+        "load": "deploy.loader.model",
         "register_operator": "frontends.plugins",
     }
 
