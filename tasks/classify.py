@@ -7,23 +7,20 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image
 
+from offramp.deploy.vision.ports import class_count
+from offramp.deploy.vision.results import Scores
 from offramp.errors import OfframpError
-from offramp.ir import Array
 from offramp.messages import Notify
-from offramp.tasks.data.labels import class_count, indices_by_name, plain_name, read_labels
-from offramp.tasks.data.ports import real_values
+from offramp.tasks.data.labels import indices_by_name, plain_name, read_labels
 from offramp.tasks.data.samples import Sample
 from offramp.tasks.data.text import whole_number
 from offramp.tasks.drawing import Pen, colour_of
-from offramp.tasks.predictions import View, label_of, top_classes
-from offramp.tasks.task import PLAIN, Display, Json, Labelling, Outputs, Subject, Task, require_head
+from offramp.tasks.task import Json, Labelling, Subject, Task, require_head
 
 _CLASSES_DRAWN = 3
 
 
-class Classify(Task[Array, int]):
-    """A prediction has a row of scores for each item of the batch. The first row is the one that is scored."""
-
+class Classify(Task[Scores, int]):
     name = "classify"
     metrics: ClassVar = {"top1": "top-1", "top5": "top-5"}
     agreement_title = "top-1 agreement with the source model"
@@ -41,48 +38,32 @@ class Classify(Task[Array, int]):
     def _classes(self) -> int:
         return class_count(self.ports[:1]) or 1
 
-    def read(self, outputs: Outputs, view: View | None) -> Array:
-        return real_values(outputs[self.ports[0].name], self.ports[0]).reshape(-1, self._classes)
-
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, int] | None:
         names = read_labels(labelling.labels, self._classes, labelling.notify) if labelling.labels else self.labels
         found = true_classes(samples, names, self._classes, labelling.offset, labelling.notify)
         return None if found is None else dict(enumerate(found))
 
-    def figures(self, truths: Sequence[int], predictions: Sequence[Array]) -> dict[str, float]:
-        best = [[index for index, _ in top_classes(scores[0], 5)] for scores in predictions]
+    def figures(self, truths: Sequence[int], predictions: Sequence[Scores]) -> dict[str, float]:
+        best = [np.argsort(-scores.rows[0].astype(float), kind="stable")[:5] for scores in predictions]
         pairs = list(zip(truths, best, strict=True))
         return {f"top{k}": float(np.mean([truth in ranked[:k] for truth, ranked in pairs])) for k in (1, 5)}
 
-    def review(self, truths: Sequence[int], predictions: Sequence[Array], labelling: Labelling) -> None:
+    def review(self, truths: Sequence[int], predictions: Sequence[Scores], labelling: Labelling) -> None:
         """A background class that only one side has puts most predictions one off."""
-        misses = Counter(int(scores[0].argmax()) - truth for truth, scores in zip(truths, predictions, strict=True))
+        misses = Counter(int(one.rows[0].argmax()) - truth for truth, one in zip(truths, predictions, strict=True))
         for by in (1, -1):
             if misses[by] > max(len(truths) / 3, 2 * misses[0]):
                 return labelling.notify(
                     f"most predictions are one class off; try --label-offset {labelling.offset + by}"
                 )
 
-    def agreement(self, reference: Sequence[Array], predictions: Sequence[Array]) -> float:
-        return float(np.mean(np.argmax(reference, -1) == np.argmax(predictions, -1)))
+    def agreement(self, reference: Sequence[Scores], predictions: Sequence[Scores]) -> float:
+        wanted, got = ([scores.rows.argmax(-1) for scores in side] for side in (reference, predictions))
+        return float(np.mean(np.equal(wanted, got)))
 
-    def _best(self, prediction: Array, count: int) -> list[tuple[int, str, float]]:
-        return [(index, label_of(self.labels, index), score) for index, score in top_classes(prediction[0], count)]
-
-    def lines(self, prediction: Array, display: Display = PLAIN) -> list[str]:
-        best = self._best(prediction, display.top)
-        width = max(len(name) for _, name, _ in best)
-        return [
-            f"{name:{width}}  {score:9.4f}" + (f"  (class {at})" if self.labels else "") for at, name, score in best
-        ]
-
-    def to_json(self, prediction: Array, display: Display) -> Json:
-        best = self._best(prediction, display.top)
-        return {"classes": [{"score": score, "class": index, "label": name} for index, name, score in best]}
-
-    def paint(self, picture: Image.Image, prediction: Array) -> Image.Image:
-        best = self._best(prediction, _CLASSES_DRAWN)
-        Pen(picture).legend([(f"{name} {score:.2f}", colour_of(index)) for index, name, score in best])
+    def paint(self, picture: Image.Image, prediction: Scores) -> Image.Image:
+        best = prediction.record(self.display._replace(top=_CLASSES_DRAWN))["classes"]
+        Pen(picture).legend([(f"{one['label']} {one['score']:.2f}", colour_of(one["class"])) for one in best])
         return picture
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import io
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
+from offramp.deploy.vision.results import Detections
 from offramp.ir import Array, Value, control
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, clamp, iota
@@ -18,23 +19,13 @@ from offramp.tasks.data.annotations import Classes, Objects, find_objects
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Sample
 from offramp.tasks.drawing import Pen, colour_of
-from offramp.tasks.heads import ALIASES, HEADS, Candidates, Canvas, Fit
-from offramp.tasks.predictions import View, label_of
-from offramp.tasks.task import COUNT, PLAIN, Decoder, Display, Json, Labelling, Outputs, Subject, Task, require_head
+from offramp.tasks.heads import ALIASES, HEADS
+from offramp.tasks.heads.head import Candidates, Canvas, Fit
+from offramp.tasks.task import COUNT, Decoder, Json, Labelling, Subject, Task, require_head
 
 MIN_SCORE, MAX_OVERLAP = 0.25, 0.65  # the defaults of the two settings
 MAX_DETECTIONS = 300
 _SHORTLIST = 512  # more candidates than pass the default threshold in all but a crowd
-
-
-class Detections(NamedTuple):
-    """Best first, in the photo's pixels."""
-
-    boxes: Array
-    scores: Array
-    classes: Array
-    view: View
-    masks: Sequence[Json] | None = None  # run-length encoded, as COCO has them
 
 
 class Detect(Task[Detections, Objects]):
@@ -68,7 +59,7 @@ class Detect(Task[Detections, Objects]):
         def valid(x: Value) -> Value:
             return b.where(along(iota(x.shape[0]) < picks.found, 0, x.rank), x, 0)
 
-        boxes, limits = stack([b.gather(corner, picks.indices) for corner in found.corners], 1), self.spec["size"]
+        boxes, limits = stack([b.gather(corner, picks.indices) for corner in found.box], 1), self.spec["size"]
         if view := decoder.view:
             boxes, limits = (boxes - view.offset) * view.zoom, view.photo
         return {
@@ -77,11 +68,6 @@ class Detect(Task[Detections, Objects]):
             "classes": valid(b.gather(found.classes, picks.indices)),
             COUNT: b.reshape(b.cast(picks.found, "int32"), (1,)),
         }
-
-    def read(self, outputs: Outputs, view: View | None) -> Detections:
-        assert view is not None
-        boxes, scores, classes = (self.output(outputs, role) for role in ("boxes", "scores", "classes"))
-        return Detections(view.to_photo(boxes), scores, classes, view)
 
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, Objects] | None:
         classes = Classes(self.labels, self.spec["classes"] or len(self.labels) or None, labelling.offset)
@@ -100,36 +86,17 @@ class Detect(Task[Detections, Objects]):
         ours, best = (average_precision(truths, side, "bbox")[0] for side in (predictions, reference))
         return min(ours / best, 1.0) if best else 0.0
 
-    def lines(self, prediction: Detections, display: Display = PLAIN) -> list[str]:
-        entries = self._entries(prediction)
-        width = max((len(entry["label"]) for entry in entries), default=0)
-        return [
-            "{:{}}  {:.2f}  ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(one["label"], width, one["score"], *one["box"])
-            for one in entries
-        ] or ["nothing detected"]
-
-    def to_json(self, prediction: Detections, display: Display) -> Json:
-        entries = self._entries(prediction)
-        for entry, mask in zip(entries, prediction.masks or (), strict=False):
-            entry["mask"] = mask
-        return {"detections": entries}
-
     def caveat(self, prediction: Detections) -> str | None:
         if len(prediction.scores) < self.spec["max_detections"]:
             return None
         return "the bound on detections was reached; raise --min-score, or compile with a larger --max-length"
 
-    def _entries(self, found: Detections) -> list[Json]:
-        boxes, scores = found.boxes.astype(float).round(2).tolist(), found.scores.astype(float).round(6).tolist()
-        return [
-            {"box": box, "score": score, "class": index, "label": label_of(self.labels, index)}
-            for box, score, index in zip(boxes, scores, found.classes.tolist(), strict=True)
-        ]
-
     def paint(self, picture: Image.Image, prediction: Detections) -> Image.Image:
         """The best are drawn last, and so on top."""
         pen, zoom = Pen(picture), picture.width / prediction.view.photo[0]
-        entries = [one for one in reversed(self._entries(prediction)) if np.isfinite(one["box"]).all()]
+        entries = [
+            one for one in reversed(prediction.record(self.display)["detections"]) if np.isfinite(one["box"]).all()
+        ]
         for one in entries:
             pen.box([corner * zoom for corner in one["box"]], colour_of(one["class"]))
         for one in entries:
@@ -200,14 +167,14 @@ def _suppress(found: Candidates, scores: Value, max_overlap: Value, bound: int) 
         return pick_greedily(scores, bound, bound, rescore)
 
     def among_all() -> Picks:
-        return among(found.corners, found.classes, scores)
+        return among(found.box, found.classes, scores)
 
     if scores.size <= 2 * _SHORTLIST:
         return among_all()
     shortlist, count = first_true(scores > OUT, _SHORTLIST)
 
     def among_few() -> Picks:
-        *corners, classes, kept = (b.gather(x, shortlist) for x in (*found.corners, found.classes, scores))
+        *corners, classes, kept = (b.gather(x, shortlist) for x in (*found.box, found.classes, scores))
         picks = among(corners, classes, b.where(iota(_SHORTLIST) < count, kept, OUT))
         return picks._replace(indices=b.gather(shortlist, picks.indices))
 
@@ -225,8 +192,8 @@ def average_precision(truths: Sequence[Objects], predictions: Sequence[Detection
         images.append({"id": image, "width": width, "height": height})
         truth = truth.in_pixels(prediction.view.photo)
         labelled += _coco_rows(image, truth.boxes, truth.classes, iscrowd=truth.crowds, segmentation=truth.outlines)
-        boxes, scores, classes, _, masks = prediction
-        found += _coco_rows(image, boxes, classes, score=scores.tolist(), segmentation=masks)
+        boxes, scores, classes, _, extras = prediction
+        found += _coco_rows(image, boxes, classes, score=scores.tolist(), segmentation=extras.get("mask"))
 
     def indexed(rows: list[Json]) -> Any:
         dataset = COCO()

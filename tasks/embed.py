@@ -6,20 +6,18 @@ from typing import ClassVar
 
 import numpy as np
 
-from offramp.ir import Array, Value
+from offramp.deploy.vision.results import Embedding, cosine
+from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Sample
-from offramp.tasks.predictions import View
-from offramp.tasks.task import PLAIN, Decoder, Display, Json, Labelling, Outputs, Subject, Task, require_head
-from offramp.tasks.tensors import cosine
+from offramp.tasks.task import Decoder, Json, Labelling, Subject, Task, require_head
 
 HEADS = ("vector", "first-token", "mean")
 _SHORTEST_NORM = 1e-12
-_NUMBERS_SHOWN = 4
 
 
-class Embed(Task[Array, str]):
+class Embed(Task[Embedding, str]):
     name = "embed"
     metrics: ClassVar = {"top1": "nearest-neighbour top-1"}
     agreement_title = "mean cosine with the source model"
@@ -52,33 +50,19 @@ class Embed(Task[Array, str]):
         x = b.reshape(x, (x.size,))
         return {"embedding": x / b.maximum(b.elementwise("sqrt", b.reduce("sum", x * x)), _SHORTEST_NORM)}
 
-    def read(self, outputs: Outputs, view: View | None) -> Array:
-        return self.output(outputs, "embedding")
-
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, str] | None:
         """Any labels will do, since they are only compared with each other."""
         labels = {at: sample.label for at, sample in enumerate(samples) if sample.label is not None}
         return labels if 1 < len(set(labels.values())) < len(labels) else None
 
-    def figures(self, truths: Sequence[str], predictions: Sequence[Array]) -> dict[str, float]:
+    def figures(self, truths: Sequence[str], predictions: Sequence[Embedding]) -> dict[str, float]:
         """How often a sample's nearest neighbour has its label."""
-        vectors, hits = np.stack(predictions), 0
+        vectors, hits = np.stack([one.vector for one in predictions]), 0
         for at, vector in enumerate(vectors):
             cosines = vectors @ vector
             cosines[at] = -np.inf
             hits += len(truths) > 1 and truths[cosines.argmax()] == truths[at]
         return {"top1": hits / len(truths)}
 
-    def agreement(self, reference: Sequence[Array], predictions: Sequence[Array]) -> float:
-        return float(np.mean(list(map(cosine, reference, predictions))))
-
-    def lines(self, prediction: Array, display: Display = PLAIN) -> list[str]:
-        start = ", ".join(f"{number:.4f}" for number in prediction[:_NUMBERS_SHOWN])
-        lines = [f"{prediction.size} numbers: {start}" + (", ..." if prediction.size > _NUMBERS_SHOWN else "")]
-        if display.first is not None:
-            lines.append(f"cosine with the first input: {cosine(display.first, prediction):.4f}")
-        return lines
-
-    def to_json(self, prediction: Array, display: Display) -> Json:
-        first = prediction if display.first is None else display.first
-        return {"embedding": prediction.tolist(), "cosine": cosine(first, prediction)}
+    def agreement(self, reference: Sequence[Embedding], predictions: Sequence[Embedding]) -> float:
+        return float(np.mean([cosine(a.vector, b.vector) for a, b in zip(reference, predictions, strict=True)]))

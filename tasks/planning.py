@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.vision.ports import class_count
 from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, silent
 from offramp.tasks.classify import Classify
-from offramp.tasks.data.labels import LabelSource, class_count, read_labels
+from offramp.tasks.data.labels import LabelSource, read_labels
 from offramp.tasks.data.ports import Port
 from offramp.tasks.detect import Detect
 from offramp.tasks.embed import Embed

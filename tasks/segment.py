@@ -2,32 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
 from pycocotools import mask as run_lengths
 
+from offramp.deploy.vision.results import ClassMap, Detections
 from offramp.ir import Array, Value, constant, control
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, iota
 from offramp.ir.compose.detection import Picks, put
 from offramp.tasks.data.annotations import IGNORED, Classes, MaskFile, Objects, find_masks
 from offramp.tasks.data.samples import Sample
-from offramp.tasks.detect import Detect, Detections, average_precision, find_prototypes, recognise_head
+from offramp.tasks.detect import Detect, average_precision, find_prototypes, recognise_head
 from offramp.tasks.drawing import Pen, colour_of, tint
-from offramp.tasks.heads import ALIASES, HEADS, Candidates
-from offramp.tasks.predictions import View, class_shares, label_of, photo_classes
-from offramp.tasks.task import PLAIN, Decoder, Display, Json, Labelling, Outputs, Subject, Task, require_head
+from offramp.tasks.heads import ALIASES, HEADS
+from offramp.tasks.heads.head import Candidates
+from offramp.tasks.task import Decoder, Json, Labelling, Subject, Task, require_head
 
 MAX_INSTANCES = 100
 _CLASS_MAP = "class-map"
 _LEGEND_ROWS = 8
-
-
-class ClassMap(NamedTuple):
-    classes: Array  # over the model's input
-    view: View
 
 
 class Segment(Task[ClassMap, MaskFile]):
@@ -72,11 +68,6 @@ class Segment(Task[ClassMap, MaskFile]):
             x = b.convert(x, None) > (0.5 if variant == "probability" else 0)
         return {"class_map": b.cast(b.squeeze(x, (0, axis)), "int32")}
 
-    def read(self, outputs: Outputs, view: View | None) -> ClassMap:
-        assert view is not None
-        classes = self.output(outputs, "class_map")
-        return ClassMap(classes.astype(np.uint8) if classes.min() >= 0 and classes.max() < 256 else classes, view)
-
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, MaskFile] | None:
         classes = Classes(self.labels, self.spec["classes"] or len(self.labels) or None, labelling.offset)
         return find_masks(samples, labelling.data, labelling.labels, classes, labelling.notify)
@@ -85,39 +76,25 @@ class Segment(Task[ClassMap, MaskFile]):
         """At the size of each mask."""
         masks = (truth.read(found.view.photo) for truth, found in zip(truths, predictions, strict=True))
         return _overlap_figures(
-            (mask, photo_classes(*found, mask.shape[::-1])) for mask, found in zip(masks, predictions, strict=True)
+            (mask, found.at_size(mask.shape[::-1])) for mask, found in zip(masks, predictions, strict=True)
         )
 
     def agreement(self, reference: Sequence[ClassMap], predictions: Sequence[ClassMap]) -> float:
         def seen(found: ClassMap) -> Array:
-            return photo_classes(*found, found.view.place[:2])
+            return found.at_size(found.view.place[:2])
 
         return _overlap_figures(zip(map(seen, reference), map(seen, predictions), strict=True))["miou"]
 
-    def _shares(self, prediction: ClassMap) -> list[tuple[int, str, float]]:
-        return [(index, label_of(self.labels, index), share) for index, share in class_shares(*prediction)]
-
-    def lines(self, prediction: ClassMap, display: Display = PLAIN) -> list[str]:
-        shares = self._shares(prediction)
-        width = max((len(name) for _, name, _ in shares), default=0)
-        return [f"{name:{width}}  {share:6.1%} of the pixels" for _, name, share in shares]
-
-    def to_json(self, prediction: ClassMap, display: Display) -> Json:
-        classes = photo_classes(*prediction, prediction.view.photo)
-        return {
-            "segments": [
-                {"share": share, "class": index, "label": name, "mask": _encoded(classes == index)}
-                for index, name, share in self._shares(prediction)
-            ]
-        }
-
     def paint(self, picture: Image.Image, prediction: ClassMap) -> Image.Image:
         """Class 0, which is most often the background, is left as it is."""
-        classes = photo_classes(*prediction, picture.size)
-        shares = [entry for entry in self._shares(prediction) if entry[0]]
-        for index, _, _ in shares:
-            tint(picture, classes == index, colour_of(index))
-        Pen(picture).legend([(f"{name} {share:.0%}", colour_of(at)) for at, name, share in shares[:_LEGEND_ROWS]])
+        classes, shares = (
+            prediction.at_size(picture.size),
+            [one for one in prediction.shares(self.display) if one["class"]],
+        )
+        for one in shares:
+            tint(picture, classes == one["class"], colour_of(one["class"]))
+        captions = [(f"{one['label']} {one['share']:.0%}", colour_of(one["class"])) for one in shares]
+        Pen(picture).legend(captions[:_LEGEND_ROWS])
         return picture
 
 
@@ -134,11 +111,6 @@ def _overlap_figures(pairs: Iterable[tuple[Array, Array]]) -> dict[str, float]:
             either.update(dict(enumerate(np.bincount(classes).tolist())))
     overlaps = [shared[index] / count for index, count in either.items() if count]
     return {"miou": float(np.mean(overlaps or 0)), "pixel_accuracy": shared.total() / max(pixels, 1)}
-
-
-def _encoded(mask: Array) -> Json:
-    encoded = run_lengths.encode(np.asfortranarray(mask, np.uint8))
-    return {"size": list(mask.shape), "counts": encoded["counts"].decode()}
 
 
 class Instances(Detect):
@@ -171,10 +143,9 @@ class Instances(Detect):
             return (centres > low - cell) & (centres < high + cell)
 
         def add_mask(done: Value, masks: Value) -> list[Value]:
-            assert found.coefficients is not None
             index = b.gather(picks.indices, done)
-            x0, y0, x1, y1 = (b.gather(corner, index) for corner in found.corners)
-            logits = b.reduce("sum", maps * along(b.gather(found.coefficients, index), axis, 3), axis)
+            x0, y0, x1, y1 = (b.gather(corner, index) for corner in found.box)
+            logits = b.reduce("sum", maps * along(b.gather(found.extras["coefficients"], index), axis, 3), axis)
             inside = b.expand_dims(within(rows, height, y0, y1), 1) & within(columns, width, x0, x1)
             mask = b.where(inside, b.activate(logits, "sigmoid") * 255 + 0.5, 0)
             return [done + 1, put(masks, done, b.cast(mask, "uint8"))]
@@ -182,11 +153,6 @@ class Instances(Detect):
         # Zeros that are computed, since a constant of this size would be stored in the bundle.
         blank = b.broadcast(b.cast(picks.found < 0, "uint8"), (picks.indices.size, rows, columns))
         return control.while_loop(lambda done, _: done < picks.found, add_mask, [constant(0, "int64"), blank])[1]
-
-    def read(self, outputs: Outputs, view: View | None) -> Detections:
-        found = super().read(outputs, view)
-        masks = zip(self.output(outputs, "masks"), found.boxes, strict=True)
-        return found._replace(masks=[_encoded(_photo_mask(mask, box, found.view)) for mask, box in masks])
 
     def titles(self, truths: Sequence[Objects]) -> Mapping[str, str]:
         """Masks are scored if every labelled object has an outline."""
@@ -198,20 +164,6 @@ class Instances(Detect):
         return masks | super().figures(truths, predictions)
 
     def paint(self, picture: Image.Image, prediction: Detections) -> Image.Image:
-        for mask, index in reversed(list(zip(prediction.masks or (), prediction.classes.tolist(), strict=True))):
+        for mask, index in reversed(list(zip(prediction.extras["mask"], prediction.classes.tolist(), strict=True))):
             tint(picture, run_lengths.decode(mask), colour_of(index))
         return super().paint(picture, prediction)
-
-
-def _photo_mask(mask: Array, box: Array, view: View) -> Array:
-    """Bilinear interpolation of the probabilities, inside the box alone."""
-    whole = np.zeros(view.photo[::-1], np.uint8, order="F")
-    x0, y0, x1, y1 = np.nan_to_num(box).round().astype(int)
-    columns, rows = view.cells(mask.shape[::-1], view.photo)
-    part = mask.astype(np.float32)
-    for centres in (rows[y0:y1], columns[x0:x1]):
-        at = (centres - 0.5).clip(0, len(part) - 1).astype(np.float32)
-        below, above, weight = at.astype(int), np.ceil(at).astype(int), (at % 1)[:, None]
-        part = (part[below] * (1 - weight) + part[above] * weight).T
-    whole[y0:y1, x0:x1] = part > 127.5
-    return whole

@@ -7,21 +7,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 from PIL import Image
 
 from offramp import ir
+from offramp.deploy.vision.image import geometry
+from offramp.deploy.vision.results import Display, read_result
+from offramp.deploy.vision.view import View
 from offramp.errors import GraphError, OfframpError
 from offramp.ir import Array, Module, Value
 from offramp.ir import builder as b
 from offramp.messages import Notify, silent
-from offramp.tasks.data.image import geometry
 from offramp.tasks.data.ports import Port, describe, input_ports, output_ports, real_values
 from offramp.tasks.data.preprocess import Recipe
 from offramp.tasks.data.samples import Sample, made_up_feed
-from offramp.tasks.predictions import View
 
 Json = dict[str, Any]
 Outputs = Mapping[str, Array]  # by name, trimmed to their valid lengths
@@ -94,16 +95,6 @@ class Labelling:
     notify: Notify = silent
 
 
-class Display(NamedTuple):
-    """What a sample's results are shown with."""
-
-    top: int = 5
-    first: Any = None  # the prediction for the first sample of this run
-
-
-PLAIN = Display()
-
-
 class Task(ABC, Generic[Prediction, Truth]):
     """What a model's outputs mean: how they are decoded, scored and shown.
 
@@ -130,9 +121,9 @@ class Task(ABC, Generic[Prediction, Truth]):
         """The outputs to add to the bundle, by role."""
         return {}
 
-    @abstractmethod
     def read(self, outputs: Outputs, view: View | None) -> Prediction:
-        """Small enough to keep for a whole data set. `view` is None for a model that takes no image."""
+        """One of `deploy.vision.results`. `view` is None for a model that takes no image."""
+        return cast(Prediction, read_result(self.spec, self.ports, outputs, view, self.name == "classify"))
 
     # The metric
 
@@ -158,12 +149,9 @@ class Task(ABC, Generic[Prediction, Truth]):
 
     # Showing
 
-    @abstractmethod
-    def lines(self, prediction: Prediction, display: Display = PLAIN) -> list[str]:
-        """For a terminal."""
-
-    @abstractmethod
-    def to_json(self, prediction: Prediction, display: Display) -> Json: ...
+    @property
+    def display(self) -> Display:
+        return Display(self.labels)
 
     def caveat(self, prediction: Prediction) -> str | None:
         """What the user should know before trusting a prediction."""
@@ -179,9 +167,6 @@ class Task(ABC, Generic[Prediction, Truth]):
     def metadata(self) -> Json:
         entries = {"task": self.spec, "labels": list(self.labels)}
         return {key: value for key, value in entries.items() if value}
-
-    def output(self, outputs: Outputs, role: str) -> Array:
-        return outputs[self.spec["outputs"][role]]
 
     def settings(self, wanted: Mapping[str, float | None], notify: Notify = silent) -> dict[str, Array]:
         """The part of a feed that changes the `wanted` settings, each a fraction. None leaves one as it is."""

@@ -22,7 +22,7 @@ from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import Samples, bundle_samples
 from offramp.tasks.planning import AnyTask, task_of
 from offramp.tasks.scoring import model_runner, run_noting_bounds
-from offramp.tasks.task import Display, Json, Outputs
+from offramp.tasks.task import Json, Outputs
 from offramp.tasks.tensors import Tensors
 
 
@@ -57,7 +57,7 @@ def run_bundle(
     settings = task.settings(options.settings, notify)
     _check_destinations(samples, options, inputs)
     kept: list[Outputs] = []
-    display = Display(options.top)
+    display = task.display._replace(top=options.top)
     with load_anywhere(folder, options.threads, notify) as model, _pictures(options.draw, samples) as save_picture:
         runner = model_runner(model, keep_state=True)
         for at, (item, feed) in enumerate(zip(samples.items, samples, strict=True)):
@@ -67,8 +67,8 @@ def run_bundle(
             prediction = task.read(outputs, task.view(item, samples.recipe))
             if notice := task.caveat(prediction):
                 notify(f"{item.name}: {notice}")
-            record = {"input": item.name} | task.to_json(prediction, display) if options.as_json else {}
-            show(Result(item.name, task.lines(prediction, display), record))
+            record = {"input": item.name} | prediction.record(display) if options.as_json else {}
+            show(Result(item.name, prediction.lines(display), record))
             display = display if at else display._replace(first=prediction)
             if options.draw and (picture := task.draw(item, prediction)):
                 save_picture(picture)

@@ -8,17 +8,18 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 from PIL import Image
 
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify
-from offramp.tasks.data.labels import coco_categories, indices_by_name, plain_name
+from offramp.tasks.data.labels import Category, category_names, indices_by_name, plain_name
 from offramp.tasks.data.samples import Sample
-from offramp.tasks.data.text import numbered_lines, parse_json, read_text, whole_number
+from offramp.tasks.data.text import numbered_lines, parse_json, read_text, require_form, whole_number
 
 IGNORED = -1  # a mask's pixel that has no class
 _VOID = 255  # how mask files write that
@@ -29,6 +30,8 @@ _LARGEST_FRACTION = 1.5  # a box may hang over the photo's edge
 _FRACTIONS = (1.0, 1.0)
 
 Size = tuple[int, int]
+_Number = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+_Length = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 @dataclass(frozen=True)
@@ -195,59 +198,72 @@ def _yolo_objects(path: Path, classes: Classes, notify: Notify) -> Objects:
     return Objects(np.reshape(boxes, (-1, 4)), np.array(indices, int), None, outlined, _FRACTIONS, str(path))
 
 
+class _CocoImage(msgspec.Struct):
+    id: int | str
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+class _RunLengths(msgspec.Struct):
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+class _CocoObject(msgspec.Struct):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[_Number, _Number, _Length, _Length]  # x, y, width, height
+    iscrowd: bool | None = None
+    segmentation: _RunLengths | list[list[_Number]] | None = None
+
+    @property
+    def outline(self) -> Any:
+        """Run lengths, or the polygons that have an area."""
+        if isinstance(self.segmentation, _RunLengths):
+            return msgspec.to_builtins(self.segmentation)
+        return [polygon[: len(polygon) // 2 * 2] for polygon in self.segmentation or () if len(polygon) >= 6]
+
+
+class _Coco(msgspec.Struct):
+    images: list[_CocoImage]
+    annotations: list[_CocoObject]
+    categories: list[Category]
+
+
 def _coco_objects(
     path: Path, photos: dict[int, Path], whole: bool, classes: Classes, notify: Notify
 ) -> dict[int, Objects]:
-    data = parse_json(read_text(path, notify), str(path)) if path.suffix.lower() == ".json" else None
-    if not isinstance(data, dict) or not all(isinstance(data.get(key), list) for key in ("images", "annotations")):
-        raise OfframpError(
-            f"{path} is not COCO's JSON, with images and annotations; for YOLO's text files, give their folder"
-        )
-    try:
-        images = {image["id"]: image for image in data["images"]}
-        notes: dict[Any, list[Any]] = {number: [] for number in images}
-        for note in data["annotations"]:
-            if note["image_id"] not in notes:
-                raise OfframpError(
-                    f"{path}: an annotation is of the image {note['image_id']!r}, which it does not list"
-                )
-            notes[note["image_id"]].append(note)
-        indices = _match_categories(path, data, classes, notify)
-        listed = _match_photos(path, {number: image["file_name"] for number, image in images.items()}, photos, whole)
-        found = {at: _coco_photo(images[number], notes[number], indices, photos[at]) for at, number in listed.items()}
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        problem = f"an entry lacks {error}" if isinstance(error, KeyError) else error
-        raise OfframpError(f"{path} does not follow COCO's format: {problem}") from None
+    if path.suffix.lower() != ".json":
+        raise OfframpError(f"{path} is not COCO's JSON; for YOLO's text files, give their folder")
+    data = require_form(parse_json(read_text(path, notify), str(path)), _Coco, f"{path} is not COCO's JSON")
+    images = {image.id: image for image in data.images}
+    notes: dict[int | str, list[_CocoObject]] = {number: [] for number in images}
+    for note in data.annotations:
+        if note.image_id not in notes:
+            raise OfframpError(f"{path}: an annotation is of the image {note.image_id!r}, which it does not list")
+        notes[note.image_id].append(note)
+    indices = _match_categories(path, data, classes, notify)
+    listed = _match_photos(path, {number: image.file_name for number, image in images.items()}, photos, whole)
+    found = {at: _coco_photo(images[number], notes[number], indices, photos[at]) for at, number in listed.items()}
     if len(found) < len(photos):
         notify(f"skipped {len(photos) - len(found)} photos that {path} does not list")
     return found
 
 
-def _coco_photo(image: Any, notes: Sequence[Any], indices: dict[int, int], photo: Path) -> Objects:
-    boxes = np.array([note["bbox"] for note in notes], float)
-    if notes and (boxes.shape[1:] != (4,) or not np.isfinite(boxes).all() or boxes[:, 2:].min() < 0):
-        raise ValueError(f"a bbox of {photo.name} is not [x, y, width, height]")
-    boxes = boxes.reshape(-1, 4)
+def _coco_photo(image: _CocoImage, notes: Sequence[_CocoObject], indices: dict[int, int], photo: Path) -> Objects:
+    boxes = np.array([note.bbox for note in notes], float).reshape(-1, 4)
     boxes[:, 2:] += boxes[:, :2]
-    extent = (float(image["width"]), float(image["height"])) if image.get("width") and image.get("height") else None
-    outlines = [_coco_outline(note.get("segmentation")) for note in notes]
-    classes = np.array([indices[int(note["category_id"])] for note in notes], int)
-    crowds = [int(note.get("iscrowd") or 0) for note in notes]
+    extent = (image.width, image.height) if image.width and image.height else None
+    outlines, crowds = [note.outline for note in notes], [int(note.iscrowd or 0) for note in notes]
+    classes = np.array([indices[note.category_id] for note in notes], int)
     return Objects(boxes, classes, crowds, outlines if all(outlines) else None, extent, str(photo))
 
 
-def _coco_outline(given: Any) -> Any:
-    """Run lengths, or the polygons that have an area."""
-    if isinstance(given, dict):
-        return {"size": list(map(int, given["size"])), "counts": given["counts"]}
-    polygons = [np.array(polygon, float).reshape(-1, 2) for polygon in given or ()]
-    return [polygon.ravel().tolist() for polygon in polygons if len(polygon) > 2 and np.isfinite(polygon).all()]
-
-
-def _match_categories(path: Path, data: Any, classes: Classes, notify: Notify) -> dict[int, int]:
+def _match_categories(path: Path, data: _Coco, classes: Classes, notify: Notify) -> dict[int, int]:
     """From id to the model's class: by name if the model has them all, and else the Nth category is class N."""
-    categories = coco_categories(str(path), data)
-    used = {int(note["category_id"]) for note in data["annotations"]}
+    categories = category_names(data.categories)
+    used = {note.category_id for note in data.annotations}
     if unknown := sorted(used - set(categories)):
         raise OfframpError(f"{path}: an annotation has the unknown category {unknown[0]}; add it to the categories")
     by_name = indices_by_name(classes.names)
@@ -275,7 +291,7 @@ def _match_photos(path: Path, names: dict[Any, str], photos: dict[int, Path], wh
     listed: dict[int, Any] = {}
     missing: list[str] = []
     for number, name in names.items():
-        parts = Path(_key(name).replace("\\", "/")).parts
+        parts = Path(_key(name).replace("\\", "/")).parts or ("",)
         same = by_name.get(parts[-1], [])
         same = same if len(same) < 2 else [at for at in same if photos[at].parts[-len(parts) :] == parts]
         if len(same) > 1 or (same and same[0] in listed):

@@ -7,14 +7,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from offramp.errors import OfframpError
 from offramp.messages import Notify
-from offramp.tasks.data.ports import Port
 from offramp.tasks.data.text import (
     SEPARATORS,
     numbered_lines,
     parse_json,
     read_text,
+    require_form,
     split_cells,
     split_lines,
     whole_number,
@@ -24,13 +26,6 @@ LabelSource = str | os.PathLike[str] | Iterable[str]
 _HEADING = re.compile(r"((class|label|category|display)[ _-]?)?(names?|labels?|class(es)?|categor(y|ies))", re.I)
 _MAX_INDEX = 1_000_000
 _IMAGENET_CLASSES = 1000
-
-
-def class_count(outputs: Sequence[Port], names: Sequence[str] = ()) -> int | None:
-    """How many classes the first output scores, if it is a vector that stands alone or has as many `names`."""
-    shape = outputs[0].shape if outputs else ()
-    extents = [extent for extent in (shape[1:] or shape) if extent > 1]
-    return extents[0] if len(extents) == 1 and (len(outputs) == 1 or extents[0] == len(names)) else None
 
 
 def read_labels(source: LabelSource, classes: int | None, notify: Notify) -> list[str]:
@@ -143,7 +138,8 @@ def _from_json(where: str, data: Any, classes: int | None) -> list[str]:
     if isinstance(data, list):
         return _checked_names(where, data)
     if isinstance(data, dict) and "categories" in data:
-        return list(coco_categories(where, data).values())
+        categories = require_form(data["categories"], list[Category], f"{where} does not list categories as COCO does")
+        return list(category_names(categories).values())
     table = data.get("id2label", data) if isinstance(data, dict) else None
     if not table or not isinstance(table, dict) or any(whole_number(key) is None for key in table):
         raise OfframpError(f"{where} must hold a list of class names, or an object from index to name")
@@ -151,13 +147,14 @@ def _from_json(where: str, data: Any, classes: int | None) -> list[str]:
     return _by_index(where, [(whole_number(key) or 0, name) for key, name in zip(table, names, strict=True)], classes)
 
 
-def coco_categories(where: str, data: Any) -> dict[int, str]:
-    """Names by id, in the order of the ids."""
-    try:
-        pairs = sorted((int(category["id"]), category["name"]) for category in data["categories"])
-    except (LookupError, TypeError, ValueError, OverflowError):
-        raise OfframpError(f"{where} must list its categories, each with an id and a name, as COCO does") from None
-    return dict(zip(dict(pairs), _checked_names(where, dict(pairs).values()), strict=True))
+class Category(msgspec.Struct):
+    id: int
+    name: str | int
+
+
+def category_names(categories: Iterable[Category]) -> dict[int, str]:
+    """By id, in the order of the ids."""
+    return dict(sorted((category.id, str(category.name)) for category in categories))
 
 
 def _checked_names(where: str, given: Iterable[Any]) -> list[str]:

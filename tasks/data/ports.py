@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from offramp.deploy.loader.bundle import Length, Port
+from offramp.deploy.vision.ports import describe, padded, real_values
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Quant, Shape, Value
 
@@ -32,23 +33,6 @@ def output_ports(module: Module, bookkeeping: bool = False) -> list[Port]:
 def _port(name: str, value: Value) -> Port:
     codes = (value.quant.scale, value.quant.zero_point) if value.quant else (None, None)
     return Port(name, value.shape, np.dtype(value.type.storage), *codes)
-
-
-def describe(port: Port, shape: Shape | None = None) -> str:
-    quantized = "" if port.scale is None else f" (scale {port.scale:.6g}, zero point {port.zero_point})"
-    return f"{port.name} {port.dtype}{list(port.shape if shape is None else shape)}{quantized}"
-
-
-def padded(array: Array, port: Port) -> Array:
-    """An output that was trimmed to its valid length, with the zeros that the bundle stores after it."""
-    if array.shape == port.shape:
-        return array
-    pads = [(0, bound - extent) for bound, extent in zip(port.shape, array.shape, strict=True)]
-    return np.pad(array, pads, constant_values=port.zero_point or 0)
-
-
-def real_values(array: Array, port: Port) -> Array:
-    return array if port.scale is None else (array.astype(np.float32) - (port.zero_point or 0)) * port.scale
 
 
 def rows_per_sample(shape: Shape, port: Port, where: str) -> int | None:

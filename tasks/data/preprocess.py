@@ -83,7 +83,7 @@ def with_own_normalisation(
 
 def recipe_for(preprocess: Preprocess, ports: Sequence[Port], notify: Callable[[str], None]) -> Recipe:
     """What the bundle stores and `image.prepare` follows, checked against the model's input."""
-    from offramp.tasks.data.image import geometry  # Pillow is not needed until there are images
+    from offramp.deploy.vision.image import geometry  # Pillow is not needed until there are images
 
     ports = [port for port in ports if port.default is None]
     if len(ports) != 1:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from offramp.deploy.frames import RAW_SUFFIXES, decode_frame, encode_frame, read_frames
+from offramp.deploy.frames import RAW_SUFFIXES, decode_frame, read_frames
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.vision import image
+from offramp.deploy.vision.predictor import input_for
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, silent
-from offramp.tasks.data import image
 from offramp.tasks.data.arrays import Spool, StoredArray, open_arrays
 from offramp.tasks.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, Entry, list_folder, read_list
 from offramp.tasks.data.ports import Port, conform, real_values, rows_per_sample
@@ -278,11 +279,9 @@ class _Reader:
         (port,), recipe, photo = self.ports, self.recipe, Photo(name, read, path, self.frame is not None)
 
         def load() -> Feed:
-            if self.frame is None:
-                array = image.prepare(photo.open(), recipe, port.shape, port.dtype.name, port.scale, port.zero_point)
-                return {port.name: array} | self.defaults
+            picture = photo.open()
             try:
-                return {port.name: encode_frame(np.asarray(photo.open()), self.frame)} | self.defaults
+                return {port.name: input_for(picture, port, recipe, self.frame)} | self.defaults
             except OfframpError as error:
                 raise OfframpError(f"{name}: {error}") from None
 

@@ -4,13 +4,15 @@ import csv
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import charset_normalizer
+import msgspec
 
 from offramp.errors import OfframpError
 from offramp.messages import Notify
 
+Form = TypeVar("Form")
 MAX_BYTES = 2**28
 SEPARATORS = "\t;,|"
 _UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
@@ -41,6 +43,14 @@ def parse_json(text: str, where: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise OfframpError(f"{where} is not valid JSON: {error}") from None
+
+
+def require_form(data: Any, form: type[Form], problem: str) -> Form:
+    """Parsed data as typed records. Tools write numbers as text, and flags as numbers, which is let pass."""
+    try:
+        return msgspec.convert(data, form, strict=False)
+    except msgspec.ValidationError as error:
+        raise OfframpError(f"{problem}: {error}") from None
 
 
 def split_lines(text: str) -> list[str]:

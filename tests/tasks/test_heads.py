@@ -8,10 +8,11 @@ import pytest
 
 from offramp import OfframpError, ir
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.vision.results import Embedding
+from offramp.deploy.vision.view import View
 from offramp.ir import builder as b
 from offramp.tasks.data.ports import output_ports
 from offramp.tasks.planning import plan_task, task_of
-from offramp.tasks.predictions import View
 from offramp.tasks.scoring import module_runner
 
 WIDTH, HEIGHT, CLASSES = 96, 64, 3
@@ -206,7 +207,7 @@ def test_boxes_come_back_to_the_photo_in_python_and_in_a_framed_bundle(recipe, b
     module, photo = model(yolov8()), (192, 96)
     task, found = predict(module, view=View.of(recipe, photo, (WIDTH, HEIGHT)))
     framed = module_runner(task.attach(module, recipe, photo))({"image": np.zeros((1, 3, HEIGHT, WIDTH), np.float32)})
-    np.testing.assert_allclose([found.boxes[0], task.output(framed, "boxes")[0]], [box, box], atol=0.01)
+    np.testing.assert_allclose([found.boxes[0], framed["task_boxes"][0]], [box, box], atol=0.01)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -220,7 +221,7 @@ def test_instance_masks_are_mixed_from_prototypes_and_cut_to_their_boxes(channel
     maps = (prototypes.transpose(1, 2, 0) if channels_last else prototypes)[None]
     _, found = predict(model(np.concatenate([yolov8(), mixes], 1), maps), "segment")
     assert_found(found)
-    assert mask.toBbox(found.masks).tolist() == [[30, 8, 20, 32], [11, 8, 19, 33], [60, 30, 30, 18]]
+    assert mask.toBbox(found.extras["mask"]).tolist() == [[30, 8, 20, 32], [11, 8, 19, 33], [60, 30, 30, 18]]
 
 
 CLASS_MAP = np.add.outer(np.arange(HEIGHT // 2) >= 8, np.arange(WIDTH // 2) >= 36).astype(np.int64)
@@ -265,5 +266,7 @@ def test_tokens_are_pooled_as_asked_and_without_those_that_are_masked():
     for head, vector in (("first-token", [0.6, 0.8]), ("mean", [0, 1])):
         task = plan_task(module, "embed", head)
         outputs = module_runner(task.attach(module))({"attention_mask": np.array([[1, 1, 0]])})
-        np.testing.assert_allclose(task.read(outputs, None), vector, atol=1e-6)
-    assert task.figures("aabb", np.array([[1, 0], [0.8, 0.6], [0.6, 0.8], [0, 1]])) == {"top1": 0.5}
+        np.testing.assert_allclose(task.read(outputs, None).vector, vector, atol=1e-6)
+    assert task.figures("aabb", list(map(Embedding, np.array([[1, 0], [0.8, 0.6], [0.6, 0.8], [0, 1]])))) == {
+        "top1": 0.5
+    }

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from pycocotools import mask
 
 from offramp import OfframpError, Preprocess
-from offramp.tasks.data.image import read_image
+from offramp.deploy.vision.image import read_image
+from offramp.deploy.vision.masks import run_lengths
 from offramp.tasks.data.ports import Port
 from offramp.tasks.data.samples import open_samples
 
@@ -142,3 +144,10 @@ def test_a_damaged_image_is_named(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(OfframpError, match=r"cut\.png cannot be read"):
         prepared(tmp_path)
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.5, 0.998, 1])
+def test_masks_are_encoded_as_pycocotools_encodes_them(share):
+    pixels = np.random.default_rng(0).random((90, 70)) < share
+    wanted = mask.encode(np.asfortranarray(pixels, np.uint8))
+    assert run_lengths(pixels) == {"size": wanted["size"], "counts": wanted["counts"].decode()}

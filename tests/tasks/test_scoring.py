@@ -12,11 +12,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from offramp import OfframpError
+from offramp.deploy.vision.results import ClassMap, Detections
+from offramp.deploy.vision.view import View
 from offramp.tasks.data.ports import Port
-from offramp.tasks.detect import Detect, Detections
-from offramp.tasks.predictions import View
+from offramp.tasks.detect import Detect
 from offramp.tasks.scoring import open_dataset
-from offramp.tasks.segment import ClassMap, Instances, Segment
+from offramp.tasks.segment import Instances, Segment
 
 SIZE, NAMES, IDS = (40, 20), ["cat", "dog", "bird"], [1, 5, 9]
 VIEW = View.of({}, SIZE, SIZE)
@@ -124,9 +125,9 @@ def test_without_labels_the_sources_detections_are_the_labels(coco, tmp_path):
         (lambda data: data["images"][2].update(file_name="gone.png"), "1 missing photo, such as 'gone.png'"),
         (lambda data: data["images"][2].update(width=20, height=40), "is 40 x 20, but was labelled as 20 x 40"),
         (lambda data: data["images"].pop(), "does not list"),
-        (lambda data: data["annotations"][0].pop("bbox"), "lacks 'bbox'"),
-        (lambda data: data["annotations"][0].update(bbox=[1, 2, 3]), "a bbox of 1.png"),
-        (lambda data: data.pop("categories"), "must list its categories"),
+        (lambda data: data["annotations"][0].pop("bbox"), "missing required field `bbox`"),
+        (lambda data: data["annotations"][0].update(bbox=[1, 2, 3]), r"length 4.*annotations\[0\].bbox"),
+        (lambda data: data.pop("categories"), "missing required field `categories`"),
         (lambda data: data.pop("images"), "not COCO's JSON"),
     ],
 )
@@ -164,7 +165,9 @@ def test_polygons_give_the_map_of_masks_too(coco, tmp_path):
     opened = dataset(tmp_path, task=Instances)
     for pixels, wanted in ((filled, 1), (half, 0)):
         found = [
-            Detections(np.array([[10.0, 0, 30, 20]]), np.array([at / 9]), np.array([1]), VIEW, [mask.encode(pixels)])
+            Detections(
+                np.array([[10.0, 0, 30, 20]]), np.array([at / 9]), np.array([1]), VIEW, {"mask": [mask.encode(pixels)]}
+            )
             for at in range(PHOTOS)
         ]
         assert opened.figures(found) == pytest.approx({"mask_map": wanted, "map": 1, "map50": 1})

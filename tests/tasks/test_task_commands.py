@@ -15,7 +15,6 @@ from pycocotools import mask
 import offramp
 from offramp.cli import main
 from offramp.demo import files
-from offramp.deploy.kit.scripts import single_file
 from support.onnx_models import Net
 
 PIXELS = offramp.Preprocess(fit="letterbox", std=255)
@@ -32,7 +31,9 @@ def printed(*words):
 
 
 def image_script(*words):
-    done = subprocess.run([sys.executable, "-I", "script.py", *words], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "offramp.deploy.vision.script", *words], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -42,7 +43,6 @@ def demo(tmp_path_factory):
     """`plain` has no task, and `out` has one, from `plain`'s calibration."""
     folder = tmp_path_factory.mktemp("tasks")
     files.write_files(folder)
-    (folder / "script.py").write_text(single_file("offramp.tasks.image_script"))
     with contextlib.chdir(folder):
         offramp.compile(files.DETECTOR, "plain", calibration=files.SCENES, preprocess=PIXELS, effort="minmax")
         saved = "plain/tempDir/calibration.json"
@@ -134,7 +134,8 @@ def test_class_maps_and_embeddings():
     green, blue = printed("run", "map", "flag.png", "--draw", "tinted.png")[0]["segments"]
     assert [(one["class"], one["share"]) for one in (green, blue)] == [(1, 0.75), (2, 0.25)]
     assert mask.toBbox(blue["mask"]).tolist() == [12, 0, 4, 8]
-    assert image_script("map", "flag.png") == "flag.png: green (75.0%), bl\\x1bue (25.0%)\n"
+    assert image_script("map", "flag.png") == command("run", "map", "flag.png").stdout
+    assert "  bl\\x1bue   25.0% of the pixels" in image_script("map", "flag.png")
 
     first, second = printed("run", "vector", "red.png", "flag.png")
     assert (first["embedding"], first["cosine"], second["cosine"]) == (
@@ -142,4 +143,4 @@ def test_class_maps_and_embeddings():
         1,
         pytest.approx(second["embedding"][0]),
     )
-    assert f"cosine of {second['cosine']:.4f}" in image_script("vector", "red.png", "flag.png")
+    assert f"first input: {second['cosine']:.4f}" in image_script("vector", "red.png", "flag.png")

@@ -1,4 +1,4 @@
-"""Reads a task's outputs in terms of the photo. The device's image script shares this file, so it needs only NumPy."""
+"""Where a photo lay in a model's input, and the way back from there."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from offramp.tasks.data.image import Placement, placement
+from offramp.deploy.vision.image import Placement, placement
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -45,28 +45,3 @@ class View(NamedTuple):
         starts, lengths = (self.place.left, self.place.top), (self.place.width, self.place.height)
         centres = [starts[axis] + (np.arange(size[axis]) + 0.5) * lengths[axis] / size[axis] for axis in (0, 1)]
         return [centres[axis] * grid[axis] / self.canvas[axis] for axis in (0, 1)]
-
-
-def label_of(labels: Sequence[str] | None, index: int) -> str:
-    return labels[index] if labels and 0 <= index < len(labels) else f"class {index}"
-
-
-def top_classes(scores: NDArray[Any], count: int) -> list[tuple[int, float]]:
-    """The index and score of the best classes."""
-    flat = np.ravel(scores).astype(np.float64)
-    return [(at, float(flat[at])) for at in np.argsort(-flat, kind="stable")[:count].tolist()]
-
-
-def photo_classes(class_map: NDArray[Any], view: View, size: Sequence[int]) -> NDArray[Any]:
-    """The class of each pixel of the photo at `size`, and -1 where a crop kept the pixel from the model."""
-    height, width = class_map.shape
-    columns, rows = (np.floor(at).astype(int) for at in view.cells((width, height), size))
-    bordered = np.pad(class_map.astype(np.int32), 1, constant_values=-1)
-    return np.asarray(bordered[rows.clip(-1, height) + 1][:, columns.clip(-1, width) + 1])
-
-
-def class_shares(class_map: NDArray[Any], view: View) -> list[tuple[int, float]]:
-    """Each class that is present, with its share of the pixels that the model saw; the largest first."""
-    classes = photo_classes(class_map, view, (view.place.width, view.place.height))
-    counts = np.bincount(classes[classes >= 0], minlength=1)
-    return top_classes(counts / max(counts.sum(), 1), int(np.count_nonzero(counts)))

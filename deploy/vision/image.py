@@ -1,7 +1,6 @@
 """From an image file to a model's input.
 
-`offramp package` copies this file to the device, so that images are prepared there by the code that prepared them for
-calibration. It must therefore run on Python 3.8, NumPy 1.19 and Pillow 8.1. A `recipe` is the `preprocess` entry of a
+A board prepares images with the code that prepared them for calibration. A `recipe` is the `preprocess` entry of a
 bundle's metadata.
 """
 
