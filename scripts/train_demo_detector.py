@@ -15,8 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 from train_demo_model import SEED, BatchNorm, Conv, Layer, Loss, MaxPool, Rectifier, onnx_nodes, optimize
 
 from offramp.demo.drawing import CLASSES, draw_scene
+from offramp.deploy.vision.image import LETTERBOX_GREY
 from offramp.ir import Array
-from offramp.tasks.data.image import LETTERBOX_GREY
 
 SIZE, TRAINING_SIZE = 160, 64  # it has only convolutions, so it can learn on small scenes
 STRIDE = 8

@@ -10,11 +10,11 @@ from PIL import Image
 from offramp import ir
 from offramp.deploy.frames import Frame, encode_frame, rgb_to_components
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.vision import image
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Value, apply, apply_all, constant, originating_from
 from offramp.ir.rewrite import inline
 from offramp.messages import Notify
-from offramp.tasks.data import image
 from offramp.tasks.data.ports import Port, input_ports
 from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
 from offramp.tasks.data.samples import Feed, Samples

@@ -7,10 +7,10 @@ import numpy as np
 from offramp.analysis.compare.metrics import Difference
 from offramp.analysis.compare.replay import named_values, run_source, to_real, to_stored
 from offramp.deploy.loader.layers import LayerTensor
+from offramp.deploy.vision.ports import class_count
 from offramp.ir import Array, Function, Module, Value
 from offramp.ir.probes import find_probes, output_parts, reordered
 from offramp.ir.traits import WEIGHTED
-from offramp.tasks.data.labels import class_count
 from offramp.tasks.data.ports import output_ports, padded, real_values
 
 _MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale

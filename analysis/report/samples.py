@@ -54,7 +54,7 @@ def _draw(data: Dataset, source: Runner, bundle: Runner) -> list[ShownSample]:
     predictions = zip(data.predict(source, {}), data.predict(bundle, {}), strict=True)
     for sample, pair in zip(data.samples.items, predictions, strict=True):
         findings = [
-            Finding(_data_url(picture), data.task.lines(prediction)[:_MOST_LINES])
+            Finding(_data_url(picture), prediction.lines(data.task.display)[:_MOST_LINES])
             for prediction in pair
             if (picture := data.task.draw(sample, prediction, _LONGEST_SIDE))
         ]

@@ -11,13 +11,13 @@ from PIL import Image
 from offramp import OfframpError, ir
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.frames import Frame, as_frame, decode_frame, encode_frame, read_frames
+from offramp.deploy.vision import image
 from offramp.deploy.writer import write_bundle
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.headers import INCLUDE_FOLDERS
 from offramp.targets.cpu.target import find_target
 from offramp.targets.toolchain import build_library, write_sources
 from offramp.tasks.camera import with_frame
-from offramp.tasks.data import image
 from support.native import compile_all
 from support.tools import require
 

@@ -69,7 +69,10 @@ def test_classifying_images_carries_on_past_a_bad_one(kit):
     Image.new("RGB", (5, 4), (255, 0, 51)).save(kit / "images" / "a red.PNG")
     (kit / "list.txt").write_bytes(b"\xef\xbb\xbfofframp.h\r\n\r\nimages/a red.PNG\r\n")
     done = on_a_device(kit, "classify.py", "colours", "list.txt", "images", "--top", "2")
-    assert done.stdout.splitlines() == ["images/a red.PNG: red (1.0000), blue (0.2000)"] * 2
+    assert (
+        done.stdout.splitlines()
+        == ["images/a red.PNG", "  red      1.0000  (class 2)", "  blue     0.2000  (class 0)"] * 2
+    )
     assert done.returncode == 1 and "cannot read offramp.h" in done.stderr
 
 
