@@ -1,14 +1,16 @@
 """Where each tensor of a program lives while it runs, and the order that this forces on its routines."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import itemgetter
+from typing import Literal
 
 from offramp.ir import Value
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.memory import Buffer, plan
-from offramp.targets.program import Program
+from offramp.targets.program import Entry, Program
 
 
 @dataclass(frozen=True)
@@ -21,55 +23,72 @@ class Placed:
     last: int
 
 
+Place = tuple[Literal["port", "arena", "state", "next_state"], int]  # a port's number, or else an offset
+
+
 @dataclass(frozen=True)
-class Layout:
-    numbers: dict[Value, int]  # inputs, outputs, current state, next state, and then the arena's tensors
+class EntryLayout:
+    places: dict[Value, Place]
     arena: tuple[Placed, ...]
     arena_bytes: int
-    state_offsets: tuple[int, ...]
-    state_bytes: int
-    scratch_bytes: int
-    workspace_bytes: int
     predecessors: tuple[frozenset[int], ...]  # for each routine, those that must finish before it starts
 
 
+@dataclass(frozen=True)
+class Layout:
+    """One entry runs at a time, so they all use the same memory."""
+
+    entries: tuple[EntryLayout, ...]
+    state_offsets: tuple[int, ...]
+    state_bytes: int
+    arena_bytes: int
+    scratch_bytes: int
+    workspace_bytes: int
+
+
 def lay_out(program: Program) -> Layout:
-    module, routines = program.module, program.routines
+    *state_offsets, state_bytes = accumulate((aligned(state.nbytes) for state in program.states), initial=0)
+    entries = tuple(_lay_out_entry(entry, state_offsets) for entry in program.entries)
+    routines = [routine for entry in program.entries for routine in entry.routines]
+    return Layout(
+        entries,
+        tuple(state_offsets),
+        state_bytes,
+        max(entry.arena_bytes for entry in entries),
+        max((routine.scratch_bytes for routine in routines), default=0),
+        max((routine.workspace_bytes for routine in routines), default=0),
+    )
+
+
+def _lay_out_entry(entry: Entry, state_offsets: Sequence[int]) -> EntryLayout:
+    module, routines = entry.module, entry.routines
     params, inputs, outputs = module.main.params, len(module.input_names), len(module.output_names)
-    outside = [*params[:inputs], *program.results[:outputs], *params[inputs:], *program.results[outputs:]]
-    numbers = {value: number for number, value in enumerate(outside)}
+    places: dict[Value, Place] = {}
+    for number, value in enumerate([*params[:inputs], *entry.results[:outputs]]):
+        places[value] = "port", number
+    for current, following, offset in zip(params[inputs:], entry.results[outputs:], state_offsets, strict=True):
+        places[current], places[following] = ("state", offset), ("next_state", offset)
 
     users = {value: [index] for index, routine in enumerate(routines) for value in routine.outputs}  # the writer first
     for index, routine in enumerate(routines):
         for value in routine.inputs:
             if value in users:
                 users[value].append(index)
-    inside = [value for value in users if value not in numbers]
-    numbers |= {value: number for number, value in enumerate(inside, len(outside))}
+    inside = [value for value in users if value not in places]
     buffers = [Buffer(value.type.nbytes, users[value][0], users[value][-1]) for value in inside]
     planned = plan(buffers)
     arena = tuple(
         Placed(value, offset, buffer.first, buffer.last)
         for value, offset, buffer in zip(inside, planned.offsets, buffers, strict=True)
     )
+    places |= {placed.value: ("arena", placed.offset) for placed in arena}
 
     predecessors = [{users[value][0] for value in routine.inputs if value in users} for routine in routines]
     last_writers = _LastWriters()
     for placed in arena:
         for overwritten in last_writers.record_write(placed):
             predecessors[placed.first].update(users[overwritten])
-
-    *state_offsets, state_bytes = accumulate((aligned(value.type.nbytes) for value in params[inputs:]), initial=0)
-    return Layout(
-        numbers,
-        arena,
-        planned.size,
-        tuple(state_offsets),
-        state_bytes,
-        max((routine.scratch_bytes for routine in routines), default=0),
-        max((routine.workspace_bytes for routine in routines), default=0),
-        tuple(map(frozenset, predecessors)),
-    )
+    return EntryLayout(places, arena, planned.size, tuple(map(frozenset, predecessors)))
 
 
 class _LastWriters:

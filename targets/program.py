@@ -1,10 +1,13 @@
-"""A compiled module, as the code generator hands it to the bundle writer."""
+"""A compiled module: entries, their routines, and one pool of weights. It knows no operating system."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from offramp.ir import Module, Node, Value
 from offramp.ir.ops.control import Device
+from offramp.targets.cpu.kernel import Weights
 from offramp.targets.cpu.target import Target
 
 
@@ -20,20 +23,21 @@ class Step:
 class Routine:
     """One node of the deployed graph: an accelerator subgraph, or a fused group of CPU operators."""
 
-    name: str  # a C identifier, unique in the program: tidl_0, tidl_1, ... on the accelerator
+    name: str  # a C identifier, unique in its entry: tidl_0, tidl_1, ... on the accelerator
     symbol: str  # the `ofr_routine` in `Program.sources`, with hidden visibility; routines may share one
     device: Device
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    weights: bytes
+    weights_offset: int  # the place in `Program.weights` from which it finds its own
+    weight_bytes: int  # how much of the pool it reads
     scratch_bytes: int
     workspace_bytes: int
     steps: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
-class Program:
-    """Routines in an order that can run.
+class Entry:
+    """The model at one set of shapes, as routines in an order that can run.
 
     A value that a routine reads is a parameter of `module.main` or an earlier routine's output: never a constant. It
     may have been written with another shape or type of the same size. Each of `results` is written by one routine,
@@ -41,7 +45,30 @@ class Program:
     """
 
     module: Module
-    target: Target
     routines: tuple[Routine, ...]
     results: tuple[Value, ...]  # where each of `module.main.results` is left
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor that lasts from one run to the next."""
+
+    nbytes: int
+    initial_offset: int | None  # in `Program.weights`; None if it starts as zeros
+
+
+@dataclass(frozen=True)
+class Program:
+    """The entries share the state, and their ports differ only in shape."""
+
+    target: Target
+    entries: tuple[Entry, ...]
+    states: tuple[State, ...]
+    weights: bytes
     sources: Mapping[str, str]  # C files by name
+
+
+def store_states(module: Module, pool: Weights) -> tuple[State, ...]:
+    values = module.main.params[len(module.input_names) :]
+    initial = [np.asarray(a, value.type.storage).tobytes() for a, value in zip(module.state, values, strict=True)]
+    return tuple(State(len(data), pool.add(data) if data.strip(b"\0") else None) for data in initial)

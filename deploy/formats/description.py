@@ -8,19 +8,25 @@ import numpy as np
 
 from offramp.deploy.layout import Layout
 from offramp.ir import Label, Module, Value
-from offramp.targets.program import Program, Routine, Step
+from offramp.targets.program import Entry, Program, Routine, Step
 
 Json = dict[str, Any]
 
 
 def describe(program: Program, layout: Layout) -> Json:
-    module, target = program.module, program.target
+    """The first entry's ports and nodes stand at the top level."""
+    target = program.target
+    first, *others = map(describe_entry, program.entries)
     return {
-        **_ports(module),
+        **first,
+        **({"other_entries": others} if others else {}),
         "target": {"name": target.name, "machine": target.machine, "features": list(target.features)},
-        "memory": _memory(program, layout),
-        "nodes": list(map(_node, program.routines)),
+        "memory": _memory(program.entries[0], layout),
     }
+
+
+def describe_entry(entry: Entry) -> Json:
+    return {**_ports(entry.module), "nodes": list(map(_node, entry.routines))}
 
 
 def _ports(module: Module) -> Json:
@@ -44,16 +50,16 @@ def _tensor(name: str, value: Value) -> Json:
     return {"name": name, "shape": list(value.shape), "dtype": value.type.storage, **quant}
 
 
-def _memory(program: Program, layout: Layout) -> Json:
+def _memory(first: Entry, layout: Layout) -> Json:
     buffers = [
         {
-            "name": placed.value.label.name if placed.value.label else program.routines[placed.first].name,
+            "name": placed.value.label.name if placed.value.label else first.routines[placed.first].name,
             "offset": placed.offset,
             "bytes": placed.value.type.nbytes,
             "first": placed.first,
             "last": placed.last,
         }
-        for placed in layout.arena
+        for placed in layout.entries[0].arena
     ]
     return {
         "arena_bytes": layout.arena_bytes,
@@ -68,7 +74,7 @@ def _node(routine: Routine) -> Json:
     return {
         "name": routine.name,
         "device": routine.device,
-        "weight_bytes": len(routine.weights),
+        "weight_bytes": routine.weight_bytes,
         "scratch_bytes": routine.scratch_bytes,
         "layers": list(map(_layer, routine.steps)),
     }

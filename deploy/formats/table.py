@@ -1,4 +1,4 @@
-"""Generates table.c: the `ofr_program` of runtime/program.h, and an exported function for each node."""
+"""Generates table.c: the `ofr_program` of runtime/core/program.h, and what a library for Linux exports of it."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,12 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from offramp.deploy.formats.description import Json
-from offramp.deploy.formats.weights import Weights
-from offramp.deploy.layout import Layout
+from offramp.deploy.layout import EntryLayout, Layout
 from offramp.deploy.loader.bundle import Port
-from offramp.targets.program import Program, Routine
+from offramp.targets.program import Entry, Program, Routine
 
-BLOB_FILE = "accelerator_weights.bin"
 _NAMES_IN_A_MESSAGE = 4
 
 
@@ -20,55 +18,62 @@ def exported_name(routine: Routine) -> str:
     return routine.name if routine.device == "accelerator" else f"offramp_node_{routine.name}"
 
 
-def generate_table(program: Program, layout: Layout, weights: Weights, description: Json) -> str:
-    routines = program.routines
-    successors: list[list[int]] = [[] for _ in routines]
-    for index, predecessors in enumerate(layout.predecessors):
-        for predecessor in predecessors:
-            successors[predecessor].append(index)
-    nodes = [
-        _node(routine, described, layout, weights, len(before), after)
-        for routine, described, before, after in zip(
-            routines, description["nodes"], layout.predecessors, successors, strict=True
-        )
-    ]
-    state_values = program.module.main.params[len(description["inputs"]) :]
+def generate_table(program: Program, layout: Layout, description: Json, stamp: str) -> str:
+    described = [description, *description.get("other_entries", ())]
     states = [
-        _struct(bytes=value.type.nbytes, offset=offset, initial_offset=initial.offset)
-        for value, offset, initial in zip(state_values, layout.state_offsets, weights.states, strict=True)
+        _struct(bytes=state.nbytes, offset=offset, initial_offset=_initial_offset(state.initial_offset))
+        for state, offset in zip(program.states, layout.state_offsets, strict=True)
     ]
     table = _struct(
         "\n    ",
-        stamp=_string(weights.stamp.name),
+        stamp=_string(stamp),
         target=_string(program.target.name),
         features=_string(" ".join(program.target.features)),
         input_count=len(description["inputs"]),
         output_count=len(description["outputs"]),
+        entry_count=len(program.entries),
         state_count=len(states),
-        arena_count=len(layout.arena),
-        node_count=len(nodes),
-        most_operands=max((len(routine.inputs) + len(routine.outputs) for routine in routines), default=0),
-        ports=_array("offramp_tensor", map(_tensor, description["inputs"] + description["outputs"]), "\n        "),
+        entries=_array("struct ofr_entry", map(_entry, program.entries, layout.entries, described), "\n    "),
         states=_array("struct ofr_state", states),
-        arena_offsets=_array("size_t", [placed.offset for placed in layout.arena]),
-        nodes=_array("struct ofr_node", nodes, "\n        "),
-        weights="accelerator_weights",
+        weight_bytes=len(program.weights),
         arena_bytes=layout.arena_bytes,
         state_bytes=layout.state_bytes,
         scratch_bytes=layout.scratch_bytes,
         workspace_bytes=layout.workspace_bytes,
         **_meaning_of_ports(description),
     )
-    lines = [
-        '#include "program.h"\n',
-        f'OFR_EMBED(accelerator_weights, "{BLOB_FILE}");\n',
-        *(f"ofr_routine {symbol};" for symbol in dict.fromkeys(routine.symbol for routine in routines)),
-        f"\nconst struct ofr_program ofr_program = {table};\n",
-        *(f"OFR_EXPORT_NODE({exported_name(routine)}, {index})" for index, routine in enumerate(routines)),
+    symbols = dict.fromkeys(routine.symbol for entry in program.entries for routine in entry.routines)
+    declarations = "".join(f"ofr_routine {symbol};\n" for symbol in symbols)
+    return f'#include "core/program.h"\n\n{declarations}\nconst struct ofr_program ofr_table = {table};\n'
+
+
+def generate_exports(program: Program, library_name: str | None) -> str:
+    """A function for each node that TVM calls, and one for the bundle if it has a name."""
+    lines = ['#include "adapters/tvm.h"', '#include "posix/library.h"', ""]
+    lines += [f"OFR_EXPORT_NODE({exported_name(r)}, {index})" for index, r in enumerate(program.entries[0].routines)]
+    if library_name:
+        lines.append(f"OFR_EXPORT_BUNDLE({library_name})")
+    return "\n".join(["", *lines, ""])
+
+
+def _initial_offset(offset: int | None) -> object:
+    return "OFR_ZEROS" if offset is None else offset
+
+
+def _entry(entry: Entry, layout: EntryLayout, described: Json) -> str:
+    successors: list[list[int]] = [[] for _ in entry.routines]
+    for index, predecessors in enumerate(layout.predecessors):
+        for predecessor in predecessors:
+            successors[predecessor].append(index)
+    nodes = [
+        _node(routine, described["nodes"][index], layout, len(layout.predecessors[index]), successors[index])
+        for index, routine in enumerate(entry.routines)
     ]
-    if name := description.get("library_name"):
-        lines.append(f"OFR_EXPORT_BUNDLE({name})")
-    return "\n".join(lines) + "\n"
+    return _struct(
+        ports=_array("offramp_tensor", map(_tensor, described["inputs"] + described["outputs"]), "\n        "),
+        node_count=len(nodes),
+        nodes=_array("struct ofr_node", nodes, "\n        "),
+    )
 
 
 def _meaning_of_ports(description: Json) -> dict[str, object]:
@@ -111,14 +116,8 @@ def _frame(entry: Json) -> str:
     return _array("offramp_frame_format", [_struct(format=f"OFFRAMP_{entry['format'].upper()}", **sizes)])
 
 
-def _node(
-    routine: Routine, described: Json, layout: Layout, weights: Weights, predecessors: int, successors: Sequence[int]
-) -> str:
-    offset = 0
-    if routine.weights:
-        offset = (
-            weights.cpu[routine.weights].offset if routine.device == "cpu" else weights.accelerator[routine.weights]
-        )
+def _node(routine: Routine, described: Json, layout: EntryLayout, predecessors: int, successors: Sequence[int]) -> str:
+    places = [layout.places[value] for value in (*routine.inputs, *routine.outputs)]
     return _struct(
         name=_string(routine.name),
         source_names=_string(_source_names(described)),
@@ -126,9 +125,8 @@ def _node(
         device=f"OFR_{routine.device.upper()}",
         input_count=len(routine.inputs),
         output_count=len(routine.outputs),
-        operands=_array("int", [layout.numbers[value] for value in (*routine.inputs, *routine.outputs)]),
-        weights_offset=offset,
-        weight_bytes=len(routine.weights),
+        operands=_array("struct ofr_operand", (f"{{OFR_{place.upper()}, {at}}}" for place, at in places)),
+        weights_offset=routine.weights_offset,
         scratch_bytes=routine.scratch_bytes,
         predecessor_count=predecessors,
         successor_count=len(successors),

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from offramp.atomic import replacing_folder
 from offramp.deploy.formats.destination import replacing_bundle
-from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, RUNTIME_FOLDER, build_example, build_runner
-from offramp.deploy.kit.scripts import single_file
+from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, build_example, build_runner
+from offramp.deploy.kit.scripts import ARCHIVE, write_scripts
 from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle, soname
+from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.errors import OfframpError
 from offramp.host import require_linux
 
@@ -18,11 +19,12 @@ _FILES = {
     "offramp-run": "runs .npy files, and times, profiles or dumps the run; needs no Python",
     "offramp_run.py": "the same from Python, as a command or a module; needs only NumPy",
     "run_images.py": "classifies, detects, segments or embeds images; needs NumPy and Pillow",
-    "classify.py": "the same script",
+    ARCHIVE: "the code of those two scripts",
     "offramp.h": "the C API",
     "printable.h": "prints names safely, for the examples",
     "CMakeLists.txt": "a CMake target for each bundle, and the examples' build",
 }
+_SCRIPTS = {"offramp_run.py": "offramp.deploy.loader.command", "run_images.py": "offramp.deploy.vision.script"}
 _EXAMPLES = {
     "example": "capture, inference and display on three threads",
     "detect": "reads raw frames and prints boxes",
@@ -40,10 +42,8 @@ class Kit:
     kept: tuple[str, ...]  # files that the user may have edited, and that were left as they were
 
 
-def write_device_kit(
-    bundle_folders: Sequence[str | os.PathLike[str]], folder: str | os.PathLike[str], image_script: str
-) -> Kit:
-    """Replaces the kit in `folder` whole or not at all, and keeps other files there. `image_script` names a module."""
+def write_device_kit(bundle_folders: Sequence[str | os.PathLike[str]], folder: str | os.PathLike[str]) -> Kit:
+    """Replaces the kit in `folder` whole or not at all, and keeps other files there."""
     require_linux("packaging")
     bundles, destination = _name_folders(list(map(read_bundle, bundle_folders))), Path(folder)
     with contextlib.ExitStack() as commits:  # nothing is put in place until everything has been written
@@ -53,7 +53,7 @@ def write_device_kit(
             if (destination / name).resolve() != bundle.folder.resolve():
                 _copy_bundle(bundle, commits.enter_context(replacing_bundle(destination / name)))
         contents = dict.fromkeys(bundles, "the model's three files") | _link_libraries(bundles, new) | _FILES
-        _write_tools(list(bundles.values()), new, image_script)
+        _write_tools(list(bundles.values()), new)
         contents |= _write_examples(bundles, new)
         kept = _spare_users_files(new, destination)
     targets = {name: bundle.metadata["target"]["name"] for name, bundle in bundles.items()}
@@ -92,15 +92,9 @@ def _link_libraries(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
     return {link: f"a link to the library in {name}, for programs to link against" for link, name in links.items()}
 
 
-def _write_tools(bundles: Sequence[Bundle], kit: Path, image_script: str) -> None:
+def _write_tools(bundles: Sequence[Bundle], kit: Path) -> None:
     build_runner(bundles[0], kit / "offramp-run")
-    for script, module in (
-        ("offramp_run.py", "offramp.deploy.loader.command"),
-        ("run_images.py", image_script),
-        ("classify.py", image_script),
-    ):
-        (kit / script).write_text(single_file(module), encoding="utf-8")
-        (kit / script).chmod(0o755)
+    write_scripts(_SCRIPTS, kit)
     for header in (RUNTIME_FOLDER / "offramp.h", EXAMPLES_FOLDER / "printable.h"):
         (kit / header.name).write_bytes(header.read_bytes())
     names = " ".join(bundle.library_name for bundle in bundles if bundle.library_name)

@@ -4,30 +4,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from offramp.deploy.loader.bundle import LIBRARY_FILE, Bundle
+from offramp.deploy.runtime import runtime_source
 from offramp.errors import OfframpError
 from offramp.targets.cpu.target import TARGETS, Target
-from offramp.targets.toolchain import Source, build_executable
+from offramp.targets.toolchain import build_executable
 
 KIT_FOLDER = Path(__file__).resolve().parent
 EXAMPLES_FOLDER = KIT_FOLDER / "examples"
-RUNTIME_FOLDER = KIT_FOLDER.parent / "runtime"
 
 
 def build_runner(bundle: Bundle, output: Path) -> None:
     """`offramp-run`, for any CPU of the bundle's architecture."""
-    build_executable([_source("runner/offramp_run.c")], baseline_target(bundle.machine), output)
+    build_executable([runtime_source(KIT_FOLDER / "runner" / "offramp_run.c")], baseline_target(bundle.machine), output)
 
 
 def build_example(name: str, bundles: Sequence[Bundle], output: Path, library_folder: str) -> None:
     """A C example, which finds its libraries in `library_folder`, relative to itself."""
     macros = [f"-D{macro}={bundle.library_name}" for macro, bundle in zip(("FIRST", "SECOND"), bundles, strict=False)]
     link_flags = [*(str(bundle.folder / LIBRARY_FILE) for bundle in bundles), f"-Wl,-rpath,$ORIGIN/{library_folder}"]
-    source = _source(f"examples/{name}.c", macros if len(bundles) > 1 else ())
+    source = runtime_source(EXAMPLES_FOLDER / f"{name}.c", *(macros if len(bundles) > 1 else ()))
     build_executable([source], baseline_target(bundles[0].machine), output, link_flags)
-
-
-def _source(name: str, flags: Sequence[str] = ()) -> Source:
-    return Source(KIT_FOLDER / name, (f"-I{RUNTIME_FOLDER}", *flags), baseline=True)
 
 
 def baseline_target(machine: str) -> Target:

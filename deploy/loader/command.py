@@ -94,10 +94,14 @@ def _run_command(arguments: argparse.Namespace) -> None:
                 profile.save_trace(arguments.trace)
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         _run_command(_parse_arguments())
     except OfframpError as error:
         sys.exit(f"offramp_run: error: {printable(str(error))}")
     except (OSError, MemoryError) as error:
         sys.exit(f"offramp_run: error: {printable(describe_failure(error))}")
+
+
+if __name__ == "__main__":
+    main()

@@ -12,14 +12,14 @@ from offramp.errors import OfframpError
 from offramp.host import host_machine, require_linux
 from offramp.messages import describe_cause
 
-ABI_VERSION = 2  # OFR_ABI_VERSION of runtime/program.h; a test holds them equal
+ABI_VERSION = 3  # OFR_ABI_VERSION of runtime/posix/library.h; a test holds them equal
 _MFD_CLOEXEC = 1
 
 TapFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
 
 
 class Library:
-    """The functions of runtime/offramp.h and runtime/program.h.
+    """The functions of runtime/offramp.h and runtime/posix/library.h.
 
     It loads a private copy of the bytes that were checked. So dlopen's cache of paths cannot hand back an earlier
     compile, and overwriting the file cannot pull the code from under a model.
@@ -77,7 +77,7 @@ _libraries: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDiction
 
 
 def load_library(bundle: Bundle) -> Library:
-    """Instances of one build share its code and the accelerator's weights."""
+    """Instances of one build share its code."""
     require_linux("running a bundle")
     target, machine = bundle.metadata["target"], host_machine()
     if target["machine"] != machine:

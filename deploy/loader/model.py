@@ -57,7 +57,7 @@ class Model:
         """Fresh arrays, in the source model's order. One whose length depends on the data has its valid length."""
         outputs = self._fresh_outputs()
         arrays = self._arrays(inputs) + outputs
-        if self._library.run(self._handle, self._pointers(arrays)):
+        if self._library.run(self._handle, self._pointers(arrays), 0):
             raise self._library.error()
         return self._trimmed(outputs) if self._trims else outputs
 
@@ -85,7 +85,7 @@ class Model:
     def _hand_over(self, collector: ThreadPoolExecutor, arrays: Arrays, future: Future[Arrays]) -> None:
         # An interrupt that arrives during the call must not free buffers that the frame is using.
         _pending_buffers[future] = arrays
-        job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays)))
+        job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays), 0))
         if not job:
             del _pending_buffers[future]
             raise self._library.error()
@@ -114,7 +114,7 @@ class Model:
         span_count = sum(1 + len(node["layers"]) for node in self.metadata["nodes"])
         timings = np.zeros((runs, span_count, 2))
         for spans in timings:
-            if self._library.profile(self._handle, self._pointers(arrays), spans.ctypes):
+            if self._library.profile(self._handle, self._pointers(arrays), spans.ctypes, 0):
                 raise self._library.error()
         ends = timings.sum(axis=2).max(axis=1, initial=0)
         return make_profile(self.metadata, timings[np.argsort(ends)[runs // 2]].tolist())
@@ -133,7 +133,7 @@ class Model:
                 ctypes.memmove(copy.ctypes.data, pointers[slot], copy.nbytes)
 
         arrays = self._arrays(inputs) + self._fresh_outputs()
-        if self._library.tap(self._handle, self._pointers(arrays), TapFunction(copy_outputs), None):
+        if self._library.tap(self._handle, self._pointers(arrays), TapFunction(copy_outputs), None, 0):
             raise self._library.error()
         return layer_tensors(self.metadata, copies)
 

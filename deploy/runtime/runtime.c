@@ -1,18 +1,19 @@
-/* The whole runtime as one translation unit, which costs each compile a single look into the C compiler's cache.
- * It knows nothing of any one model, and is built for the architecture's baseline CPU. */
+/* The runtime of a bundle for Linux. It is one translation unit that knows nothing of any one model, so each compile
+ * finds it in the C compiler's cache with a single look. */
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
 
-#include "api.c"
-#include "cpu.c"
-#include "error.c"
-#include "executor.c"
-#include "files.c"
-#include "model.c"
-#include "observe.c"
-#include "pipeline.c"
-#include "pool.c"
-#include "results.c"
-#include "system.c"
-#include "tensor.c"
-#include "tvm.c"
+#include "adapters/tvm.c"
+#include "core/executor.c"
+#include "core/results.c"
+#include "posix/api.c"
+#include "posix/cpu.c"
+#include "posix/error.c"
+#include "posix/files.c"
+#include "posix/model.c"
+#include "posix/observe.c"
+#include "posix/pipeline.c"
+#include "posix/pool.c"
+#include "posix/system.c"
+#include "posix/tensor.c"
+#include "posix/threaded.c"

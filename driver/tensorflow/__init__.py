@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.kit.build import RUNTIME_FOLDER
 from offramp.deploy.loader.bundle import LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.loader.model import checked_threads
+from offramp.deploy.runtime import RUNTIME_FOLDER, runtime_source
 from offramp.errors import OfframpError
 from offramp.targets.cpu.standalone import Argument, Signature, read_library, unseal
 from offramp.targets.cpu.target import find_target
-from offramp.targets.toolchain import Source, build_library
+from offramp.targets.toolchain import build_library
 
 try:
     import tensorflow as tf
@@ -32,12 +32,11 @@ _OP_VERSION = 1
 
 
 def _register_operator() -> Any:
-    """Builds op.c against the installed TensorFlow, so that no one version of it is needed."""
-    flags = (f"-I{RUNTIME_FOLDER}", "-isystem", tf.sysconfig.get_include())
+    """Builds the adapter against the installed TensorFlow, so that no one version of it is needed."""
     framework = Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")
     with tempfile.TemporaryDirectory(prefix="offramp-") as folder:
         library = Path(folder, "offramp_op.so")
-        source = Source(Path(__file__).with_name("op.c"), flags, baseline=True)
+        source = runtime_source(RUNTIME_FOLDER / "adapters" / "tensorflow.c", "-isystem", tf.sysconfig.get_include())
         build_library([source], find_target("portable"), library, [str(framework)])
         return tf.load_op_library(str(library)).offramp_call
 

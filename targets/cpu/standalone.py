@@ -15,6 +15,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from offramp.errors import OfframpError
 from offramp.ir.te.tensor import Buffer, describe_extent
 from offramp.targets.cpu.target import host_features
@@ -74,11 +76,10 @@ def unseal(data: bytes, what: object) -> Signature:
     if hashlib.sha256(content).digest() != digest:
         raise OfframpError(f"{what} is damaged: its checksum does not match; export it again")
     (length,) = _LENGTH.unpack(content[-_LENGTH.size :])
-    fields = json.loads(content[-_LENGTH.size - length : -_LENGTH.size])
-    if (version := fields.pop("version")) > VERSION:
+    text = content[-_LENGTH.size - length : -_LENGTH.size]
+    if (version := json.loads(text)["version"]) > VERSION:
         raise OfframpError(f"{what} has format {version}, and this Offramp reads up to {VERSION}; upgrade Offramp")
-    arguments = tuple(Argument(**item | {"shape": tuple(item["shape"])}) for item in fields["arguments"])
-    return Signature(**fields | {"features": tuple(fields["features"]), "arguments": arguments})
+    return msgspec.json.decode(text, type=Signature)
 
 
 def read_library(path: str | os.PathLike[str]) -> bytes:
@@ -86,7 +87,3 @@ def read_library(path: str | os.PathLike[str]) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise OfframpError(f"cannot read {path}: {error.strerror}") from None
-
-
-def read_signature(path: str | os.PathLike[str]) -> Signature:
-    return unseal(read_library(path), path)

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "program.h"
+#include "posix/library.h"
 
 enum { SIZE = 1001, BYTES = SIZE * sizeof(float), FRAMES = 12 };
 
@@ -97,7 +97,7 @@ static void *exercise(void *model) {
         check_and_free(&frames[i]);
         struct frame frame = make_frame(model, i);
         struct ofr_span spans[6 + 9];
-        assert(i % 2 ? !run(model, &frame) : !ofr_profile(model, frame.buffers, spans));
+        assert(i % 2 ? !run(model, &frame) : !ofr_profile(model, frame.buffers, spans, 0));
         check_and_free(&frame);
     }
     return NULL;

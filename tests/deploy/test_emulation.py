@@ -59,7 +59,7 @@ def test_a_foreign_bundle_is_emulated_with_a_notice_or_refused_with_a_remedy(tmp
 
 def test_the_packaged_runner_and_example_pass_under_qemu(board_bundle, tmp_path):
     emulator = emulator_for(board_bundle)
-    write_device_kit([board_bundle], tmp_path, "offramp.deploy.vision.script")
+    write_device_kit([board_bundle], tmp_path)
     for name, array in split_feed().items():
         np.save(tmp_path / f"{name}.npy", array)
     subprocess.run([*emulator, "./offramp-run", "bundle", "x.npy", "y.npy", "-o", ".", "-p"], cwd=tmp_path, check=True)

@@ -1,9 +1,9 @@
 import ast
-import collections
 import errno
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -52,12 +52,17 @@ def test_the_python_runner_stands_alone(kit):
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1) and "not a whole .npy" in failed.stderr
 
 
-@pytest.mark.parametrize("script", ["offramp_run.py", "classify.py"])
-def test_joined_modules_share_no_name_and_suit_an_older_python(kit, script):
-    body = ast.parse((kit / script).read_text(), feature_version=(3, 8)).body
-    names = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    names += [ast.unparse(node.targets) for node in body if isinstance(node, ast.Assign)]
-    assert "load" in names and [name for name, count in collections.Counter(names).items() if count > 1] == []
+def test_the_packed_modules_suit_an_older_python(kit):
+    with zipfile.ZipFile(kit / "offramp_kit.pyz") as archive:
+        assert "offramp_kit/deploy/loader/model.py" in archive.namelist()
+        for name in archive.namelist():
+            ast.parse(archive.read(name), feature_version=(3, 8))
+
+
+def test_the_runner_is_a_module_too_beside_offramp_itself(kit):
+    script = "import offramp_run, offramp; print(offramp_run.load('bundle').inputs[0].name, offramp.load.__module__)"
+    shown = subprocess.check_output([sys.executable, "-c", script], cwd=kit, text=True)
+    assert shown.split() == ["x", "offramp.deploy.loader.model"]
 
 
 def test_classifying_images_carries_on_past_a_bad_one(kit):
@@ -68,7 +73,7 @@ def test_classifying_images_carries_on_past_a_bad_one(kit):
     (kit / "images").mkdir()
     Image.new("RGB", (5, 4), (255, 0, 51)).save(kit / "images" / "a red.PNG")
     (kit / "list.txt").write_bytes(b"\xef\xbb\xbfofframp.h\r\n\r\nimages/a red.PNG\r\n")
-    done = on_a_device(kit, "classify.py", "colours", "list.txt", "images", "--top", "2")
+    done = on_a_device(kit, "run_images.py", "colours", "list.txt", "images", "--top", "2")
     assert (
         done.stdout.splitlines()
         == ["images/a red.PNG", "  red      1.0000  (class 2)", "  blue     0.2000  (class 0)"] * 2

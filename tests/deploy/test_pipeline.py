@@ -101,14 +101,14 @@ def test_every_order_that_the_dependencies_allow_keeps_tensors_intact(data):
     for _ in range(data.draw(st.integers(1, 25))):
         values.append(assembler.add(*data.draw(st.lists(st.sampled_from(values), min_size=2, max_size=2))))
     program = assembler.program({"y": values[-1]})
-    layout = lay_out(program)
+    (entry,), (layout,) = program.entries, lay_out(program).entries
     spans = {placed.value: slice(placed.offset, placed.offset + placed.value.type.nbytes) for placed in layout.arena}
     owners, done = np.full(layout.arena_bytes, -1), set()
     while ready := [at for at, before in enumerate(layout.predecessors) if at not in done and before <= done]:
         done.add(index := data.draw(st.sampled_from(ready)))
-        routine = program.routines[index]
+        routine = entry.routines[index]
         for value in spans.keys() & routine.outputs:
-            owners[spans[value]] = layout.numbers[value]
+            owners[spans[value]] = values.index(value)
         for value in spans.keys() & routine.inputs:
-            assert (owners[spans[value]] == layout.numbers[value]).all()
-    assert len(done) == len(program.routines)
+            assert (owners[spans[value]] == values.index(value)).all()
+    assert len(done) == len(entry.routines)

@@ -1,6 +1,5 @@
 """Optional inputs and padded outputs, through every way of running a bundle."""
 
-import dataclasses
 import platform
 import shutil
 import subprocess
@@ -11,8 +10,9 @@ import pytest
 
 import offramp
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.kit.build import RUNTIME_FOLDER, build_runner
+from offramp.deploy.kit.build import build_runner
 from offramp.deploy.loader.bundle import BoundReached, read_bundle
+from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.deploy.writer import write_bundle
 from offramp.ir.graph import ValidLength
 from support.dlr import dlr_runs
@@ -55,15 +55,15 @@ def write_padded(folder, target="host"):
     assembler = Assembler()
     inputs = [assembler.input("x", ROWS.shape), *(assembler.input(name, (1,), "int32") for name in ("count", "full"))]
     outputs = dict(zip(("rows", "length", "overflow"), map(assembler.copy, inputs), strict=True))
-    program = assembler.program(outputs, target=target)
-    module = dataclasses.replace(
-        program.module,
+    program = assembler.program(
+        outputs,
+        target=target,
         defaults={"count": np.int32([3]), "full": np.int32([0])},
         lengths={"rows": ValidLength(1, "length")},
         overflow="overflow",
         aliases={"n": "count"},
     )
-    write_bundle(dataclasses.replace(program, module=module), folder, {"labels": ["tea", 'café "*/']})
+    write_bundle(program, folder, {"labels": ["tea", 'café "*/']})
     return folder
 
 

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from offramp.deploy.formats.table import BLOB_FILE
-from offramp.deploy.formats.weights import store_weights
-from offramp.deploy.kit.build import KIT_FOLDER, RUNTIME_FOLDER
+from offramp.deploy.kit.build import KIT_FOLDER
+from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.targets.toolchain import INCLUDE_FOLDERS, LANGUAGE_FLAGS
-from support.programs import split_feed, split_program
+from support.programs import split_feed
 from support.tools import require
 
 
@@ -24,7 +23,6 @@ def build_sanitized(sources, folder):
 
 
 def test_the_c_api(bundle, other_bundle, tmp_path):
-    (tmp_path / BLOB_FILE).write_bytes(store_weights(split_program(), "stamp").blob)
     sources = [*(bundle / "tempDir" / "src").glob("*.c"), RUNTIME_FOLDER / "runtime.c"]
     program = build_sanitized([Path(__file__).with_name("api_checks.c"), *sources], tmp_path)
     done = subprocess.run([program, bundle, other_bundle], capture_output=True, text=True)

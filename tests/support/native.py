@@ -51,9 +51,9 @@ class Native:
     `observe(step, arrays)` sees each step's outputs.
     """
 
-    def __init__(self, function, routines, results, entries):
+    def __init__(self, function, routines, results, entries, weights):
         self.function, self.routines, self.results = function, routines, results
-        self._entries = entries
+        self._entries, self._weights = entries, weights
 
     def __call__(self, *arguments, threads=1, observe=None):
         memory = {}
@@ -66,7 +66,7 @@ class Native:
         return [_array(memory[value].bytes.tobytes(), value) for value in self.results]
 
     def _run(self, routine, tensors, threads, observe):
-        weights, scratch = _Block(len(routine.weights), routine.weights), _Block(routine.scratch_bytes)
+        weights, scratch = self._weights.address + routine.weights_offset, _Block(routine.scratch_bytes)
         workspaces = [_Block(routine.workspace_bytes) for _ in range(threads)]
 
         def parallel(_, task, closure, count):
@@ -81,7 +81,7 @@ class Native:
 
         context = _Context(_PARALLEL(parallel), workspaces[0].address, _STEP_DONE(step_done if observe else 0), None)
         pointers = (_POINTER * len(tensors))(*(tensor.address for tensor in tensors))
-        self._entries[routine.symbol](ctypes.byref(context), pointers, weights.address, scratch.address)
+        self._entries[routine.symbol](ctypes.byref(context), pointers, weights, scratch.address)
         for block in (*tensors, scratch, *workspaces):
             block.check()
         if context.error:
@@ -102,7 +102,9 @@ def compile_all(graphs, target="host", flags=()):
         build_library([replace(source, flags=tuple(flags)) for source in sources], target, Path(folder, "native.so"))
         library = ctypes.CDLL(f"{folder}/native.so")
     entries = dict(zip(symbols, (_ROUTINE * len(symbols)).in_dll(library, "entries"), strict=True))
-    return [Native(function, *parts, entries) for function, parts in zip(functions, generated, strict=True)]
+    pool = generator.sources.weights.pack()
+    weights = _Block(len(pool), pool)
+    return [Native(function, *parts, entries, weights) for function, parts in zip(functions, generated, strict=True)]
 
 
 def trace(build, *arrays):

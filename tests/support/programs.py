@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from offramp import ir
+from offramp.targets.cpu.kernel import Weights
 from offramp.targets.cpu.target import find_target
-from offramp.targets.program import Program, Routine, Step
+from offramp.targets.program import Entry, Program, Routine, Step, store_states
 
 SIZE = 1001
 FACTORS = np.linspace(0.5, 1.5, SIZE, dtype=np.float32)
@@ -14,7 +15,7 @@ FACTORS = np.linspace(0.5, 1.5, SIZE, dtype=np.float32)
 
 class Assembler:
     def __init__(self):
-        self.inputs, self.states, self.routines = {}, {}, []
+        self.inputs, self.states, self.routines, self.pool = {}, {}, [], Weights()
 
     def input(self, name, shape=(SIZE,), dtype="float32", quant=None):
         self.inputs[name] = ir.parameter(ir.TensorType(shape, dtype, quant), name)
@@ -42,16 +43,17 @@ class Assembler:
         steps = tuple(Step((ir.Node(symbol, [], {}, [], [origin]),), (value,)) for value in (*earlier_steps, output))
         weights = np.int32(count).tobytes().ljust(64, b"\0") + floats
         name = f"{'cpu' if device == 'cpu' else 'tidl'}_{sum(r.device == device for r in self.routines)}"
-        memory = (len(floats), len(floats))
-        self.routines.append(Routine(name, symbol, device, tuple(inputs), (output,), weights, *memory, steps))
+        memory = self.pool.add(weights), len(weights), len(floats), len(floats)
+        self.routines.append(Routine(name, symbol, device, tuple(inputs), (output,), *memory, steps))
         return output
 
-    def program(self, outputs, next_states=(), target="host"):
+    def program(self, outputs, next_states=(), target="host", **meaning):
         results = (*outputs.values(), *next_states)
         main = ir.Function("main", [*self.inputs.values(), *self.states], results)
-        module = ir.Module(main, tuple(self.inputs), tuple(outputs), tuple(self.states.values()))
+        module = ir.Module(main, tuple(self.inputs), tuple(outputs), tuple(self.states.values()), **meaning)
         sources = {"routines.c": Path(__file__).with_name("routines.c").read_text()}
-        return Program(module, find_target(target), tuple(self.routines), results, sources)
+        entry, states = Entry(module, tuple(self.routines), results), store_states(module, self.pool)
+        return Program(find_target(target), (entry,), states, self.pool.pack(), sources)
 
 
 def split_program(factors=FACTORS, target="host"):

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "error.h"
+#include "core/error.h"
 
 static int cannot_write(const struct new_folder *folder, const char *name) {
     bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "error.h"
-#include "tensor.h"
+#include "core/error.h"
+#include "posix/tensor.h"
 
 #define MAGIC "\x93NUMPY"
 #define MOST_AXES 32

@@ -13,14 +13,16 @@
 #include <string.h>
 
 /* The parts of the runtime that are needed before a library can be trusted. */
-#include "error.c"
-#include "files.c"
+#include "posix/error.c"
+#include "posix/files.c"
+#include "posix/library.h"
+#include "posix/system.c"
+#include "posix/tensor.c"
+
+#include "../examples/printable.h"
 #include "folder.c"
 #include "npy.c"
-#include "../examples/printable.h"
-#include "program.h"
-#include "system.c"
-#include "tensor.c"
+#include "stored.h"
 
 static const char usage[] =
     "usage: offramp-run BUNDLE [NAME=]INPUT.npy... [options]\n"
@@ -44,7 +46,7 @@ struct options {
 
 static struct {
     const struct ofr_program *program;
-    int abi_version;
+    const struct ofr_entry *entry; /* the one that runs */
     __typeof__(offramp_open) *open;
     __typeof__(offramp_close) *close;
     __typeof__(offramp_last_error) *last_error;
@@ -125,11 +127,14 @@ static void load_library(const char *folder) {
     void *handle = dlopen(path, RTLD_NOW);
     if (!handle) check(ofr_fail("cannot load the library; was it compiled for another architecture? (%s)", dlerror()));
     __typeof__(ofr_abi_version) *abi_version = dlsym(handle, "ofr_abi_version");
-    library.abi_version = abi_version ? abi_version() : 1;
-    if (library.abi_version > OFR_ABI_VERSION)
+    int version = abi_version ? abi_version() : 1;
+    if (version > OFR_ABI_VERSION)
         check(ofr_fail("%s has ABI version %d, and this runner loads up to %d; run `offramp package` on this bundle",
-                       path, library.abi_version, OFR_ABI_VERSION));
-    library.program = find_symbol(handle, "ofr_program");
+                       path, version, OFR_ABI_VERSION));
+    if (version < 3) library.program = convert_program(find_symbol(handle, "ofr_program"), version);
+    else library.program = find_symbol(handle, "ofr_table");
+    check(!library.program);
+    library.entry = library.program->entries;
     library.open = find_symbol(handle, "offramp_open");
     library.close = find_symbol(handle, "offramp_close");
     library.last_error = find_symbol(handle, "offramp_last_error");
@@ -145,16 +150,16 @@ static offramp_tensor holding(offramp_tensor tensor, void *data) {
 
 static int port_count(void) { return library.program->input_count + library.program->output_count; }
 
-static const void *default_of(int input) { return library.abi_version >= 2 ? library.program->defaults[input] : NULL; }
+static int entry_number(void) { return (int)(library.entry - library.program->entries); }
 
 static void list_ports(void) {
     for (int i = 0; i < port_count(); i++) {
-        const offramp_tensor *port = &library.program->ports[i];
+        const offramp_tensor *port = &library.entry->ports[i];
         bool is_input = i < library.program->input_count;
         printf(is_input ? "input  " : "output ");
         print_text(stdout, port->name);
         printf(": %s %s", ofr_dtypes[port->dtype].name, ofr_shape_text(port).text);
-        if (is_input && default_of(i)) printf(", optional");
+        if (is_input && library.program->defaults[i]) printf(", optional");
         if (port->scale) printf(", scale %.9g, zero point %lld", port->scale, (long long)port->zero_point);
         printf("\n");
     }
@@ -164,19 +169,19 @@ static void list_ports(void) {
 static int named_input(const char *argument) {
     int best = -1;
     for (int i = 0; i < library.program->input_count; i++) {
-        const char *name = library.program->ports[i].name;
+        const char *name = library.entry->ports[i].name;
         bool matches = !strncmp(argument, name, strlen(name)) && argument[strlen(name)] == '=';
-        if (matches && (best < 0 || strlen(name) > strlen(library.program->ports[best].name))) best = i;
+        if (matches && (best < 0 || strlen(name) > strlen(library.entry->ports[best].name))) best = i;
     }
     return best;
 }
 
 static void read_input(const char *path, int input, void *buffer) {
-    offramp_tensor tensor = holding(library.program->ports[input], buffer);
+    offramp_tensor tensor = holding(library.entry->ports[input], buffer);
     FILE *file = fopen(path, "rb");
     if (!file) check(ofr_fail("cannot read %s: %s", path, strerror(errno)));
     const char *suffix = strrchr(path, '.');
-    bool raw = input == 0 && library.abi_version >= 2 && library.program->frame && !(suffix && !strcmp(suffix, ".npy"));
+    bool raw = input == 0 && library.program->frame && !(suffix && !strcmp(suffix, ".npy"));
     if (!raw) check(npy_read(file, path, &tensor));
     else if (fread(buffer, 1, tensor.bytes, file) != tensor.bytes || fgetc(file) != EOF)
         check(ofr_fail("%s is not one frame of the bundle's format and size, which has %zu bytes", path, tensor.bytes));
@@ -184,7 +189,7 @@ static void read_input(const char *path, int input, void *buffer) {
 }
 
 static void read_inputs(const struct options *options, void *const *buffers) {
-    const offramp_tensor *ports = library.program->ports;
+    const offramp_tensor *ports = library.entry->ports;
     int count = library.program->input_count;
     const char **paths = allocate(count * sizeof *paths);
     for (int i = 0; i < options->input_count; i++) {
@@ -199,16 +204,16 @@ static void read_inputs(const struct options *options, void *const *buffers) {
     }
     for (int i = 0; i < count; i++) {
         if (paths[i]) read_input(paths[i], i, buffers[i]);
-        else if (default_of(i)) memcpy(buffers[i], default_of(i), ports[i].bytes);
+        else if (library.program->defaults[i]) memcpy(buffers[i], library.program->defaults[i], ports[i].bytes);
         else check(ofr_fail("input '%s' is missing", ports[i].name));
     }
     free(paths);
 }
 
 static bool has_integer_layers(void) {
-    for (int node = 0; node < library.program->node_count; node++)
-        for (int i = 0; i < library.program->nodes[node].layer_count; i++) {
-            const struct ofr_layer *layer = &library.program->nodes[node].layers[i];
+    for (int node = 0; node < library.entry->node_count; node++)
+        for (int i = 0; i < library.entry->nodes[node].layer_count; i++) {
+            const struct ofr_layer *layer = &library.entry->nodes[node].layers[i];
             if (layer->output_count && layer->outputs[0].scale) return true;
         }
     return false;
@@ -227,11 +232,10 @@ static bool holds_nan(offramp_tensor tensor) {
 static void print_notes(void *const *buffers) {
     const struct ofr_program *program = library.program;
     for (int i = 0; i < program->input_count; i++)
-        if (has_integer_layers() && holds_nan(holding(program->ports[i], buffers[i])))
+        if (has_integer_layers() && holds_nan(holding(library.entry->ports[i], buffers[i])))
             fprintf(stderr, "offramp-run: note: input %d holds NaN, which an integer layer takes as its lowest value\n",
                     i);
-    if (library.abi_version >= 2 && program->overflow >= 0 &&
-        *(int32_t *)buffers[program->input_count + program->overflow])
+    if (program->overflow >= 0 && *(int32_t *)buffers[program->input_count + program->overflow])
         fputs("offramp-run: note: an output was cut at its bound; compile with a larger --max-length\n", stderr);
 }
 
@@ -246,12 +250,12 @@ static void save_outputs(struct new_folder *folder, void *const *buffers) {
     for (int i = library.program->input_count; i < port_count(); i++) {
         char name[32];
         snprintf(name, sizeof name, "output_%d.npy", i - library.program->input_count);
-        save(folder, name, holding(library.program->ports[i], buffers[i]));
+        save(folder, name, holding(library.entry->ports[i], buffers[i]));
     }
 }
 
 static void save_layer(void *folder, int node_index, int layer_index, void *const *outputs) {
-    const struct ofr_node *node = &library.program->nodes[node_index];
+    const struct ofr_node *node = &library.entry->nodes[node_index];
     const struct ofr_layer *layer = &node->layers[layer_index];
     for (int slot = 0; slot < layer->output_count; slot++) {
         char name[NAME_MAX];
@@ -279,8 +283,8 @@ static void stream(offramp_model *model, void *const *buffers) {
         /* A model with no inputs runs once for each byte. */
         if (library.program->input_count) ungetc(next, stdin);
         for (int i = 0; i < port_count(); i++) {
-            offramp_tensor tensor = holding(library.program->ports[i], buffers[i]);
-            if (i == library.program->input_count) check_library(library.run(model, buffers));
+            offramp_tensor tensor = holding(library.entry->ports[i], buffers[i]);
+            if (i == library.program->input_count) check_library(library.run(model, buffers, entry_number()));
             if (i < library.program->input_count) check(npy_read(stdin, "standard input", &tensor));
             else npy_write(stdout, &tensor);
         }
@@ -296,7 +300,7 @@ static void print_timing(offramp_model *model, void *const *buffers, int runs) {
     double *ms = allocate(runs * sizeof *ms);
     for (int run = 0; run < runs; run++) {
         int64_t start = ofr_nanoseconds();
-        check_library(library.run(model, buffers));
+        check_library(library.run(model, buffers, entry_number()));
         ms[run] = (ofr_nanoseconds() - start) / 1e6;
     }
     qsort(ms, runs, sizeof *ms, ascending);
@@ -316,12 +320,12 @@ static void print_peak_memory(void) {
 }
 
 static void print_profile(offramp_model *model, void *const *buffers) {
-    const struct ofr_node *first = library.program->nodes;
+    const struct ofr_node *first = library.entry->nodes;
     int span_count = 0;
-    for (int i = 0; i < library.program->node_count; i++) span_count += 1 + first[i].layer_count;
+    for (int i = 0; i < library.entry->node_count; i++) span_count += 1 + first[i].layer_count;
     struct ofr_span *spans = allocate(span_count * sizeof *spans), *span = spans;
-    check_library(library.profile(model, buffers, spans));
-    for (const struct ofr_node *node = first; node - first < library.program->node_count; node++) {
+    check_library(library.profile(model, buffers, spans, entry_number()));
+    for (const struct ofr_node *node = first; node - first < library.entry->node_count; node++) {
         printf("%10.3f ms  %s (%s)\n", span++->ms, node->name, node->device == OFR_CPU ? "cpu" : "accelerator");
         for (int i = 0; i < node->layer_count; i++) {
             printf("%10.3f ms    ", span++->ms);
@@ -338,7 +342,8 @@ static void run_files(offramp_model *model, const struct options *options, void 
     dump_folder.destination = options->dump;
     if (options->dump) copy_graph(options->bundle, &dump_folder);
     int64_t start = ofr_nanoseconds();
-    check_library(options->dump ? library.tap(model, buffers, save_layer, &dump_folder) : library.run(model, buffers));
+    check_library(options->dump ? library.tap(model, buffers, save_layer, &dump_folder, entry_number())
+                                : library.run(model, buffers, entry_number()));
     double first_ms = (ofr_nanoseconds() - start) / 1e6;
     if (options->output) save_outputs(&outputs_folder, buffers);
     check(folder_commit(&dump_folder) || folder_commit(&outputs_folder));
@@ -360,7 +365,7 @@ int main(int argc, char **argv) {
     double load_ms = (ofr_nanoseconds() - start) / 1e6;
 
     void **buffers = allocate(port_count() * sizeof *buffers);
-    for (int i = 0; i < port_count(); i++) buffers[i] = allocate(library.program->ports[i].bytes);
+    for (int i = 0; i < port_count(); i++) buffers[i] = allocate(library.entry->ports[i].bytes);
     bool wants_a_run = options.input_count || options.output || options.dump || options.repeat || options.profile;
     if (options.stream) stream(model, buffers);
     else if (wants_a_run) run_files(model, &options, buffers, load_ms);

@@ -2,31 +2,35 @@
 
 import itertools
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.loops.fusion import fuse
 from offramp.ir.ops.control import Device
 from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
-from offramp.targets.cpu.codegen.sequence import if_kernel, sequence_kernel, while_kernel
+from offramp.targets.cpu.codegen.sequence import Caller, first_offset, if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources
-from offramp.targets.cpu.kernel import Kernel
+from offramp.targets.cpu.kernel import Kernel, aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
-from offramp.targets.program import Program, Routine, Step
+from offramp.targets.program import Entry, Program, Routine, Step, store_states
 
 _NAMED_OPS = 4  # how many of a fused kernel's operators go into its name
+
+# Gives tuned kernels to some of a function's nodes. The rest are printed from tensor expressions.
+Choose = Callable[[Function, Target, KernelOptions | None], Sequence[Kernel]]
 
 
 def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
     generator = Generator(target, options)
-    routines, results = generator.routines(module.main)
-    return Program(module, target, routines, results, generator.sources.files())
+    entries = tuple(Entry(entry, *generator.routines(entry.main)) for entry in module.entries)
+    states = store_states(module, generator.sources.weights)
+    return Program(target, entries, states, generator.sources.weights.pack(), generator.sources.files())
 
 
 @dataclass(frozen=True)
-class _Layout:
+class KernelOrder:
     """A function's kernels in order. Each of `results` is written by one of them, and appears once."""
 
     kernels: list[Kernel]
@@ -38,50 +42,52 @@ class _Layout:
 
 
 class Generator:
-    """Functions that go through one generator share their kernels' code."""
+    """Functions that go through one generator share their kernels' code and weights."""
 
-    def __init__(self, target: Target, options: KernelOptions | None = None) -> None:
-        self.sources, self._options = Sources(target), options
+    def __init__(self, target: Target, options: KernelOptions | None = None, choose: Choose | None = None) -> None:
+        self.sources, self._options, self._choose = Sources(target), options, choose or tuned_kernels
         self._subgraphs: dict[Node, Sequence[Kernel]] = {}  # the steps of main's calls to the accelerator
 
     def routines(self, main: Function) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
         self._subgraphs = {node: () for node in main.nodes if node.attrs.get("device") == "accelerator"}
-        layout, names = self._lay_out(main), _subgraph_names(list(self._subgraphs))
+        order, names = self.order_kernels(main), _subgraph_names(list(self._subgraphs))
         routines = []
-        for number, kernel in enumerate(layout.kernels):
-            inputs, outputs = (tuple(map(layout.home, values)) for values in (kernel.inputs, kernel.outputs))
+        for number, kernel in enumerate(order.kernels):
+            inputs, outputs = (tuple(map(order.home, values)) for values in (kernel.inputs, kernel.outputs))
             if kernel.nodes and (call := kernel.nodes[0]) in names:
+                assert isinstance(kernel, Caller)
                 whole = replace(kernel, inputs=inputs, outputs=outputs)
                 routines.append(self._routine(names[call], "accelerator", whole, self._subgraphs[call]))
             else:
                 live = [value for value in dict.fromkeys(inputs) if not value.is_constant]
-                whole = sequence_kernel([kernel], live, outputs, layout.home, self.sources, reports=True)
+                whole = sequence_kernel([kernel], live, outputs, order.home, self.sources, reports=True)
                 ops = list(dict.fromkeys(node.op for node in kernel.nodes))[:_NAMED_OPS] or ["copy"]
                 routines.append(self._routine("_".join(["fused", *ops, str(number)]), "cpu", whole, [kernel]))
-        return tuple(routines), layout.results
+        return tuple(routines), order.results
 
-    def _routine(self, name: str, device: Device, whole: Kernel, steps: Sequence[Kernel]) -> Routine:
+    def _routine(self, name: str, device: Device, whole: Caller, steps: Sequence[Kernel]) -> Routine:
         return Routine(
             name,
             self.sources.symbol(whole.source),
             device,
             whole.inputs,
             whole.outputs,
-            whole.weights,
+            first_offset(whole.pieces),
+            sum(aligned(size) for _, size in whole.pieces),
             whole.scratch_bytes,
             whole.workspace_bytes,
             tuple(Step(step.nodes, step.outputs) for step in steps),
         )
 
-    def _lay_out(
+    def order_kernels(
         self, function: Function, constants: dict[Value, Value] | None = None, in_place: Container[Value] = ()
-    ) -> _Layout:
+    ) -> KernelOrder:
         """`constants` stand in for some of the parameters. An `in_place` result already holds its old value.
 
         A kernel writes straight into a result where it can. A result that is a parameter, a constant or a repeat of
         another gets a kernel that copies it.
         """
-        kernels = list(tuned_kernels(function, self.sources.target, self._options))
+        kernels = list(self._choose(function, self.sources.target, self._options))
         kernels += [self._control(node) for node in function.nodes if node.bodies]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
         kernels += [group_kernel(group, group.nodes[-1].output in in_place) for group in groups]
@@ -102,11 +108,11 @@ class Generator:
                 results.append(Value(result.type))
                 kernels.append(copy_kernel(result, results[-1]))
         homes = {value: renamed.get(root, root) for value, root in roots.items()}
-        return _Layout(kernels, tuple(results), homes | renamed)
+        return KernelOrder(kernels, tuple(results), homes | renamed)
 
     def _body(self, function: Function, in_place: Container[Value] = ()) -> Kernel:
-        layout = self._lay_out(function, in_place=in_place)
-        return sequence_kernel(layout.kernels, function.params, layout.results, layout.home, self.sources)
+        order = self.order_kernels(function, in_place=in_place)
+        return sequence_kernel(order.kernels, function.params, order.results, order.home, self.sources)
 
     def _control(self, node: Node) -> Kernel:
         if node.op == "call":
@@ -122,11 +128,11 @@ class Generator:
 
     def _call(self, node: Node, function: Function) -> Kernel:
         arguments = dict(zip(function.params, node.inputs, strict=True))
-        layout = self._lay_out(function, {param: value for param, value in arguments.items() if value.is_constant})
+        order = self.order_kernels(function, {param: value for param, value in arguments.items() if value.is_constant})
         live = {param: value for param, value in arguments.items() if not value.is_constant}
         if reports := node in self._subgraphs:
-            self._subgraphs[node] = layout.kernels
-        kernel = sequence_kernel(layout.kernels, list(live), layout.results, layout.home, self.sources, reports)
+            self._subgraphs[node] = order.kernels
+        kernel = sequence_kernel(order.kernels, list(live), order.results, order.home, self.sources, reports)
         return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
 
 

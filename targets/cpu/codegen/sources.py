@@ -1,7 +1,8 @@
-"""Collects kernels' sources, each once, into translation units."""
+"""Collects what kernels are made of, each piece once: sources into translation units, and weights into one pool."""
 
 import hashlib
 
+from offramp.targets.cpu.kernel import Weights
 from offramp.targets.cpu.target import Target
 
 UNITS = 2  # compiled side by side
@@ -18,7 +19,7 @@ def _compile_cost(source: str) -> int:
 
 class Sources:
     def __init__(self, target: Target) -> None:
-        self.target = target
+        self.target, self.weights = target, Weights()
         self._prefixes: dict[str, str] = {}
 
     def symbol(self, source: str) -> str:

@@ -3,10 +3,6 @@
 
 #include "routine.h"
 
-static void run_alone(struct ofr_context *context, ofr_task task, const void *closure, int count) {
-    task(closure, 0, count, context->workspace);
-}
-
 static double seconds_now(void) {
     struct timespec time;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
@@ -17,7 +13,7 @@ extern ofr_routine *const ofr_candidates[];
 
 __attribute__((visibility("default"))) double ofr_measure(int candidate, void *const *tensors, const uint8_t *weights,
                                                           void *workspace) {
-    struct ofr_context context = {.parallel = run_alone, .workspace = workspace};
+    struct ofr_context context = {.parallel = ofr_run_serially, .workspace = workspace};
     const double start = seconds_now();
     ofr_candidates[candidate](&context, tensors, weights, NULL);
     return seconds_now() - start;

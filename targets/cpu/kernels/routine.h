@@ -22,6 +22,11 @@ struct ofr_context {
     const char *volatile error;
 };
 
+/* `parallel` for a context with one thread. */
+static inline void ofr_run_serially(struct ofr_context *context, ofr_task task, const void *closure, int count) {
+    if (count > 0) task(closure, 0, count, context->workspace);
+}
+
 /* `tensors` holds the inputs and then the outputs. Nothing is read or written outside them, and none overlap. */
 typedef void ofr_routine(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch);
 

@@ -104,7 +104,7 @@ def test_a_chain_is_one_kernel_without_divisions_or_branches():
         return b.reshape(b.pad(b.reshape(shuffled, (4, 6)), [(1, 1), (0, 2)]) + 1, (-1,))
 
     program = program_of(build, X)
-    (routine,), text = program.routines, "".join(program.sources.values())
+    (routine,), text = program.entries[0].routines, "".join(program.sources.values())
     assert routine.scratch_bytes == 0
     assert not any(word in text for word in ("uint64_t", "floordiv", "ofr_mod", "if (", "secret"))
 
@@ -115,10 +115,12 @@ def test_every_result_has_memory_of_its_own():
         return [b.reshape(y, (24,)), y, y, x, b.bitcast(x, "int32"), ir.constant(X), b.slice_axis(x, 0, 0, 0), y * y]
 
     program, cases = program_of(build, X), Cases()
-    written = [value for routine in program.routines for value in routine.outputs]
-    assert set(program.results) == set(written) and len(written) == 8
-    assert [value.type for value in program.results] == [value.type for value in program.module.main.results]
-    assert not any(value.is_constant for routine in program.routines for value in routine.inputs)
+    written = [value for routine in program.entries[0].routines for value in routine.outputs]
+    assert set(program.entries[0].results) == set(written) and len(written) == 8
+    assert [value.type for value in program.entries[0].results] == [
+        value.type for value in program.entries[0].module.main.results
+    ]
+    assert not any(value.is_constant for routine in program.entries[0].routines for value in routine.inputs)
     cases.add("results", build, X, exact=True)
     cases.check()
 
@@ -148,7 +150,16 @@ def test_a_subgraph_is_one_routine_that_reports_its_steps_and_shares_its_code():
 
 def test_kernels_that_differ_only_in_their_weights_share_their_code():
     program = program_of(lambda x: [x * float(n) + X for n in range(2, 9)], X)
-    assert len(program.routines) == 7 and len({routine.symbol for routine in program.routines}) == 1
+    assert (
+        len(program.entries[0].routines) == 7 and len({routine.symbol for routine in program.entries[0].routines}) == 1
+    )
+
+
+def test_routines_with_equal_weights_read_them_from_one_place():
+    big = np.arange(6 * 512, dtype=np.float32).reshape(6, 512)
+    program = program_of(lambda x: [b.matmul(x, ir.constant(big)), b.matmul(-x, ir.constant(big.copy()))], X)
+    readers = [routine for routine in program.entries[0].routines if routine.weight_bytes >= big.nbytes]
+    assert len(readers) == 2 and len(program.weights) < 1.5 * big.nbytes
 
 
 def test_a_long_concatenation_is_cut_into_its_parts():
@@ -180,7 +191,7 @@ def test_a_scan_keeps_no_second_copy_of_its_stack():
         return [*state, *stacks]
 
     x, cases = np.tile(X, (50, 1)), Cases()
-    assert max(routine.scratch_bytes for routine in program_of(build, x).routines) < x.nbytes / 4
+    assert max(routine.scratch_bytes for routine in program_of(build, x).entries[0].routines) < x.nbytes / 4
     cases.add("scan", build, x, exact=True)
     cases.check()
 

@@ -1,4 +1,4 @@
-#include "system.h"
+#include "posix/system.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "error.h"
+#include "core/error.h"
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 /* From this size on, small pages outnumber the entries of a first-level TLB. */

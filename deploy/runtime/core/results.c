@@ -1,12 +1,41 @@
-/* The public calls that say what a run's outputs mean: valid lengths, labels and detections. */
-#include <string.h>
+/* The public calls that describe a model's ports, and say what a run's outputs mean. */
+#include <stdbool.h>
 
-#include "error.h"
-#include "model.h"
+#include "core/error.h"
+#include "core/executor.h"
+
+int offramp_input_count(const offramp_model *model) { return model ? ofr_program_of(model)->input_count : 0; }
+
+int offramp_output_count(const offramp_model *model) { return model ? ofr_program_of(model)->output_count : 0; }
+
+const offramp_tensor *offramp_input(const offramp_model *model, int index) {
+    if (index >= 0 && index < offramp_input_count(model)) return &ofr_program_of(model)->entries->ports[index];
+    return ofr_fail("there is no input %d", index), NULL;
+}
+
+const offramp_tensor *offramp_output(const offramp_model *model, int index) {
+    if (index >= 0 && index < offramp_output_count(model))
+        return &ofr_program_of(model)->entries->ports[offramp_input_count(model) + index];
+    return ofr_fail("there is no output %d", index), NULL;
+}
+
+const void *offramp_default(const offramp_model *model, int index) {
+    return offramp_input(model, index) ? ofr_program_of(model)->defaults[index] : NULL;
+}
+
+const offramp_frame_format *offramp_frame(const offramp_model *model) {
+    if (model && ofr_program_of(model)->frame) return ofr_program_of(model)->frame;
+    return ofr_fail("the bundle does not take camera frames; compile it with --frame"), NULL;
+}
+
+static bool same_text(const char *a, const char *b) {
+    while (*a && *a == *b) a++, b++;
+    return *a == *b;
+}
 
 static int find_role(const struct ofr_role *roles, const char *name) {
     for (; roles && roles->name && name; roles++)
-        if (!strcmp(roles->name, name)) return roles->index;
+        if (same_text(roles->name, name)) return roles->index;
     return ofr_fail("the bundle has no '%s'; it must be compiled with a --task that does", name ? name : "");
 }
 

@@ -3,7 +3,7 @@
 
 #define OFR_ERROR_BYTES 2048
 
-/* Sets the calling thread's last error, and returns -1. */
+/* Reports a failure, and returns -1. The layer around the core defines it: posix/error.c keeps each thread's last. */
 int ofr_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 #endif

@@ -1,4 +1,4 @@
-#include "tensor.h"
+#include "posix/tensor.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -18,11 +18,11 @@ typedef struct TF_ShapeInferenceContext TF_ShapeInferenceContext;
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
 
-#include "cpu.c"
-#include "error.c"
-#include "files.c"
+#include "posix/cpu.c"
+#include "posix/error.c"
+#include "posix/files.c"
 #include "offramp_te.h"
-#include "tensor.c"
+#include "posix/tensor.c"
 
 #define OP_NAME "OfframpCall"
 #define OP_VERSION 1

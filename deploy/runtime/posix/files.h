@@ -1,4 +1,4 @@
-/* Checks that a bundle's three files are whole and belong together. deploy/bundle.py does the same in Python. */
+/* Checks that a bundle's three files are whole and belong together. loader/bundle.py does the same in Python. */
 #ifndef OFFRAMP_FILES_H
 #define OFFRAMP_FILES_H
 

@@ -1,39 +1,15 @@
-/* The public calls that describe a model's tensors and check the caller's against them. */
+/* The public calls that check the caller's tensors against the model's. */
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "error.h"
-#include "model.h"
-#include "tensor.h"
+#include "core/error.h"
+#include "posix/model.h"
+#include "posix/tensor.h"
 
 int offramp_abi_version(void) { return OFFRAMP_ABI_VERSION; }
 
 int ofr_abi_version(void) { return OFR_ABI_VERSION; }
-
-int offramp_input_count(const offramp_model *model) { return model ? ofr_program_of(model)->input_count : 0; }
-
-int offramp_output_count(const offramp_model *model) { return model ? ofr_program_of(model)->output_count : 0; }
-
-const offramp_tensor *offramp_input(const offramp_model *model, int index) {
-    if (index >= 0 && index < offramp_input_count(model)) return &ofr_program_of(model)->ports[index];
-    return ofr_fail("there is no input %d", index), NULL;
-}
-
-const offramp_tensor *offramp_output(const offramp_model *model, int index) {
-    if (index >= 0 && index < offramp_output_count(model))
-        return &ofr_program_of(model)->ports[offramp_input_count(model) + index];
-    return ofr_fail("there is no output %d", index), NULL;
-}
-
-const void *offramp_default(const offramp_model *model, int index) {
-    return offramp_input(model, index) ? ofr_program_of(model)->defaults[index] : NULL;
-}
-
-const offramp_frame_format *offramp_frame(const offramp_model *model) {
-    if (model && ofr_program_of(model)->frame) return ofr_program_of(model)->frame;
-    return ofr_fail("the bundle does not take camera frames; compile it with --frame"), NULL;
-}
 
 offramp_tensor *offramp_new_outputs(const offramp_model *model) {
     if (!model) return ofr_fail("the model is null"), NULL;
@@ -78,18 +54,18 @@ static int refuse_name(const struct ofr_program *program, const char *name) {
     char known[OFR_ERROR_BYTES / 2] = "";
     size_t used = 0;
     for (int i = 0; i < program->input_count && used < sizeof known; i++)
-        used += snprintf(known + used, sizeof known - used, "%s'%s'", i ? ", " : "", program->ports[i].name);
+        used += snprintf(known + used, sizeof known - used, "%s'%s'", i ? ", " : "", program->entries->ports[i].name);
     return ofr_fail("the model has no input '%s'; its inputs are %s", name ? name : "", known);
 }
 
 static int gather_inputs(const struct ofr_program *program, const offramp_tensor *inputs, int count, void **buffers) {
     for (int i = 0; i < count; i++) {
-        if (find_named(program->ports, program->input_count, inputs[i].name) < 0)
+        if (find_named(program->entries->ports, program->input_count, inputs[i].name) < 0)
             return refuse_name(program, inputs[i].name);
         if (find_named(inputs, i, inputs[i].name) >= 0) return ofr_fail("input '%s' is given twice", inputs[i].name);
     }
     for (int i = 0; i < program->input_count; i++) {
-        const offramp_tensor *port = &program->ports[i];
+        const offramp_tensor *port = &program->entries->ports[i];
         int given = find_named(inputs, count, port->name);
         if (given >= 0 && (inputs[given].data || !program->defaults[i])) {
             if (check_tensor("input", &inputs[given], port)) return -1;
@@ -102,7 +78,7 @@ static int gather_inputs(const struct ofr_program *program, const offramp_tensor
 
 static bool overlap(const struct ofr_program *program, void *const *buffers, int a, int b) {
     uintptr_t start_a = (uintptr_t)buffers[a], start_b = (uintptr_t)buffers[b];
-    size_t bytes_a = program->ports[a].bytes, bytes_b = program->ports[b].bytes;
+    size_t bytes_a = program->entries->ports[a].bytes, bytes_b = program->entries->ports[b].bytes;
     return bytes_a && bytes_b && start_a < start_b + bytes_b && start_b < start_a + bytes_a;
 }
 
@@ -111,7 +87,7 @@ static int gather_outputs(const struct ofr_program *program, const offramp_tenso
         return ofr_fail("%d outputs are given, and the model has %d", count, program->output_count);
     for (int i = 0; i < count; i++) {
         int slot = program->input_count + i;
-        const offramp_tensor *port = &program->ports[slot];
+        const offramp_tensor *port = &program->entries->ports[slot];
         if (outputs[i].name && strcmp(outputs[i].name, port->name))
             return ofr_fail("output %d is '%s', not '%s'", i, port->name, outputs[i].name);
         if (check_tensor("output", &outputs[i], port)) return -1;
@@ -119,7 +95,7 @@ static int gather_outputs(const struct ofr_program *program, const offramp_tenso
         for (int other = 0; other < slot; other++)
             if (overlap(program, buffers, slot, other))
                 return ofr_fail("output '%s' overlaps '%s'; give each output a buffer of its own", port->name,
-                                program->ports[other].name);
+                                program->entries->ports[other].name);
     }
     return 0;
 }
@@ -134,11 +110,11 @@ static int gather(const offramp_model *model, const offramp_tensor *inputs, int 
 int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_count, const offramp_tensor *outputs,
                 int output_count) {
     void *buffers[offramp_input_count(model) + offramp_output_count(model) + 1];
-    return gather(model, inputs, input_count, outputs, output_count, buffers) ? -1 : ofr_run(model, buffers);
+    return gather(model, inputs, input_count, outputs, output_count, buffers) ? -1 : ofr_run(model, buffers, 0);
 }
 
 offramp_job *offramp_submit(offramp_model *model, const offramp_tensor *inputs, int input_count,
                             const offramp_tensor *outputs, int output_count) {
     void *buffers[offramp_input_count(model) + offramp_output_count(model) + 1];
-    return gather(model, inputs, input_count, outputs, output_count, buffers) ? NULL : ofr_submit(model, buffers);
+    return gather(model, inputs, input_count, outputs, output_count, buffers) ? NULL : ofr_submit(model, buffers, 0);
 }

@@ -1,12 +1,13 @@
 /* Each device is a thread that runs whichever of its nodes is ready, from the oldest request first. Every pending
  * request has its own arena. One lock guards the bookkeeping, and is never held while a node runs. */
-#include "pipeline.h"
+#include "posix/pipeline.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "cpu.h"
-#include "error.h"
+#include "core/error.h"
+#include "posix/cpu.h"
+#include "posix/library.h"
 
 #define MOST_PENDING 4
 
@@ -24,6 +25,8 @@ struct queue {
 /* A pending request, and how far it has come. */
 struct slot {
     struct ofr_request request;
+    struct ofr_region arena;
+    void **ports;
     offramp_job *job;
     int *waiting_for; /* per node, its unfinished predecessors */
     struct queue ready[OFR_DEVICES];
@@ -32,7 +35,7 @@ struct slot {
 
 struct device {
     struct ofr_pipeline *pipeline;
-    struct ofr_executor executor;
+    struct ofr_threaded_executor executor;
     pthread_t thread;
     bool started;
 };
@@ -48,19 +51,22 @@ struct ofr_pipeline {
     struct device devices[OFR_DEVICES];
 };
 
+static size_t ports_bytes(const struct ofr_program *program) {
+    return (program->input_count + program->output_count) * sizeof(void *);
+}
+
 static struct slot *slot_of(struct ofr_pipeline *pipeline, uint64_t number) {
     return &pipeline->slots[number % MOST_PENDING];
 }
 
 static void make_ready(struct ofr_pipeline *pipeline, struct slot *slot, int node) {
-    struct queue *queue = &slot->ready[pipeline->program->nodes[node].device];
+    struct queue *queue = &slot->ready[slot->request.entry->nodes[node].device];
     queue->nodes[queue->tail++] = node;
     pthread_cond_broadcast(&pipeline->node_ready);
 }
 
 static void start_request(struct ofr_pipeline *pipeline, struct slot *slot) {
-    ofr_bind_state(&slot->request, pipeline->instance);
-    for (int node = 0; node < pipeline->program->node_count; node++)
+    for (int node = 0; node < slot->request.entry->node_count; node++)
         if (!slot->waiting_for[node]) make_ready(pipeline, slot, node);
 }
 
@@ -78,10 +84,10 @@ static void finish_request(struct ofr_pipeline *pipeline, struct slot *slot) {
 
 static void run_ready_node(struct device *device, struct slot *slot, struct queue *queue) {
     struct ofr_pipeline *pipeline = device->pipeline;
-    const struct ofr_node *node = &pipeline->program->nodes[queue->nodes[queue->head++]];
+    const struct ofr_node *node = &slot->request.entry->nodes[queue->nodes[queue->head++]];
     if (!slot->job->failed) {
         pthread_mutex_unlock(&pipeline->lock);
-        int failure = ofr_run_node(node, pipeline->instance, &slot->request, &device->executor);
+        int failure = ofr_run_node(node, pipeline->instance, &slot->request, &device->executor.core);
         pthread_mutex_lock(&pipeline->lock);
         if (failure && !slot->job->failed) {
             slot->job->failed = true;
@@ -113,7 +119,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-offramp_job *ofr_enqueue(struct ofr_pipeline *pipeline, void *const *buffers) {
+offramp_job *ofr_enqueue(struct ofr_pipeline *pipeline, const struct ofr_entry *entry, void *const *ports) {
     offramp_job *job = ofr_allocate(sizeof *job);
     if (!job) return NULL;
     pthread_mutex_lock(&pipeline->lock);
@@ -121,11 +127,11 @@ offramp_job *ofr_enqueue(struct ofr_pipeline *pipeline, void *const *buffers) {
     bool first_in_line = pipeline->next == pipeline->oldest;
     struct slot *slot = slot_of(pipeline, pipeline->next++);
     slot->job = job;
-    slot->unfinished = pipeline->program->node_count;
-    for (int node = 0; node < pipeline->program->node_count; node++)
-        slot->waiting_for[node] = pipeline->program->nodes[node].predecessor_count;
+    slot->unfinished = entry->node_count;
+    for (int node = 0; node < entry->node_count; node++) slot->waiting_for[node] = entry->nodes[node].predecessor_count;
     for (int device = 0; device < OFR_DEVICES; device++) slot->ready[device].head = slot->ready[device].tail = 0;
-    ofr_bind_ports(&slot->request, pipeline->program, buffers);
+    memcpy(slot->ports, ports, ports_bytes(pipeline->program));
+    slot->request = (struct ofr_request){entry, slot->ports, slot->arena.data};
     if (!slot->unfinished) finish_request(pipeline, slot);
     else if (first_in_line || !pipeline->program->state_count) start_request(pipeline, slot);
     pthread_mutex_unlock(&pipeline->lock);
@@ -150,21 +156,27 @@ void ofr_drain_pipeline(struct ofr_pipeline *pipeline) {
 }
 
 static int make_slot(struct slot *slot, const struct ofr_program *program) {
-    slot->waiting_for = ofr_allocate((1 + OFR_DEVICES) * program->node_count * sizeof(int));
-    if (!slot->waiting_for) return -1;
+    int most_nodes = 0;
+    for (int i = 0; i < program->entry_count; i++)
+        if (program->entries[i].node_count > most_nodes) most_nodes = program->entries[i].node_count;
+    slot->waiting_for = ofr_allocate((1 + OFR_DEVICES) * most_nodes * sizeof(int));
+    if (!slot->waiting_for || !(slot->ports = ofr_allocate(ports_bytes(program)))) return -1;
     for (int device = 0; device < OFR_DEVICES; device++)
-        slot->ready[device].nodes = slot->waiting_for + (1 + device) * program->node_count;
-    return ofr_make_request(&slot->request, program);
+        slot->ready[device].nodes = slot->waiting_for + (1 + device) * most_nodes;
+    return ofr_reserve(&slot->arena, program->arena_bytes);
 }
 
 static int start_devices(struct ofr_pipeline *pipeline, int threads) {
     bool used[OFR_DEVICES] = {false};
-    for (int node = 0; node < pipeline->program->node_count; node++) used[pipeline->program->nodes[node].device] = true;
+    for (int i = 0; i < pipeline->program->entry_count; i++) {
+        const struct ofr_entry *entry = &pipeline->program->entries[i];
+        for (int node = 0; node < entry->node_count; node++) used[entry->nodes[node].device] = true;
+    }
     if (used[OFR_CPU] && used[OFR_ACCELERATOR]) threads = (threads + 1) / 2;
     for (int i = 0; i < OFR_DEVICES; i++) {
         struct device *device = &pipeline->devices[i];
         device->pipeline = pipeline;
-        if (used[i] && (ofr_make_executor(&device->executor, pipeline->program, threads) ||
+        if (used[i] && (ofr_start_executor(&device->executor, pipeline->program, threads) ||
                         ofr_start_thread(&device->thread, serve, device)))
             return -1;
         device->started = used[i];
@@ -201,7 +213,8 @@ void ofr_free_pipeline(struct ofr_pipeline *pipeline, bool orphaned) {
         ofr_free_executor(&device->executor, orphaned);
     }
     for (int i = 0; i < MOST_PENDING; i++) {
-        ofr_free_request(&pipeline->slots[i].request);
+        ofr_release(&pipeline->slots[i].arena);
+        free(pipeline->slots[i].ports);
         free(pipeline->slots[i].waiting_for);
     }
     free(pipeline);

@@ -1,7 +1,7 @@
 /* Runs that someone watches: for the time of each layer, or for its outputs. */
 #include <string.h>
 
-#include "model.h"
+#include "posix/model.h"
 
 struct profiler {
     struct ofr_observer observer;
@@ -12,9 +12,9 @@ struct profiler {
 
 static double elapsed_ms(const struct profiler *profiler) { return (ofr_nanoseconds() - profiler->origin) / 1e6; }
 
-static void start_node_span(struct ofr_observer *observer, const struct ofr_program *program, int node) {
+static void start_node_span(struct ofr_observer *observer, const struct ofr_entry *entry, int node) {
     struct profiler *profiler = (struct profiler *)observer;
-    int span_count = 1 + program->nodes[node].layer_count;
+    int span_count = 1 + entry->nodes[node].layer_count;
     profiler->node = memset(profiler->next_node, 0, span_count * sizeof(struct ofr_span));
     profiler->next_node += span_count;
     if (node == 0) profiler->origin = ofr_nanoseconds();
@@ -37,9 +37,9 @@ static void end_node_span(struct ofr_observer *observer) {
     profiler->node->ms = elapsed_ms(profiler) - profiler->node->start_ms;
 }
 
-int ofr_profile(offramp_model *model, void *const *buffers, struct ofr_span *spans) {
+int ofr_profile(offramp_model *model, void *const *buffers, struct ofr_span *spans, int entry) {
     struct profiler profiler = {.observer = {start_node_span, end_layer_span, end_node_span}, .next_node = spans};
-    return ofr_run_observed(model, buffers, &profiler.observer);
+    return ofr_run_observed(model, buffers, entry, &profiler.observer);
 }
 
 struct tapper {
@@ -49,8 +49,8 @@ struct tapper {
     int node;
 };
 
-static void note_node(struct ofr_observer *observer, const struct ofr_program *program, int node) {
-    (void)program;
+static void note_node(struct ofr_observer *observer, const struct ofr_entry *entry, int node) {
+    (void)entry;
     ((struct tapper *)observer)->node = node;
 }
 
@@ -59,7 +59,7 @@ static void pass_on_outputs(struct ofr_observer *observer, int layer, void *cons
     tapper->tap(tapper->user, tapper->node, layer, outputs);
 }
 
-int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_function *tap, void *user) {
+int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_function *tap, void *user, int entry) {
     struct tapper tapper = {.observer = {note_node, pass_on_outputs, NULL}, .tap = tap, .user = user};
-    return ofr_run_observed(model, buffers, &tapper.observer);
+    return ofr_run_observed(model, buffers, entry, &tapper.observer);
 }

@@ -1,5 +1,5 @@
 /* An instance's life: opening, taking turns, surviving a fork, closing. */
-#include "model.h"
+#include "posix/model.h"
 
 #include <dlfcn.h>
 #include <sched.h>
@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cpu.h"
-#include "error.h"
+#include "posix/cpu.h"
+#include "core/error.h"
 
 #define MOST_THREADS 1024
 
@@ -48,10 +48,9 @@ static void settle_state(offramp_model *model) {
     if (model->pipeline && ofr_program_of(model)->state_count) ofr_drain_pipeline(model->pipeline);
 }
 
+/* A forked child starts its own. */
 static int start_executor(offramp_model *model) {
-    if (model->executor.pool || !ofr_make_executor(&model->executor, ofr_program_of(model), model->threads)) return 0;
-    ofr_free_executor(&model->executor, false);
-    return -1;
+    return model->executor.pool ? 0 : ofr_start_executor(&model->executor, ofr_program_of(model), model->threads);
 }
 
 static int prepare(offramp_model *model, const char *folder) {
@@ -63,10 +62,13 @@ static int prepare(offramp_model *model, const char *folder) {
                         "load the library of that folder or, if several are linked, use offramp_open_bundle",
                         folder);
     if (ofr_map_params(folder, &seal, &model->params)) return -1;
-    model->instance.params = model->params.data;
-    for (int copy = 0; copy < 2; copy++)
-        if (ofr_reserve(&model->instance.state[copy], program->state_bytes)) return -1;
-    return ofr_make_request(&model->request, program) || start_executor(model) || offramp_reset(model);
+    if (ofr_reserve(&model->arena, program->arena_bytes) || ofr_reserve(&model->state, 2 * program->state_bytes))
+        return -1;
+    /* The weights end the params file. */
+    model->instance.weights = model->params.data + model->params.bytes - program->weight_bytes;
+    for (int copy = 0; copy < 2; copy++) model->instance.state[copy] = model->state.data + copy * program->state_bytes;
+    ofr_reset_instance(&model->instance);
+    return start_executor(model);
 }
 
 static offramp_model *open_program(const struct ofr_program *program, const char *folder, int threads) {
@@ -84,16 +86,16 @@ static offramp_model *open_program(const struct ofr_program *program, const char
     return NULL;
 }
 
-offramp_model *offramp_open(const char *folder, int threads) { return open_program(&ofr_program, folder, threads); }
+offramp_model *offramp_open(const char *folder, int threads) { return open_program(&ofr_table, folder, threads); }
 
-/* A program's calls all go to the first library that it links, so that one runs the others' tables. If the first is
- * too old to have this function, the later calls would still go to it. */
+/* An application's calls all go to the first library that it links, whose runtime then runs the others' tables. So that
+ * library must be this one, and the table must be of its version. */
 offramp_model *offramp_open_bundle(const offramp_bundle *bundle, const char *folder, int threads) {
     if (!bundle) return ofr_fail("the bundle is null"), NULL;
     void *executable = dlopen(NULL, RTLD_LAZY); /* RTLD_DEFAULT would look in this library first */
-    const void *first_linked = executable ? dlsym(executable, "ofr_program") : NULL;
+    const void *first_linked = executable ? dlsym(executable, "ofr_run") : NULL;
     if (executable) dlclose(executable);
-    if (bundle->abi_version == OFR_ABI_VERSION && (!first_linked || first_linked == &ofr_program))
+    if (bundle->abi_version == OFR_ABI_VERSION && (!first_linked || first_linked == ofr_run))
         return open_program(bundle->program, folder, threads);
     return ofr_fail("the linked bundles come from different versions of Offramp; compile them all with one"), NULL;
 }
@@ -101,32 +103,41 @@ offramp_model *offramp_open_bundle(const offramp_bundle *bundle, const char *fol
 int offramp_reset(offramp_model *model) {
     if (take_turn(model)) return -1;
     settle_state(model);
-    const struct ofr_program *program = ofr_program_of(model);
-    uint8_t *current = model->instance.state[model->instance.current_state].data;
-    for (int i = 0; i < program->state_count; i++) {
-        const struct ofr_state *state = &program->states[i];
-        memcpy(current + state->offset, model->params.data + state->initial_offset, state->bytes);
-    }
+    ofr_reset_instance(&model->instance);
     pthread_mutex_unlock(&model->lock);
     return 0;
 }
 
-int ofr_run_observed(offramp_model *model, void *const *buffers, struct ofr_observer *observer) {
-    if (take_turn(model)) return -1;
+static int take_turn_at_entry(offramp_model *model, int entry) {
+    if (model && (entry < 0 || entry >= ofr_program_of(model)->entry_count))
+        return ofr_fail("this runner is older than the bundle; run `offramp package` again");
+    return take_turn(model);
+}
+
+int ofr_run_observed(offramp_model *model, void *const *buffers, int entry, struct ofr_observer *observer) {
+    if (take_turn_at_entry(model, entry)) return -1;
     settle_state(model);
-    ofr_bind_ports(&model->request, ofr_program_of(model), buffers);
-    int failure =
-        start_executor(model) ? -1 : ofr_run_request(&model->instance, &model->request, &model->executor, observer);
+    int failure = start_executor(model);
+    if (!failure) {
+        const struct ofr_request request = {&ofr_program_of(model)->entries[entry], buffers, model->arena.data};
+        model->executor.core.observer = observer;
+        uint64_t callers_mode = ofr_enter_float_mode();
+        failure = ofr_run_request(&model->instance, &request, &model->executor.core);
+        ofr_set_float_mode(callers_mode);
+    }
     pthread_mutex_unlock(&model->lock);
     return failure;
 }
 
-int ofr_run(offramp_model *model, void *const *buffers) { return ofr_run_observed(model, buffers, NULL); }
+int ofr_run(offramp_model *model, void *const *buffers, int entry) {
+    return ofr_run_observed(model, buffers, entry, NULL);
+}
 
-offramp_job *ofr_submit(offramp_model *model, void *const *buffers) {
-    if (take_turn(model)) return NULL;
+offramp_job *ofr_submit(offramp_model *model, void *const *buffers, int entry) {
+    if (take_turn_at_entry(model, entry)) return NULL;
     if (!model->pipeline) model->pipeline = ofr_start_pipeline(&model->instance, model->threads);
-    offramp_job *job = model->pipeline ? ofr_enqueue(model->pipeline, buffers) : NULL;
+    const struct ofr_entry *chosen = &ofr_program_of(model)->entries[entry];
+    offramp_job *job = model->pipeline ? ofr_enqueue(model->pipeline, chosen, buffers) : NULL;
     pthread_mutex_unlock(&model->lock);
     return job;
 }
@@ -136,9 +147,8 @@ void ofr_shut_down(offramp_model *model) {
     if (!model->closed) {
         model->closed = true;
         free_threads(model, false);
-        ofr_free_request(&model->request);
-        ofr_release(&model->instance.state[0]);
-        ofr_release(&model->instance.state[1]);
+        ofr_release(&model->arena);
+        ofr_release(&model->state);
         ofr_unmap_file(&model->params);
     }
     pthread_mutex_unlock(&model->lock);

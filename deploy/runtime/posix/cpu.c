@@ -1,10 +1,10 @@
-#include "cpu.h"
+#include "posix/cpu.h"
 
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
-#include "error.h"
+#include "core/error.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

@@ -1,4 +1,4 @@
-#include "files.h"
+#include "posix/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "error.h"
+#include "core/error.h"
 
 #define REMEDY "; copy all three files from one compile again"
 #define CRC_STRIDE 16

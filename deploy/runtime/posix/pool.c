@@ -1,13 +1,13 @@
 /* Each worker has a mailbox, which the caller fills with a fixed share of the loop, so that from layer to layer a core
  * finds its own rows in its cache. A worker must claim its share: if it is asleep or has no core, the caller takes the
  * share back and does it, so more threads are never much slower than one. */
-#include "pool.h"
+#include "posix/pool.h"
 
 #include <sched.h>
 #include <stdlib.h>
 
-#include "cpu.h"
-#include "system.h"
+#include "posix/cpu.h"
+#include "posix/system.h"
 
 #define PAUSES_PER_LOOK 64
 #define BUSY_NANOSECONDS 50000    /* after this, a waiting thread offers its core to others */

@@ -1,0 +1,40 @@
+/* What a bundle's library exports for Offramp's own runners, beside the public API. */
+#ifndef OFFRAMP_LIBRARY_H
+#define OFFRAMP_LIBRARY_H
+
+#include "core/program.h"
+
+/* The version of these functions and of core/program.h. A loader takes every version up to its own. Version 1 has no
+ * `ofr_abi_version`. Versions 1 and 2 have one entry, and their functions ignore that argument. */
+#define OFR_ABI_VERSION 3
+
+struct offramp_bundle {
+    int abi_version;
+    const struct ofr_program *program;
+};
+
+/* Defines the function that OFFRAMP_DECLARE_BUNDLE declares. */
+#define OFR_EXPORT_BUNDLE(name)                                                                                        \
+    OFFRAMP_DECLARE_BUNDLE(name) {                                                                                     \
+        static const offramp_bundle bundle = {OFR_ABI_VERSION, &ofr_table};                                            \
+        return &bundle;                                                                                                \
+    }
+
+struct ofr_span {
+    double start_ms, ms;
+};
+typedef void ofr_tap_function(void *user, int node, int layer, void *const *outputs);
+
+/* `buffers` holds the inputs and then the outputs, which are not checked. */
+OFFRAMP_API int ofr_abi_version(void);
+OFFRAMP_API int ofr_run(offramp_model *model, void *const *buffers, int entry);
+/* Fills a span for each node, followed by one for each of its layers. */
+OFFRAMP_API int ofr_profile(offramp_model *model, void *const *buffers, struct ofr_span *spans, int entry);
+OFFRAMP_API int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_function *tap, void *user, int entry);
+/* Queues a request, waiting while too many are pending. Each job is passed to `ofr_wait` once, which frees it. */
+OFFRAMP_API offramp_job *ofr_submit(offramp_model *model, void *const *buffers, int entry);
+OFFRAMP_API int ofr_wait(offramp_job *job);
+/* Finishes pending work and releases everything but the handle, so that calls racing with it fail cleanly. */
+OFFRAMP_API void ofr_shut_down(offramp_model *model);
+
+#endif
