@@ -6,7 +6,6 @@ import click
 
 from offramp.cli.terminal import notify, print_table, say
 from offramp.deploy.kit import write_device_kit
-from offramp.deploy.vision import script
 
 
 @click.command("package")
@@ -17,7 +16,7 @@ def command(bundles: tuple[str, ...], output: Path) -> None:
 
     Several bundles share a folder if each was compiled with a --library-name of its own.
     """
-    kit = write_device_kit(bundles, output, script.__name__)
+    kit = write_device_kit(bundles, output)
     for name in kit.kept:
         notify(f"{output / name} differs from Offramp's and was kept; delete it to get ours")
     say(f"Wrote {output} for {kit.machine} Linux (target {', '.join(dict.fromkeys(kit.targets.values()))}).", "bold")

@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -16,9 +15,9 @@ import pytest
 import offramp
 from offramp import te
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.kit.build import RUNTIME_FOLDER
 from offramp.deploy.loader import bundle as bundle_format
 from offramp.deploy.loader import library
+from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.deploy.writer import write_bundle
 from support.programs import split_program
 from support.small_models import command
@@ -107,14 +106,11 @@ def test_a_stored_function_loads(stored):
     assert np.array_equal(squares, values**2)
 
 
-def test_a_kit_that_is_on_a_board_runs_a_new_bundle(stored, recompiled, tmp_path):
+def test_a_kit_that_is_on_a_board_refuses_a_new_bundle_which_its_example_runs(stored, recompiled, tmp_path):
     kit = shutil.copytree(stored / NATIVE, tmp_path / "kit")
     shutil.copytree(recompiled, kit / "bundle", dirs_exist_ok=True)
-    arguments = ["bundle", stored / "input.npy", "-p", "--dump", "dump", "-o"]
-    subprocess.run(["./offramp-run", *arguments, "."], cwd=kit, check=True)
-    subprocess.run([sys.executable, "offramp_run.py", *arguments, "out.npz"], cwd=kit, check=True)
-    for found in (np.load(kit / "output_0.npy"), np.load(kit / "out.npz")["output_0"]):
-        np.testing.assert_array_equal(found, scores(recompiled, stored))
+    refused = subprocess.run(["./offramp-run", "bundle", stored / "input.npy"], cwd=kit, capture_output=True)
+    assert refused.returncode == 1 and re.search(b"ABI version|undefined symbol", refused.stderr)
     shown = subprocess.check_output(["./example", "bundle"], cwd=kit)
 
     require(shutil.which("cc"), "a C compiler")
@@ -148,7 +144,7 @@ def test_a_newer_library_is_refused(stored, monkeypatch, tmp_path):
 
 
 def test_the_python_loader_has_the_runtimes_constants():
-    text = "".join((RUNTIME_FOLDER / header).read_text() for header in ("files.h", "program.h"))
+    text = "".join((RUNTIME_FOLDER / header).read_text() for header in ("posix/files.h", "posix/library.h"))
     in_c = {name: json.loads(value) for name, value in re.findall(r'#define OFR_(\w+) (\d+|".*")', text)}
     names = ("FORMAT_VERSION", "GRAPH_FILE", "LIBRARY_FILE", "PARAMS_FILE", "OTHER_PARAMS_FILE", "STAMP_PREFIX")
     in_python = {name: getattr(bundle_format, name) for name in names} | {"ABI_VERSION": library.ABI_VERSION}
