@@ -21,10 +21,10 @@ def exported_name(routine: Routine) -> str:
 def generate_table(program: Program, layout: Layout, description: Json, stamp: str) -> str:
     described = [description, *description.get("other_entries", ())]
     states = [
-        _struct(bytes=state.nbytes, offset=offset, initial_offset=_initial_offset(state.initial_offset))
+        c_struct(bytes=state.nbytes, offset=offset, initial_offset=initial_offset_text(state.initial_offset))
         for state, offset in zip(program.states, layout.state_offsets, strict=True)
     ]
-    table = _struct(
+    table = c_struct(
         "\n    ",
         stamp=_string(stamp),
         target=_string(program.target.name),
@@ -33,8 +33,8 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
         output_count=len(description["outputs"]),
         entry_count=len(program.entries),
         state_count=len(states),
-        entries=_array("struct ofr_entry", map(_entry, program.entries, layout.entries, described), "\n    "),
-        states=_array("struct ofr_state", states),
+        entries=c_array("struct ofr_entry", map(_entry, program.entries, layout.entries, described), "\n    "),
+        states=c_array("struct ofr_state", states),
         weight_bytes=len(program.weights),
         arena_bytes=layout.arena_bytes,
         state_bytes=layout.state_bytes,
@@ -56,7 +56,7 @@ def generate_exports(program: Program, library_name: str | None) -> str:
     return "\n".join(["", *lines, ""])
 
 
-def _initial_offset(offset: int | None) -> object:
+def initial_offset_text(offset: int | None) -> object:
     return "OFR_ZEROS" if offset is None else offset
 
 
@@ -69,10 +69,10 @@ def _entry(entry: Entry, layout: EntryLayout, described: Json) -> str:
         _node(routine, described["nodes"][index], layout, len(layout.predecessors[index]), successors[index])
         for index, routine in enumerate(entry.routines)
     ]
-    return _struct(
-        ports=_array("offramp_tensor", map(_tensor, described["inputs"] + described["outputs"]), "\n        "),
+    return c_struct(
+        ports=c_array("offramp_tensor", map(_tensor, described["inputs"] + described["outputs"]), "\n        "),
         node_count=len(nodes),
-        nodes=_array("struct ofr_node", nodes, "\n        "),
+        nodes=c_array("struct ofr_node", nodes, "\n        "),
     )
 
 
@@ -81,58 +81,58 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
     inputs, outputs = (list(map(Port.from_json, description[side])) for side in ("inputs", "outputs"))
     input_at, output_at = ({port.name: index for index, port in enumerate(ports)} for ports in (inputs, outputs))
     lengths = [
-        _struct(axis=port.length.axis, output=output_at[port.length.output]) if port.length else _struct(axis=-1)
+        c_struct(axis=port.length.axis, output=output_at[port.length.output]) if port.length else c_struct(axis=-1)
         for port in outputs
     ]
     task, labels = description.get("task", {}), description.get("labels") or []
     return {
-        "defaults": _array("void *const", map(_default, inputs)),
-        "lengths": _array("struct ofr_length", lengths),
+        "defaults": c_array("void *const", map(default_words, inputs)),
+        "lengths": c_array("struct ofr_length", lengths),
         "overflow": output_at[description["overflow"]] if "overflow" in description else -1,
         "label_count": len(labels),
-        "labels": _array("char *const", map(_string, labels), "\n        "),
+        "labels": c_array("char *const", map(_string, labels), "\n        "),
         "task_inputs": _roles(task.get("inputs", {}), input_at),
         "task_outputs": _roles(task.get("outputs", {}), output_at),
         "frame": _frame(description["frame"]) if "frame" in description else "NULL",
     }
 
 
-def _default(port: Port) -> str:
+def default_words(port: Port) -> str:
     """As 64-bit words, which are aligned for any dtype."""
     if port.default is None:
         return "NULL"
     data = np.array(port.default, port.dtype).tobytes()
     words = np.frombuffer(data.ljust(len(data) // 8 * 8 + 8, b"\0"), "<u8")
-    return _array("uint64_t", map(hex, words))
+    return c_array("uint64_t", map(hex, words))
 
 
 def _roles(port_names: Mapping[str, str], index_of: Mapping[str, int]) -> str:
-    roles = [_struct(name=_string(role), index=index_of[name]) for role, name in port_names.items()]
-    return _array("struct ofr_role", [*roles, "{0}"])
+    roles = [c_struct(name=_string(role), index=index_of[name]) for role, name in port_names.items()]
+    return c_array("struct ofr_role", [*roles, "{0}"])
 
 
 def _frame(entry: Json) -> str:
     sizes = {key: entry[key] for key in ("width", "height", "stride")}
-    return _array("offramp_frame_format", [_struct(format=f"OFFRAMP_{entry['format'].upper()}", **sizes)])
+    return c_array("offramp_frame_format", [c_struct(format=f"OFFRAMP_{entry['format'].upper()}", **sizes)])
 
 
 def _node(routine: Routine, described: Json, layout: EntryLayout, predecessors: int, successors: Sequence[int]) -> str:
     places = [layout.places[value] for value in (*routine.inputs, *routine.outputs)]
-    return _struct(
+    return c_struct(
         name=_string(routine.name),
         source_names=_string(_source_names(described)),
         routine=routine.symbol,
         device=f"OFR_{routine.device.upper()}",
         input_count=len(routine.inputs),
         output_count=len(routine.outputs),
-        operands=_array("struct ofr_operand", (f"{{OFR_{place.upper()}, {at}}}" for place, at in places)),
+        operands=c_array("struct ofr_operand", (f"{{OFR_{place.upper()}, {at}}}" for place, at in places)),
         weights_offset=routine.weights_offset,
         scratch_bytes=routine.scratch_bytes,
         predecessor_count=predecessors,
         successor_count=len(successors),
-        successors=_array("int", successors),
+        successors=c_array("int", successors),
         layer_count=len(described["layers"]),
-        layers=_array("struct ofr_layer", map(_layer, described["layers"]), "\n            "),
+        layers=c_array("struct ofr_layer", map(_layer, described["layers"]), "\n            "),
     )
 
 
@@ -143,30 +143,30 @@ def _source_names(node: Json) -> str:
 
 
 def _layer(layer: Json) -> str:
-    outputs = _array("offramp_tensor", map(_tensor, layer["outputs"]))
-    return _struct(
+    outputs = c_array("offramp_tensor", map(_tensor, layer["outputs"]))
+    return c_struct(
         name=_string(layer["name"]), op=_string(layer["op"]), output_count=len(layer["outputs"]), outputs=outputs
     )
 
 
 def _tensor(entry: Json) -> str:
     port = Port.from_json(entry)
-    return _struct(
+    return c_struct(
         name=_string(port.name),
         dtype=f"OFFRAMP_{port.dtype.name.upper()}",
         rank=len(port.shape),
-        shape=_array("int64_t", port.shape),
+        shape=c_array("int64_t", port.shape),
         bytes=port.nbytes,
         scale=float(port.scale or 0).hex(),
         zero_point=port.zero_point or 0,
     )
 
 
-def _struct(lead: str = " ", /, **fields: object) -> str:
+def c_struct(lead: str = " ", /, **fields: object) -> str:
     return "{" + ",".join(f"{lead}.{name} = {value}" for name, value in fields.items()) + " }"
 
 
-def _array(element: str, items: Iterable[object], lead: str = " ") -> str:
+def c_array(element: str, items: Iterable[object], lead: str = " ") -> str:
     listed = ",".join(f"{lead}{item}" for item in items)
     return f"(const {element}[]){{{listed} }}" if listed else "NULL"
 

@@ -41,16 +41,17 @@ static inline const struct ofr_program *ofr_program_of(const offramp_model *mode
 }
 
 /* Writes the initial value of one item of the state. */
-void ofr_start_state(const struct ofr_state *state, const uint8_t *weights, void *data);
-void ofr_reset_instance(struct ofr_instance *instance);
+OFR_INTERNAL void ofr_start_state(const struct ofr_state *state, const uint8_t *weights, void *data);
+OFR_INTERNAL void ofr_reset_instance(struct ofr_instance *instance);
 
 /* Runs every node in order, and advances the state. */
-int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *request, struct ofr_executor *executor);
+OFR_INTERNAL int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *request,
+                                 struct ofr_executor *executor);
 
 /* The parts of that, for a layer that chooses the order of the nodes, or the places of their tensors. */
-int ofr_run_node(const struct ofr_node *node, const struct ofr_instance *instance, const struct ofr_request *request,
-                 struct ofr_executor *executor);
-int ofr_call_routine(const struct ofr_node *node, void *const *tensors, const uint8_t *weights,
-                     struct ofr_executor *executor);
+OFR_INTERNAL int ofr_run_node(const struct ofr_node *node, const struct ofr_instance *instance,
+                              const struct ofr_request *request, struct ofr_executor *executor);
+OFR_INTERNAL int ofr_call_routine(const struct ofr_node *node, void *const *tensors, const uint8_t *weights,
+                                  struct ofr_executor *executor);
 
 #endif

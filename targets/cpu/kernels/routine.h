@@ -8,6 +8,11 @@
 /* Weights, scratch and workspaces start on this boundary. Tensors are aligned only to their element size. */
 #define OFR_ALIGNMENT 64
 
+/* A library that is one translation unit defines this as `static`, so that several can be linked together. */
+#ifndef OFR_INTERNAL
+#define OFR_INTERNAL
+#endif
+
 /* Does items [begin, end) of a parallel loop. `workspace` is the task's own until it returns. */
 typedef void (*ofr_task)(const void *closure, int begin, int end, void *workspace);
 
