@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from offramp.api.compile import compile
     from offramp.api.evaluate import evaluate
     from offramp.api.export import export
-    from offramp.deploy.frames import Frame
+    from offramp.deploy.loader.frames import Frame
     from offramp.deploy.loader.model import Model, load
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
@@ -46,7 +46,7 @@ else:
     _MODULES = ("compat", "te", "tensorflow")
     _HOMES = {
         "Builder": "frontends.builder.graph",
-        "Frame": "deploy.frames",
+        "Frame": "deploy.loader.frames",
         "Model": "deploy.loader.model",
         "Preprocess": "tasks.data.preprocess",
         "Report": "analysis.report",

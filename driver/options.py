@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
-from offramp.deploy.frames import Frame, as_frame
 from offramp.deploy.loader.bundle import is_library_name
+from offramp.deploy.loader.frames import Frame, as_frame
 from offramp.errors import OfframpError
 from offramp.keywords import (
     FILE,

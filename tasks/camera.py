@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from offramp import ir
-from offramp.deploy.frames import Frame, encode_frame, rgb_to_components
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.loader.frames import Frame, encode_frame, rgb_to_components
 from offramp.deploy.vision import image
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Value, apply, apply_all, constant, originating_from

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.frames import Frame, as_frame
+from offramp.deploy.loader.frames import Frame, as_frame
 from offramp.errors import OfframpError
 
 # The C runtime has these too. This file cannot read its headers on a device, so a test holds them equal.

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from offramp.atomic import replacing_file
-from offramp.deploy.frames import RAW_SUFFIXES, read_frames
 from offramp.deploy.loader.feeds import nan_notice
+from offramp.deploy.loader.frames import RAW_SUFFIXES, read_frames
 from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
 from offramp.messages import describe_failure, printable

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from PIL import Image
 
-from offramp.deploy.frames import encode_frame
 from offramp.deploy.loader.bundle import Port
+from offramp.deploy.loader.frames import encode_frame
 from offramp.deploy.vision.image import geometry, prepare
 from offramp.deploy.vision.ports import class_count
 from offramp.deploy.vision.results import read_result

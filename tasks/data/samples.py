@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from offramp.deploy.frames import RAW_SUFFIXES, decode_frame, read_frames
 from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.loader.frames import RAW_SUFFIXES, decode_frame, read_frames
 from offramp.deploy.vision import image
 from offramp.deploy.vision.predictor import input_for
 from offramp.errors import OfframpError

@@ -8,8 +8,8 @@ import pytest
 
 import offramp
 from offramp.deploy.emulation import emulator_command
-from offramp.deploy.frames import encode_frame
 from offramp.deploy.loader.bundle import read_bundle
+from offramp.deploy.loader.frames import encode_frame
 from support.small_models import command
 from support.tools import require
 

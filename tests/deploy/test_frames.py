@@ -10,7 +10,7 @@ from PIL import Image
 
 from offramp import OfframpError, ir
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.frames import Frame, as_frame, decode_frame, encode_frame, read_frames
+from offramp.deploy.loader.frames import Frame, as_frame, decode_frame, encode_frame, read_frames
 from offramp.deploy.vision import image
 from offramp.deploy.writer import write_bundle
 from offramp.targets.cpu.codegen import generate
