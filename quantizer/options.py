@@ -1,22 +1,29 @@
 """What a caller may ask of the quantizer."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from offramp.errors import OfframpError
-from offramp.quantizer.calibration import Calibration
-
-Progress = Callable[[str, int, int], None]
+from offramp.quantizer.stored.calibration import Calibration
+from offramp.targets.soc import Numerics
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """The steps to take. With none of them, ranges are min/max and weights round to the nearest code."""
+    """The switches of `pipeline.STEPS`. By default, ranges are min/max and weights round to the nearest code."""
 
+    float_tails: bool = True
+    gate_activations: bool = False
+    widen_small: bool = False
+    bound_flat_tails: bool = True
     recover_pixels: bool = False
+    balance_outputs: bool = False
     equalize: bool = False
+    widen_by_error: bool = False
+    rescue_outliers: bool = False
     trim_ranges: bool = False
+    fill_powers_of_two: bool = False
     correct_bias: bool = False
     refit: bool = False
     compensate_rounding: bool = False
@@ -26,12 +33,19 @@ class Recipe:
         return self.correct_bias or self.refit or self.compensate_rounding
 
 
+_BALANCED = Recipe(
+    gate_activations=True,
+    recover_pixels=True,
+    equalize=True,
+    widen_by_error=True,
+    rescue_outliers=True,
+    fill_powers_of_two=True,
+    correct_bias=True,
+)
 EFFORTS = {
     "minmax": Recipe(),
-    "balanced": Recipe(recover_pixels=True, equalize=True, correct_bias=True),
-    "full": Recipe(
-        recover_pixels=True, equalize=True, trim_ranges=True, correct_bias=True, refit=True, compensate_rounding=True
-    ),
+    "balanced": _BALANCED,
+    "full": replace(_BALANCED, trim_ranges=True, refit=True, compensate_rounding=True),
 }
 
 
@@ -64,9 +78,12 @@ class QuantizeOptions:
                     "calibrate from samples to choose again, or edit its `bits` entries"
                 )
 
-    @property
-    def recipe(self) -> Recipe:
-        return self.effort if isinstance(self.effort, Recipe) else EFFORTS[self.effort]
+    def recipe_for(self, numerics: Numerics) -> Recipe:
+        """The effort's switches, and those that a latency budget or the SoC turns on."""
+        recipe = self.effort if isinstance(self.effort, Recipe) else EFFORTS[self.effort]
+        if self.latency_budget is not None:
+            return replace(recipe, widen_small=True, balance_outputs=True, widen_by_error=True)
+        return replace(recipe, widen_small=True) if numerics.widens_small_tensors else recipe
 
     @property
     def cheaper_efforts(self) -> list[str]:

@@ -1,36 +1,47 @@
-"""The way in. A calibration, fresh or saved, holds every decision, and the quantized module is built from it alone."""
+"""The quantizer's steps, in order. They fill in a calibration, and the quantized module is built from that alone."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from offramp.ir import Module, Node, Value
+from offramp.ir import Module
 from offramp.ir.passes import expand_transposed_convolutions
-from offramp.quantizer.adapters import as_convolutions, with_adapters
-from offramp.quantizer.assembly import assemble
-from offramp.quantizer.boundaries import open_boundaries
-from offramp.quantizer.calibration import Calibration, Widened
-from offramp.quantizer.decoding import refuse_coarse_decoding
-from offramp.quantizer.gates import with_gates
-from offramp.quantizer.gating import choose_gates, gating_notices
-from offramp.quantizer.matching import gains_of, match, require_same_settings, sketch
-from offramp.quantizer.network import Network, Samples
-from offramp.quantizer.options import Progress, QuantizeOptions
-from offramp.quantizer.precision import Harm, widen_by_name
-from offramp.quantizer.rescale import rescale
-from offramp.quantizer.selection import calibrate
-from offramp.quantizer.storage import conform_ranges, find_sources
+from offramp.messages import Progress, silent
+from offramp.quantizer.build import Quantized, build, network_for, rebuild
+from offramp.quantizer.graph.boundaries import open_boundaries
+from offramp.quantizer.graph.groups import find_sources
+from offramp.quantizer.graph.network import Network, Samples
+from offramp.quantizer.job import Job
+from offramp.quantizer.options import QuantizeOptions
+from offramp.quantizer.planner import floats, widening
+from offramp.quantizer.steps import efforts, equalization, fitting, gating, observation, pixels, ranges
 from offramp.targets.soc import Numerics, Soc
 
+Step = tuple[Callable[[Job], None], str | None]  # with the switch of `Recipe` that turns it on; None is always
 
-@dataclass(frozen=True)
-class Quantized:
-    """`equalized` is the float module that `module` rounds: the same nodes in the same order, `convert` aside."""
-
-    module: Module
-    equalized: Module
-    widened: tuple[Widened, ...] = ()
-    calibration: Calibration | None = None
-    notices: tuple[str, ...] = ()
-    harms: tuple[Harm, ...] = ()  # worst first; empty for a saved calibration, and at effort minmax without a budget
+STEPS: tuple[Step, ...] = (
+    # Settle the graph, and watch it run.
+    (floats.keep_coarse_tails_in_float, "float_tails"),
+    (gating.gate_activations, "gate_activations"),
+    (observation.observe_tensors, None),
+    (floats.keep_huge_values_in_float, None),
+    # Choose each tensor's precision, and each channel's gain.
+    (widening.widen_small_tensors, "widen_small"),
+    (widening.widen_named_layers, None),
+    (ranges.bound_flat_tails, "bound_flat_tails"),
+    (pixels.recover_pixels, "recover_pixels"),
+    (observation.balance_outputs, "balance_outputs"),
+    (equalization.equalize, "equalize"),
+    (widening.widen_by_error, "widen_by_error"),
+    (equalization.equalize, "equalize"),  # again, if a width has changed
+    (floats.rescue_outliers, "rescue_outliers"),
+    # Choose ranges and weights. Cheaper efforts repeat the steps from here, and the best result is kept.
+    (ranges.cover_extremes, None),
+    (ranges.trim_ranges, "trim_ranges"),
+    (equalization.fill_powers_of_two, "fill_powers_of_two"),
+    (ranges.trim_to_powers_of_two, "trim_ranges"),
+    (fitting.fit_layers, "fits_layers"),  # for each layer: refit, compensate_rounding, correct_bias
+)
+_FIRST_REPEATED = STEPS.index((ranges.cover_extremes, None))
 
 
 def quantize(
@@ -38,73 +49,37 @@ def quantize(
     soc: Soc,
     samples: Samples | None,
     options: QuantizeOptions | None = None,
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> Quantized:
-    """Gives integer types and constants to the accelerator's subgraphs. Their boundaries keep their types."""
+    """Gives integer types and constants to the accelerator's subgraphs. Their boundaries keep their types.
+
+    Raises `NeedsFloat` for layers that must be partitioned onto the CPU first.
+    """
     options = options or QuantizeOptions()
     saved = options.calibration
     network = network_for(module, saved) if saved else open_boundaries(module, soc.numerics)
     if options.bits != 32 and _has_floats(network, (saved or soc).numerics):
         if saved:
-            return _reuse(network, saved, soc, options.bits)
+            return rebuild(network, saved, soc, options.bits)
         if samples:
-            return _calibrate(network, soc, samples, options, progress or (lambda *_: None))
-    widen_by_name(network, [], options.widen, soc)  # refuses each name, since there is nothing to widen
+            return _calibrate(Job(network, soc, samples, options, progress))
+    widening.widen_named_layers(Job(network, soc, (), options, progress))  # refuses each name: it has nothing to widen
     module = expand_transposed_convolutions(module)
     return Quantized(module, module)
-
-
-def network_for(module: Module, calibration: Calibration) -> Network:
-    """The float network whose tensors the calibration's entries name."""
-    network = open_boundaries(module, calibration.numerics, decode_weights=calibration.version > 1)
-    return with_adapters(with_gates(network, calibration.gated), calibration.adapters)
 
 
 def _has_floats(network: Network, numerics: Numerics) -> bool:
     return bool(find_sources(network, numerics)) or not all(node.inputs[1].quant for node in network.layers)
 
 
-def _calibrate(network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress) -> Quantized:
-    if options.bits == 8 and options.latency_budget is None and soc.numerics.results == "parts":
-        refuse_coarse_decoding(network, samples, progress)  # a budget would give it 16 bits
-    gated = choose_gates(network, soc, samples, progress) if options.bits == 8 and options.recipe.equalize else ()
-    network = with_gates(network, gated)
-    chosen = calibrate(network, soc, samples, options, progress, lambda *candidate: _realize(*candidate).module)
-    network, calibration = chosen.network, chosen.calibration
-    layers = {network.names[node.output]: node for node in network.layers}
-    sketches = {name: sketch(layers[name]) for name in calibration.weights}
-    calibration = replace(calibration, source=network.module.digests, gated=gated, sketches=sketches)
-    quantized = _realize(network, calibration)
-    return replace(quantized, notices=(*quantized.notices, *chosen.notices), harms=chosen.harms)
+def _calibrate(job: Job) -> Quantized:
+    _take(STEPS[:_FIRST_REPEATED], job)
+    best = efforts.best_effort(job, lambda attempt: _take(STEPS[_FIRST_REPEATED:], attempt))
+    quantized = build(best.network, best.calibration())
+    return replace(quantized, notices=(*quantized.notices, *best.notices), harms=best.harms)
 
 
-def _reuse(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantized:
-    require_same_settings(saved, soc, bits)
-    calibration, notices = match(saved, network)
-    if saved.numerics != soc.numerics:
-        notices.append(
-            f"the saved calibration keeps the arithmetic that it was made with, which is not the {soc.name}'s, so the "
-            f"bundle does not predict that SoC's accuracy; calibrate again from samples for one that does"
-        )
-    quantized = _realize(network, calibration)
-    return replace(quantized, notices=(*notices, *quantized.notices))
-
-
-def _realize(network: Network, calibration: Calibration) -> Quantized:
-    numerics, rescaled = calibration.numerics, rescale(network, gains_of(calibration, network))
-    spans = {value: calibration.ranges[name] for value, name in network.names.items() if name in calibration.ranges}
-    ranges = conform_ranges(network, numerics, spans)
-    formats = rescaled.formats(find_sources(network, numerics), ranges, calibration.format_of)
-    names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
-    fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
-    module = assemble(rescaled.network, formats, fitted, numerics)
-    return Quantized(
-        *as_convolutions(module, rescaled.network.rewrite(_skip_idle_convert)[0], numerics),
-        calibration.widened,
-        calibration,
-        tuple(gating_notices(calibration.gated)),
-    )
-
-
-def _skip_idle_convert(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-    return inputs[0] if node.op == "convert" and node.output.type == inputs[0].type else None
+def _take(steps: Sequence[Step], job: Job) -> None:
+    for step, switch in steps:
+        if switch is None or getattr(job.recipe, switch):
+            step(job)

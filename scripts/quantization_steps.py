@@ -17,7 +17,7 @@ from offramp import ir
 from offramp.frontends import import_model
 from offramp.ir.passes import simplify
 from offramp.partitioner import partition
-from offramp.quantizer import QuantizeOptions, Recipe, quantize
+from offramp.quantizer import EFFORTS, QuantizeOptions, Recipe, quantize
 from offramp.targets.soc import load_soc
 
 Feeds = list[dict[str, np.ndarray]]
@@ -27,8 +27,9 @@ def recipes() -> Iterator[tuple[str, Recipe]]:
     recipe = Recipe()
     yield "min/max", recipe
     for step in dataclasses.fields(Recipe):
-        recipe = dataclasses.replace(recipe, **{step.name: True})
-        yield f"+ {step.name}", recipe
+        if getattr(EFFORTS["full"], step.name) and not getattr(recipe, step.name):
+            recipe = dataclasses.replace(recipe, **{step.name: True})
+            yield f"+ {step.name}", recipe
 
 
 def read_samples(path: Path, module: ir.Module) -> Feeds:

@@ -16,7 +16,7 @@ from offramp.analysis.compare.metrics import Difference
 from offramp.analysis.compare.replay import in_source_layout, named_values, run_source, tapped_real, to_real, to_stored
 from offramp.deploy.loader.layers import LayerTensor
 from offramp.errors import GraphError
-from offramp.ir import Array, Module, Value, evaluate_node
+from offramp.ir import Array, Module, Value, interpret
 from offramp.ir.probes import find_probes, reordered, split_into_parts
 from offramp.ir.types import FLOATS
 
@@ -148,11 +148,13 @@ class LayerComparison:
 
     def _trace(self, differences: list[Difference], value: Value, disturbed: Array, clean: Tensors) -> None:
         changed = {value: to_stored(value, disturbed)}
+        reached, nodes = {value}, []
+        for node in self._source.main.nodes:
+            if self._selections.isdisjoint(node.outputs) and not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+                nodes.append(node)
         try:
-            for node in self._source.main.nodes:
-                if self._selections.isdisjoint(node.outputs) and any(operand in changed for operand in node.inputs):
-                    operands = [changed.get(v, clean[v]) if v.data is None else v.data for v in node.inputs]
-                    changed.update(zip(node.outputs, evaluate_node(node, operands), strict=True))
+            changed |= {made: stored for made, stored in interpret(nodes, clean | changed) if made in self._ends}
         except GraphError:  # the error drove an index out of range; the layer is still ranked by what it adds
             return
         outputs = [output for output in self._ends if output in changed]

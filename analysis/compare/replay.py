@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from offramp.deploy.loader.layers import LayerTensor
-from offramp.ir import Array, Label, Module, Value, evaluate_node
+from offramp.ir import Array, Label, Module, Value, interpret
+from offramp.quantizer.graph.network import changing
 
 
 def named_values(source: Module) -> dict[str, Value]:
@@ -19,12 +20,8 @@ def run_source(source: Module, feed: Mapping[str, Array], replace: Callable[[Val
     main, given = source.main, {**source.defaults, **feed}
     arguments = [*(given[name] for name in source.input_names), *source.state]
     known = {value: replace(value, array) for value, array in zip(main.params, arguments, strict=True)}
-    for node in main.nodes:
-        results = evaluate_node(node, [known[v] if v.data is None else v.data for v in node.inputs])
-        known |= {value: replace(value, array) for value, array in zip(node.outputs, results, strict=True)}
-        for value in node.inputs:
-            if main.users[value][-1] is node:
-                known.pop(value, None)
+    for _ in interpret(main.nodes, known, changing(replace)):
+        pass
 
 
 def to_real(value: Value, stored: Array) -> Array:

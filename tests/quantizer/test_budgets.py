@@ -4,7 +4,7 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import builder as b
-from offramp.quantizer import tape
+from offramp.quantizer.statistics import tape
 from support.calibration import conv, mobile_net, module_of, noise, pictures, quantized
 
 

@@ -5,8 +5,10 @@ import pytest
 
 from offramp import ir
 from offramp.ir import builder as b
-from offramp.quantizer.gradients import gradient_rule
-from offramp.quantizer.network import compute
+from offramp.ir.ops import OPS
+from offramp.ir.ops.registry import UNSTATED
+from offramp.quantizer.graph.network import compute
+from offramp.quantizer.statistics.gradients import _RULES, gradient_rule
 
 WINDOW = ir.Window((3, 2), (2, 1), (1, 2), ((1, 0), (1, 1)))
 POOL = ir.Window((3, 3), (2, 2), pads=((1, 1), (0, 1)))
@@ -14,6 +16,10 @@ POOL = ir.Window((3, 3), (2, 2), pads=((1, 1), (0, 1)))
 
 def numbers(*shape):
     return ir.constant(np.random.default_rng(1).standard_normal(shape), "float32")
+
+
+def live(*shape):
+    return ir.parameter(ir.TensorType(shape))
 
 
 OPERATORS = {
@@ -40,6 +46,10 @@ OPERATORS = {
     "grid sample": lambda x, _: ir.apply(
         "grid_sample", x, ir.parameter(ir.TensorType((2, 3, 4, 2))), align_corners=False
     ),
+    "scatter": lambda x, _: ir.apply("scatter", x, ir.constant([1], "int64"), live(1, 5, 6, 4), reduction="replace"),
+    "scatter add": lambda x, y: ir.apply(
+        "scatter_elements", x, ir.constant([[[[3]], [[3]]]], "int64"), live(1, 2, 1, 1), axis=1, reduction="add"
+    ),
     "pad": lambda x, _: b.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 3),
     "slice": lambda x, _: b.slice_axis(x, 2, 5, 0, -2),
 }
@@ -57,3 +67,10 @@ def test_gradient(name):
         moved = compute(node, [*operands[:slot], operands[slot] + nudge, *operands[slot + 1 :]])
         predicted = np.sum(gradient_rule(node)(node, operands, result, probe, slot) * nudge)
         assert predicted == pytest.approx(np.sum((moved - result) * probe), rel=2e-3)
+
+
+def test_every_smooth_operator_of_an_accelerator_has_a_gradient():
+    """Without one, the layers before it would be judged at its operands, and not by what they do to the outputs."""
+    stated = {name: op for name, op in OPS.items() if op.traits is not UNSTATED and not op.traits.stepped}
+    general = {name for name, op in stated.items() if op.kind == "elementwise" or op.traits.gains == "moved"}
+    assert stated.keys() - general - _RULES.keys() == {"conv2d_transpose"}  # which is expanded before calibration

@@ -7,9 +7,10 @@ import pytest
 
 from offramp import ir
 from offramp.frontends import import_model
-from offramp.quantizer import EFFORTS, calibrator
-from offramp.quantizer.regression import Regression
-from offramp.quantizer.selection import _beats
+from offramp.quantizer import EFFORTS
+from offramp.quantizer.steps import fitting
+from offramp.quantizer.steps.efforts import _beats
+from offramp.quantizer.steps.regression import Regression
 from support.calibration import decibels, fidelity, mobile_net, noise, pictures, quantized
 from support.onnx_models import Net, run_onnxruntime
 
@@ -26,15 +27,15 @@ def test_a_step_that_does_harm_is_dropped(monkeypatch):
 
 
 def test_the_judging_samples_are_not_fitted(monkeypatch):
-    module, fit_layers, fitted = mobile_net(blocks=0), calibrator.fit_layers, []
+    module, fit_layer, rows, fitted = mobile_net(blocks=0), fitting._fit_layer, fitting._Rows, set()
 
-    def memorise(network, samples, *rest):
-        fitted.append(len(samples))
-        return {node: replace(one, bias=one.bias + 1) for node, one in fit_layers(network, samples, *rest).items()}
+    def spoil(*operands):
+        return replace(weights := fit_layer(*operands), bias=weights.bias + 1)
 
-    monkeypatch.setattr(calibrator, "fit_layers", memorise)
+    monkeypatch.setattr(fitting, "_fit_layer", spoil)
+    monkeypatch.setattr(fitting, "_Rows", lambda node, activation, n: fitted.add(n) or rows(node, activation, n))
     (notice,) = quantized(module, pictures(module, 16)).notices
-    assert fitted == [14, 14] and "effort minmax was used" in notice and "on 2 of" in notice
+    assert max(fitted) == 14 and "effort minmax was used" in notice and "on 2 of" in notice
 
 
 @pytest.mark.parametrize("soc", ["am68a", "cpu"])

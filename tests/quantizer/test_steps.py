@@ -1,11 +1,14 @@
 """Each step of the recipe earns its place, judged on samples that calibration never saw."""
 
+from dataclasses import fields
+
 import numpy as np
 import pytest
 
 from offramp import ir
 from offramp.ir import builder as b
 from offramp.quantizer import EFFORTS, Recipe
+from offramp.quantizer.pipeline import STEPS
 from support.calibration import HARD_SWISH, conv, fidelity, mobile_net, module_of, noise, offloaded, pictures, quantized
 
 IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
@@ -21,7 +24,7 @@ def test_equalization_recovers_uneven_channels(soc, activation):
     modules = [mobile_net(activation, seed=seed) for seed in range(5)]
     equalized, plain = (
         np.mean([held_out(module, soc, effort=effort) for module in modules])
-        for effort in (Recipe(equalize=True), "minmax")
+        for effort in (Recipe(equalize=True, fill_powers_of_two=True), "minmax")
     )
     assert equalized > plain + 8
 
@@ -108,3 +111,14 @@ def test_calibration_is_deterministic():
     first, second = (quantized(module, pictures(module, 4)).module for _ in range(2))
     (feed,) = pictures(module, 1, seed=1)
     np.testing.assert_array_equal(ir.evaluate_module(first, feed), ir.evaluate_module(second, feed))
+
+
+def test_every_switch_turns_on_a_step():
+    listed = {switch for _, switch in STEPS} - {None, "fits_layers"}
+    assert listed | {"correct_bias", "refit", "compensate_rounding"} == {switch.name for switch in fields(Recipe)}
+
+
+def test_equalization_alone_gates_nothing():
+    module = mobile_net(HARD_SWISH, spread=100, blocks=1)
+    result = quantized(module, pictures(module, 4), effort=Recipe(equalize=True))
+    assert result.calibration.gains and not (result.calibration.gated or result.harms)

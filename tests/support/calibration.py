@@ -6,8 +6,7 @@ from offramp import ir
 from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions, simplify
 from offramp.partitioner import partition
-from offramp.quantizer import QuantizeOptions, quantize
-from offramp.quantizer.dynamic_range import NeedsFloat
+from offramp.quantizer import NeedsFloat, QuantizeOptions, quantize
 from offramp.targets.soc import load_soc
 
 HARD_SWISH = ir.Activation("hard_swish")

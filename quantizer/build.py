@@ -1,0 +1,64 @@
+"""Builds the quantized module from a float network and a calibration, fresh or saved."""
+
+from dataclasses import dataclass, replace
+
+from offramp.ir import Module, Node, Value
+from offramp.quantizer.graph.adapters import as_convolutions, insert_adapters
+from offramp.quantizer.graph.assembly import assemble
+from offramp.quantizer.graph.boundaries import open_boundaries
+from offramp.quantizer.graph.gated_form import with_gates
+from offramp.quantizer.graph.groups import conform_ranges, find_sources
+from offramp.quantizer.graph.network import Network
+from offramp.quantizer.graph.rescale import rescale
+from offramp.quantizer.job import Harm
+from offramp.quantizer.steps.gating import gating_notices
+from offramp.quantizer.stored.calibration import Calibration, Widened
+from offramp.quantizer.stored.matching import gains_of, match, require_same_settings
+from offramp.targets.soc import Soc
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`equalized` is the float module that `module` rounds: the same nodes in the same order, `convert` aside."""
+
+    module: Module
+    equalized: Module
+    widened: tuple[Widened, ...] = ()
+    calibration: Calibration | None = None
+    notices: tuple[str, ...] = ()
+    harms: tuple[Harm, ...] = ()  # worst first; empty unless the step `widen_by_error` was taken
+
+
+def network_for(module: Module, calibration: Calibration) -> Network:
+    """The float network whose tensors the calibration's entries name."""
+    network = with_gates(open_boundaries(module, calibration.numerics), calibration.gated)
+    adapted = {value for value, name in network.names.items() if name in calibration.adapters}
+    return insert_adapters(network, adapted)[0] if adapted else network
+
+
+def build(network: Network, calibration: Calibration) -> Quantized:
+    numerics, rescaled = calibration.numerics, rescale(network, gains_of(calibration, network))
+    spans = {value: calibration.ranges[name] for value, name in network.names.items() if name in calibration.ranges}
+    formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
+    names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
+    fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
+    module = assemble(rescaled.network, formats, fitted, numerics)
+    modules = as_convolutions(module, rescaled.network.rewrite(_skip_idle_convert)[0], numerics)
+    return Quantized(*modules, calibration.widened, calibration, gating_notices(calibration.gated))
+
+
+def rebuild(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantized:
+    """`build`, once a saved calibration has been checked against the network."""
+    require_same_settings(saved, soc, bits)
+    calibration, notices = match(saved, network)
+    if saved.numerics != soc.numerics:
+        notices.append(
+            f"the saved calibration keeps the arithmetic that it was made with, which is not the {soc.name}'s, so the "
+            f"bundle does not predict that SoC's accuracy; calibrate again from samples for one that does"
+        )
+    quantized = build(network, calibration)
+    return replace(quantized, notices=(*notices, *quantized.notices))
+
+
+def _skip_idle_convert(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+    return inputs[0] if node.op == "convert" and node.output.type == inputs[0].type else None

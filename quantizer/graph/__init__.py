@@ -1,0 +1,1 @@
+"""The network as the quantizer sees it, and the rewrites that it makes of it."""

@@ -1,0 +1,1 @@
+"""The steps that choose gains, ranges and weights. `pipeline.py` has their order."""
