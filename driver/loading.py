@@ -10,9 +10,9 @@ from offramp.frontends import ImportOptions, Source
 from offramp.frontends.identity import identify
 from offramp.frontends.metadata import read_metadata
 from offramp.ir import Module
+from offramp.ir.passes import simplify
 from offramp.messages import Notify, silent
 from offramp.options import CompileOptions
-from offramp.reuse import simplify_for
 from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Recipe, recipe_for, with_own_normalisation
@@ -49,7 +49,7 @@ def import_source(source: Source, options: CompileOptions, notify: Notify = sile
 
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return simplify_for(import_source(source, options, notify), options.quantizing.calibration)
+    return simplify(import_source(source, options, notify))
 
 
 def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:

@@ -9,8 +9,7 @@ from offramp.ir import Module
 from offramp.messages import Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
-from offramp.quantizer import Quantized, quantize
-from offramp.quantizer.dynamic_range import NeedsFloat
+from offramp.quantizer import NeedsFloat, Quantized, quantize
 from offramp.reuse import partition_for
 from offramp.tasks.data.samples import Feed
 

@@ -1,35 +1,26 @@
-"""Rebuilds the graph and the partition that a saved calibration was made for, whatever has changed since."""
+"""Rebuilds the partition that a saved calibration was made for, whatever has changed since."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from offramp.ir import Module
-from offramp.ir.passes import simplify
-from offramp.ir.passes.pipeline import simplify_as_version_1
 from offramp.partitioner import Partition
 from offramp.quantizer import Calibration
-from offramp.quantizer.matching import require_same_model, require_same_settings, uncalibrated_layers
-from offramp.quantizer.pipeline import network_for
+from offramp.quantizer.build import network_for
+from offramp.quantizer.stored.matching import require_same_model, require_same_settings, uncalibrated_layers
 from offramp.targets.soc import Soc
-from offramp.targets.soc.versions import as_version_1
 
-_NO_RANGE = "the saved calibration has no range for its input; calibrate again to offload it"
-
-
-def simplify_for(module: Module, saved: Calibration | None) -> Module:
-    """A file of version 1 knows its model only by a hash of the layers, which later passes would change."""
-    return simplify_as_version_1(module) if saved and saved.version == 1 else simplify(module)
+_NO_RANGE = "the saved calibration has no entries that fit it; calibrate again to offload it"
 
 
 def partition_for(
     saved: Calibration, soc: Soc, policy: str, bits: int, partition: Callable[..., Partition]
 ) -> Partition:
-    """Offloads the layers that `saved` has ranges for. `quantize` then checks that every entry has found its layer.
+    """Offloads the layers that the entries of `saved` fit.
 
     `partition` is the partitioner, bound to the model and to the user's other options.
     """
     require_same_settings(saved, soc, bits)
-    soc = replace(soc, numerics=saved.numerics, limits=as_version_1(soc.limits) if saved.version == 1 else soc.limits)
+    soc = replace(soc, numerics=saved.numerics)
     asked = partition(soc, policy=policy, keep_float=saved.float_layers)
     require_same_model(saved, asked.module.digests)
     if network_for(asked.module, saved).fingerprint == saved.fingerprint:

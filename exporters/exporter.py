@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from offramp.ir import Function, Module
 from offramp.messages import Notify
-from offramp.quantizer import Quantized
-from offramp.quantizer.network import subgraph_of
+from offramp.quantizer import Quantized, subgraph_of
 from offramp.targets.soc import Numerics, Soc
 
 

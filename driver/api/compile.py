@@ -17,13 +17,13 @@ from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.host import require_linux
+from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
 from offramp.loading import Prepared, import_options, prepare
 from offramp.max_loss import search_within_loss
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.pipeline import Lowered
-from offramp.reuse import simplify_for
 from offramp.targets.cpu.codegen import generate
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.scoring import open_dataset
@@ -85,7 +85,7 @@ class Compilation:
         return reports[0]
 
     def _lower(self, model: Prepared, debug: DebugLog) -> tuple[Lowered, Validation | None]:
-        module = simplify_for(model.imported, self.options.quantizing.calibration)
+        module = simplify(model.imported)
         debug.finished("simplify", module)
 
         def lower(options: CompileOptions) -> Lowered:

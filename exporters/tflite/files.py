@@ -7,8 +7,7 @@ from offramp.exporters.tflite.model import to_tflite
 from offramp.ir import Node
 from offramp.ir.traits import computes
 from offramp.messages import Notify
-from offramp.quantizer import Quantized
-from offramp.quantizer.network import subgraph_of
+from offramp.quantizer import Quantized, subgraph_of
 from offramp.targets.soc import Soc, load_soc
 
 MODEL = "int8.tflite"

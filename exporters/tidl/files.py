@@ -15,8 +15,7 @@ from offramp.ir import Module, Node, Value, constant
 from offramp.ir.rewrite import clone, map_bodies, rewrite
 from offramp.ir.traits import WEIGHTED, computes
 from offramp.messages import Notify
-from offramp.quantizer import Quantized
-from offramp.quantizer.network import subgraph_of
+from offramp.quantizer import Quantized, subgraph_of
 from offramp.targets.soc import Soc
 
 OPTIONS_VERSION = 1

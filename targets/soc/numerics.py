@@ -15,7 +15,6 @@ from offramp.targets.soc.schema import one_of
 
 ALL = "all"
 INPUT, CONSTANT = "input", "constant"  # a subgraph's input, and a constant operand other than weights
-TRANSPOSED = "conv2d_transpose"
 # The functions whose results have a range that is known beforehand.
 BOUNDED = {"sigmoid": (0.0, 1.0), "hard_sigmoid": (0.0, 1.0), "softmax": (0.0, 1.0), "tanh": (-1.0, 1.0)}
 
@@ -30,8 +29,8 @@ def layer_kind(node: Node) -> str:
         return str(node.attrs["activation"].kind)
     if node.op == "avg_pool2d" and node.attrs["window"].covers(*node.inputs[0].shape[1:3]):
         return "global_avg_pool2d"
-    if node.op == "conv2d" and any(origin.op_type == TRANSPOSED for origin in node.origins):
-        return TRANSPOSED  # expanded into an ordinary convolution, which the chip does not see
+    if node.attrs.get("expanded"):
+        return "conv2d_transpose"  # written as an ordinary convolution, which the chip does not see
     if node.op == "conv2d" and node.attrs["groups"] == node.inputs[1].size > 1:
         return "batch_norm"
     if node.op == "normalize" and node.output.rank - 1 not in node.attrs["axes"]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from offramp import OfframpError, frontends, ir, loading, pipeline, reuse
+from offramp import OfframpError, frontends, ir, loading, pipeline
 from offramp.ir import builder as b
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone, rewrite
@@ -49,7 +49,11 @@ def calibrate(model, version=2, **keywords):
     """The file's path, and the module that was built with it."""
     samples = noise(frontends.import_model(model), 8)
     result = build(model, calibration=samples, **({"soc": VERSION_1_SOC} if version == 1 else {}), **keywords)[1]
-    replace(result.calibration, version=version).save(path := model.with_suffix(".json"))
+    result.calibration.save(path := model.with_suffix(".json"))
+    if version == 1:
+        later = ("source", "gated", "adapters", "float_layers", "sketches")
+        table = {key: entry for key, entry in json.loads(path.read_text()).items() if key not in later}
+        path.write_text(json.dumps(table | {"version": 1}))
     return path, result.module
 
 
@@ -105,7 +109,7 @@ def with_pass(monkeypatch, rule):
         module = simplify(module)
         return replace(module, main=rewrite(module.main, rule))
 
-    monkeypatch.setattr(reuse, "simplify", simplify_further)
+    monkeypatch.setattr(loading, "simplify", simplify_further)
 
 
 def test_a_layer_that_a_new_pass_changes_is_rounded_afresh(model, monkeypatch):
@@ -120,15 +124,16 @@ def test_a_layer_that_a_new_pass_changes_is_rounded_afresh(model, monkeypatch):
     assert fidelity(frontends.import_model(model), result.module, noise(result.module, 2, seed=1)) > 25
 
 
-def test_a_new_pass_that_would_lose_a_gain_is_refused(model, monkeypatch):
+def test_a_layer_that_would_lose_a_gain_stays_on_the_cpu(model, monkeypatch):
     def detour(node, inputs):
         if node.name == "second" and node.op == "conv2d":
             return clone(node, [b.transpose(b.transpose(inputs[0], (0, 2, 1, 3)), (0, 2, 1, 3)), *inputs[1:]])
 
     saved, _ = calibrate(model)
     with_pass(monkeypatch, detour)
-    with pytest.raises(OfframpError, match="has gains that do not fit the layer"):
-        build(model, saved_calibration=saved)
+    parts, result = build(model, saved_calibration=saved)
+    assert "second" in {node.name for node in parts.fallbacks}
+    assert fidelity(frontends.import_model(model), result.module, noise(result.module, 2, seed=1)) > 25
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -140,7 +145,7 @@ def test_the_calibration_decides_what_is_offloaded(model, version, then, now):
     assert "the saved calibration decides what is offloaded" in parts.notices[-1]
 
 
-def test_version_1_keeps_its_arithmetic_and_stays_version_1(tmp_path):
+def test_version_1_keeps_its_rules_and_is_saved_as_version_2(tmp_path):
     model = save_model(tmp_path / "model.onnx", "HardSwish")
     saved, expected = calibrate(model, 1)
     result = build(model, saved_calibration=saved)[1]
@@ -148,7 +153,8 @@ def test_version_1_keeps_its_arithmetic_and_stays_version_1(tmp_path):
     assert not offloaded(result.module, "activation", "abs")
     assert "keeps the arithmetic that it was made with" in result.notices[0]
     result.calibration.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(saved.read_text())
+    assert json.loads((tmp_path / "again.json").read_text())["version"] == 2
+    assert_same(expected, build(model, saved_calibration=tmp_path / "again.json")[1].module)
 
 
 def test_version_1_never_brings_another_models_weights(model):

@@ -8,7 +8,7 @@ from offramp import ir
 from offramp.exporters import EXPORTERS
 from offramp.exporters.tflite.model import to_tflite
 from offramp.ir.traits import computes
-from offramp.quantizer.network import subgraph_of
+from offramp.quantizer import subgraph_of
 from offramp.targets.soc import load_soc
 from support.calibration import decibels, noise, quantized
 from support.random_graphs import random_module

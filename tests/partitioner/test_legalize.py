@@ -1,6 +1,6 @@
 """Each rewrite gives legal layers that compute what the original did, in float and pre-quantized alike."""
 
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from offramp.ir.compose.indexing import top_k
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
 from offramp.ir.rewrite import clone
-from offramp.targets.soc.versions import as_version_1
+from offramp.targets.soc import load_soc
 from support.graphs import assert_same_meaning, module_of, ops, tensor
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
 from support.partitions import AM68A, partitioned, rules, soc_with
@@ -194,7 +194,8 @@ def test_indices_along_any_axis_are_offloaded(axis):
 
 def test_a_version_1_description_has_no_reductions_and_pools_instead():
     x = tensor(1, 6, 7, 4)
-    assert assert_offloaded_exactly(x, b.reduce("max", x, 2, True), replace(AM68A, limits=as_version_1(AM68A.limits)))
+    soc = load_soc(Path(__file__).parents[1] / "targets" / "am68a_version_1.toml")
+    assert assert_offloaded_exactly(x, b.reduce("max", x, 2, True), soc)
 
 
 def test_a_large_max_pool_becomes_a_chain_only_where_it_is_offloaded():
