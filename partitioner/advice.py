@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import networkx
-
 from offramp.ir import Node
 from offramp.partitioner import search
 from offramp.partitioner.pipeline import UNLIMITED, Partition
-from offramp.partitioner.regions import producers
+from offramp.partitioner.regions import connected
 from offramp.targets.mma import timing
 from offramp.targets.mma.accelerator import Resource
 
@@ -125,10 +123,7 @@ def _offloaded_ms(node: Node, parts: Partition) -> float:
 
 def _islands(parts: Partition) -> Iterator[list[Node]]:
     """The connected groups of CPU nodes."""
-    graph: networkx.Graph[Node] = networkx.Graph()
-    graph.add_nodes_from(parts.fallbacks)
-    graph.add_edges_from((node, other) for node in parts.fallbacks for other in producers(node) if other in graph)
-    return (sorted(island, key=lambda node: node.serial) for island in networkx.connected_components(graph))
+    return (sorted(island, key=lambda node: node.serial) for island in connected(parts.fallbacks))
 
 
 def _cause(parts: Partition, node: Node) -> Cause:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from offramp.ir import Function, Node, Value, parameter, set_label
 from offramp.ir.control import call, free_values
-from offramp.ir.rewrite import clone, replay
+from offramp.ir.rewrite import replay
 from offramp.partitioner.legalize import LegalForm
 from offramp.partitioner.placement import Placement
 from offramp.partitioner.regions import outputs_of
@@ -24,13 +24,9 @@ def outline(placement: Placement, names: Mapping[int, str], forms: Mapping[Node,
             new |= replay(nodes, arguments)
             continue
         outputs = outputs_of(main, nodes)
-        results = call(
-            _subgraph(names[segment], nodes, inputs, outputs, forms), list(arguments.values()), "accelerator"
-        )
-        new |= {
-            old: set_label(value, old.label) if old.label else value
-            for old, value in zip(outputs, results, strict=True)
-        }
+        subgraph = _subgraph(names[segment], nodes, inputs, outputs, forms)
+        for old, value in zip(outputs, call(subgraph, list(arguments.values()), "accelerator"), strict=True):
+            new[old] = set_label(value, old.label) if old.label else value
     return Function(main.name, main.params, [new.get(value, value) for value in main.results])
 
 
@@ -43,8 +39,6 @@ def _subgraph(
 
     def in_legal_form(node: Node, operands: tuple[Value, ...]) -> Value:
         form = forms[node]
-        if form.nodes == (node,):
-            return clone(node, operands)[0]
         return replay(form.nodes, dict(zip(node.inputs, operands, strict=True)))[form.result]
 
     new = replay(nodes, params, in_legal_form)

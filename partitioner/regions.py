@@ -1,6 +1,8 @@
 """The first placement: every node that may be offloaded, in the fewest subgraphs that cannot cycle."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import networkx
 
 from offramp.ir import Function, Node, Value
 from offramp.ir.control import free_values
@@ -14,10 +16,10 @@ _MOST_EXCESS = 8
 def first_placement(problem: Problem) -> Placement:
     function = problem.function
     offloaded = set(problem.on_accelerator)
-    offloaded -= _idle(function, dict.fromkeys(offloaded, 1))
+    offloaded -= _idle(dict.fromkeys(offloaded, 1))
     segments = _earliest_segments(function, offloaded)
     _sink_movement(function, segments)
-    if idle := _idle(function, segments):
+    if idle := _idle(segments):
         segments = _earliest_segments(function, offloaded - idle)
         _sink_movement(function, segments)
     segments = _within_ports(problem, segments)
@@ -30,6 +32,13 @@ def producers(node: Node) -> list[Node]:
 
 def consumers(function: Function, node: Node) -> list[Node]:
     return [user for value in node.outputs for user in function.users[value]]
+
+
+def connected(nodes: Iterable[Node], joins: Callable[[Node, Node], bool] = lambda *_: True) -> Iterator[set[Node]]:
+    """The groups that edges make among these nodes, where `joins` counts the edge."""
+    graph: networkx.Graph[Node] = networkx.empty_graph(nodes)
+    graph.add_edges_from([(one, p) for one in graph for p in producers(one) if p in graph and joins(one, p)])
+    return networkx.connected_components(graph)
 
 
 def _earliest_segments(function: Function, offloaded: Collection[Node]) -> dict[Node, int]:
@@ -53,17 +62,11 @@ def _sink_movement(function: Function, segments: dict[Node, int]) -> None:
             segments[node] = first
 
 
-def _idle(function: Function, segments: Mapping[Node, int]) -> set[Node]:
+def _idle(segments: Mapping[Node, int]) -> set[Node]:
     """The offloaded nodes that no path within their subgraph joins to a node that computes."""
-    idle = {node for node, segment in segments.items() if segment % 2 and not anchors(node)}
-    pending = [node for node, segment in segments.items() if segment % 2 and anchors(node)]
-    while pending:
-        node = pending.pop()
-        for neighbour in (*producers(node), *consumers(function, node)):
-            if neighbour in idle and segments[neighbour] == segments[node]:
-                idle.remove(neighbour)
-                pending.append(neighbour)
-    return idle
+    offloaded = [node for node, segment in segments.items() if segment % 2]
+    groups = connected(offloaded, lambda node, other: segments[node] == segments[other])
+    return {node for group in groups if not any(map(anchors, group)) for node in group}
 
 
 def _wholly_idle(segments: Mapping[Node, int]) -> list[Node]:

@@ -15,12 +15,7 @@ from offramp.targets.soc.operators import operator_name
 
 Verdict = LegalForm | Fallback
 
-_NO_LAYER = (
-    "operator",
-    "composite",
-    "data-type",
-    "exact-values",
-)  # rules that no change to the layer's settings would meet
+_NO_LAYER = ("operator", "composite", "data-type", "exact-values")  # no change to the layer's settings would meet these
 _CUT_OFF = "cut it off the end with --outputs"
 
 

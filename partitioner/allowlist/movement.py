@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from offramp.ir import Array, Node
+from offramp.ir.compose.resample import ROUNDINGS, source_coordinates
 from offramp.partitioner.allowlist.constraint import by, constraint, words
 from offramp.targets.soc import Limits
 from offramp.targets.soc.limits import ResizeMode
@@ -119,11 +120,7 @@ def resize_factor(node: Node, limits: Limits) -> str | None:
 def _modes_of(node: Node) -> set[ResizeMode]:
     """The IR keeps a resize's coordinates, not its mode, and on a small map several modes give the same ones."""
     rows, columns = (
-        {
-            mode
-            for mode, coordinates in _coordinates_by_mode(extent, len(found))
-            if np.allclose(found, coordinates, rtol=0, atol=1e-4)
-        }
+        {mode for mode, at in _coordinates_by_mode(extent, len(found)) if np.allclose(found, at, rtol=0, atol=1e-4)}
         for found, extent in zip((node.attrs["rows"], node.attrs["columns"]), node.inputs[0].shape[1:3], strict=True)
     )
     return rows & columns
@@ -131,18 +128,15 @@ def _modes_of(node: Node) -> set[ResizeMode]:
 
 def _coordinates_by_mode(extent: int, count: int) -> list[tuple[ResizeMode, Array]]:
     """Where each mode samples an axis of `extent` elements, to make `count` of them."""
-    step, indices = extent / count, np.arange(count)
-    asymmetric, half_pixel = (np.clip(at, 0, extent - 1) for at in (indices * step, (indices + 0.5) * step - 0.5))
-    shifted = [
-        whole
-        for at in (asymmetric, half_pixel)
-        for whole in (np.floor(at), np.ceil(at), np.floor(at + 0.5), np.ceil(at - 0.5))
-    ]
+    asymmetric, half_pixel, corners = (
+        source_coordinates(mode, extent, count, count / extent).clip(0, extent - 1)
+        for mode in ("asymmetric", "half_pixel", "align_corners")
+    )
     return [
-        ("nearest", np.floor(asymmetric)),
-        ("nearest", np.floor(half_pixel + 0.5)),
-        *(("shifted_nearest", whole) for whole in shifted),
+        ("nearest", ROUNDINGS["floor"](asymmetric)),
+        ("nearest", ROUNDINGS["round_prefer_ceil"](half_pixel)),
+        *(("shifted_nearest", whole(at)) for at in (asymmetric, half_pixel) for whole in ROUNDINGS.values()),
         ("half_pixel_linear", half_pixel),
         ("asymmetric_linear", asymmetric),
-        ("align_corners_linear", np.linspace(0, extent - 1, count)),
+        ("align_corners_linear", corners),
     ]

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from offramp.ir import Array, Function, Module, Node, Value, Window, constant, parameter
+from offramp.ir import Array, Function, Node, Value, Window, constant, parameter
 from offramp.ir import builder as b
-from offramp.ir.passes import expand_transposed_convolutions
+from offramp.ir.passes.transposed_convolutions import expand_into_convolutions
 from offramp.ir.rewrite import clone, inline
 from offramp.ir.window import NO_PADS
 from offramp.partitioner.legalize.movement import fitted, repeated, subsampled
@@ -65,20 +65,13 @@ def expand_transposed(node: Node, limits: Limits) -> Value | None:
     if node.op != "conv2d_transpose":
         return None
     x = parameter(node.inputs[0].type)
-    alone = Module(Function("alone", [x], clone(node, [x, *node.inputs[1:]])), ("x",), ("y",))
-    return inline(expand_transposed_convolutions(alone).main, node.inputs[:1], _as_ordinary)[0]
-
-
-def _as_ordinary(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-    """The chip sees this expansion, so its rules for transposed convolutions do not apply to it."""
-    return clone(node, inputs, expanded=None)[0] if node.attrs.get("expanded") else None
+    alone = Function("alone", [x], clone(node, [x, *node.inputs[1:]]))
+    return inline(expand_into_convolutions(alone), node.inputs[:1])[0]
 
 
 def _takes(limits: Limits, kernel: tuple[int, int], stride: int) -> bool:
     extents = (limits.conv_kernels or {}).get(stride, kernel)
-    return all(extent in extents for extent in kernel) and kernel not in (limits.refused_conv_kernels or {}).get(
-        stride, ()
-    )
+    return set(kernel) <= set(extents) and kernel not in (limits.refused_conv_kernels or {}).get(stride, ())
 
 
 def _rearranged(weights: Value, rearrange: Callable[[Array], Array]) -> Value:

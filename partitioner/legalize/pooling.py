@@ -105,11 +105,8 @@ def _scaled(x: Value, factors: np.ndarray, quant: Quant | None) -> Value:
 
 
 def _average_of_tiles(node: Node) -> Value:
-    (x,), (height, width), (batch, rows, columns, channels) = (
-        node.inputs,
-        node.attrs["window"].kernel,
-        node.output.shape,
-    )
+    (x,), (height, width) = node.inputs, node.attrs["window"].kernel
+    batch, rows, columns, channels = node.output.shape
     x = b.strided_slice(x, [slice(None), slice(rows * height), slice(columns * width)])
     if columns > 1:
         x = b.transpose(b.reshape(x, (batch * rows, height, columns, width * channels)), (0, 2, 1, 3))
