@@ -1,8 +1,10 @@
 """Builds the quantized module from a float network and a calibration, fresh or saved."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from offramp.ir import Module, Node, Value
+from offramp.ir import Module
+from offramp.ir.builder import convert
 from offramp.quantizer.graph.adapters import as_convolutions, insert_adapters
 from offramp.quantizer.graph.assembly import assemble
 from offramp.quantizer.graph.boundaries import open_boundaries
@@ -10,7 +12,6 @@ from offramp.quantizer.graph.gated_form import with_gates
 from offramp.quantizer.graph.groups import conform_ranges, find_sources
 from offramp.quantizer.graph.network import Network
 from offramp.quantizer.graph.rescale import rescale
-from offramp.quantizer.job import Harm
 from offramp.quantizer.steps.gating import gating_notices
 from offramp.quantizer.stored.calibration import Calibration, Widened
 from offramp.quantizer.stored.matching import gains_of, match, require_same_settings
@@ -26,7 +27,7 @@ class Quantized:
     widened: tuple[Widened, ...] = ()
     calibration: Calibration | None = None
     notices: tuple[str, ...] = ()
-    harms: tuple[Harm, ...] = ()  # worst first; empty unless the step `widen_by_error` was taken
+    harms: Mapping[str, float] = field(default_factory=dict)  # each layer's predicted error, worst first, if known
 
 
 def network_for(module: Module, calibration: Calibration) -> Network:
@@ -43,7 +44,8 @@ def build(network: Network, calibration: Calibration) -> Quantized:
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
     module = assemble(rescaled.network, formats, fitted, numerics)
-    modules = as_convolutions(module, rescaled.network.rewrite(_skip_idle_convert)[0], numerics)
+    equalized, _ = rescaled.network.rewrite(lambda n, x: convert(x[0], n.output.quant) if n.op == "convert" else None)
+    modules = as_convolutions(module, equalized, numerics)
     return Quantized(*modules, calibration.widened, calibration, gating_notices(calibration.gated))
 
 
@@ -58,7 +60,3 @@ def rebuild(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quanti
         )
     quantized = build(network, calibration)
     return replace(quantized, notices=(*notices, *quantized.notices))
-
-
-def _skip_idle_convert(node: Node, inputs: tuple[Value, ...]) -> Value | None:
-    return inputs[0] if node.op == "convert" and node.output.type == inputs[0].type else None

@@ -1,7 +1,7 @@
 """One calibration in progress: what the steps read, and what they have decided so far."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from offramp.ir import Value
@@ -26,15 +26,6 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 1 / 8, 8
 _FEWEST_TO_SPLIT = 4  # with fewer samples, all are fitted and the same ones judge
 
 
-@dataclass(frozen=True)
-class Harm:
-    """What quantizing a layer is predicted to cost. `widen` and `deny` both accept the name in `layer`."""
-
-    layer: str
-    share: float  # the power of the error, over that of the outputs
-    bits: int  # at 16, only keeping the layer in float can still help
-
-
 class Job:
     def __init__(self, network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress):
         self.network, self.soc, self.numerics, self.options = network, soc, soc.numerics, options
@@ -50,7 +41,7 @@ class Job:
         self.equalized = Gains()
         self.classes: Classes | None = None  # None while `equalized` does not suit the groups' widths
         self.adapters: tuple[str, ...] = ()
-        self.harms: tuple[Harm, ...] = ()
+        self.harms: dict[str, float] = {}
         self.ranges: dict[Group, Range] = {}
         self.histograms: dict[Group, Histograms] = {}
         self.weights: dict[Value, Weights] = {}
@@ -111,6 +102,6 @@ def _split(samples: Samples, hold_out: bool) -> tuple[Samples, Samples]:
     """The samples to fit, and those to judge by."""
     total = len(samples)
     count = min(math.ceil(total * _HELD_OUT_SHARE), _MOST_HELD_OUT) if total >= _FEWEST_TO_SPLIT else total
-    judging = frozenset(total - 1 - index for index in evenly_spaced(total, count))
-    fitted = Subset(samples, frozenset(range(total)) - judging) if hold_out and count < total else samples
+    judging = sorted(total - 1 - index for index in evenly_spaced(total, count))
+    fitted = Subset(samples, sorted({*range(total)} - {*judging})) if hold_out and count < total else samples
     return fitted, Subset(samples, judging)

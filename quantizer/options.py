@@ -60,8 +60,6 @@ class QuantizeOptions:
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
-        if self.bits not in (8, 16, 32):
-            raise OfframpError(f"bits must be 8, 16 or 32, not {self.bits!r}")
         if not isinstance(self.effort, Recipe) and self.effort not in list(EFFORTS):
             raise OfframpError(f"effort must be one of {', '.join(EFFORTS)}, not {self.effort!r}")
         budget = self.latency_budget

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from offramp.deploy.loader.layers import LayerTensor
-from offramp.ir import Array, Label, Module, Value, interpret
+from offramp.ir import Array, Module, Value, interpret
 from offramp.quantizer.graph.network import changing
 
 
@@ -32,22 +32,19 @@ def to_real(value: Value, stored: Array) -> Array:
 
 def to_stored(value: Value, reals: Array) -> Array:
     """The inverse of `to_real`."""
-    axes = _label(value).axes
+    assert value.label
+    axes = value.label.axes
     laid_out = reals.reshape([value.shape[axis] for axis in axes]).transpose(np.argsort(axes).tolist())
     return value.quant.encode(laid_out) if value.quant else laid_out.astype(value.dtype)
 
 
 def tapped_real(value: Value, tap: LayerTensor) -> Array:
     """The bundle's form of a source tensor. One of integers is the codes themselves, whatever their scale."""
+    assert value.label
     restored = tap.restored() if np.dtype(value.dtype).kind == "f" else in_source_layout(tap, tap.data)
-    return restored.reshape(_label(value).shape)
+    return restored.reshape(value.label.shape)
 
 
 def in_source_layout(tap: LayerTensor, array: Array) -> Array:
     assert tap.label is not None
     return array.transpose(tap.label.axes).reshape(tap.label.shape)
-
-
-def _label(value: Value) -> Label:
-    assert value.label is not None
-    return value.label

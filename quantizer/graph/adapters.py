@@ -55,19 +55,14 @@ def as_convolutions(module: Module, equalized: Module, numerics: Numerics) -> tu
 
     `module` is quantized. `equalized` is its float form, and gets the same change.
     """
-    places = [
-        place
-        for place, node in enumerate(Network(module).layers)
-        if node.op == "dense" and _changes_width(node) and not lists(numerics.width_changing_layers, node)
-    ]
-    if not places or not lists(numerics.width_changing_layers, "conv2d"):
+
+    def changes_width(node: Node) -> bool:
+        return len({value.quant.bits for value in (node.inputs[0], node.output) if value.quant}) > 1
+
+    places = [place for place, node in enumerate(Network(module).layers) if node.op == "dense" and changes_width(node)]
+    if not places or lists(kinds := numerics.width_changing_layers, "dense") or not lists(kinds, "conv2d"):
         return module, equalized
     return _as_convolutions(Network(module), places), _as_convolutions(Network(equalized), places)
-
-
-def _changes_width(node: Node) -> bool:
-    before, after = node.inputs[0].quant, node.output.quant
-    return before is not None and after is not None and before.bits != after.bits
 
 
 def _as_convolutions(network: Network, places: Collection[int]) -> Module:

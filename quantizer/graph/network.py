@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
@@ -20,34 +20,25 @@ from offramp.ir.traits import WEIGHTED
 
 _ORDINARY_MACS = 1_900_000_000  # up to about ResNet-18, every step takes all the samples that it can use
 
+Samples = Sequence[Mapping[str, Array]]  # inputs by name; each reading may load them afresh
 Change = Callable[[Value, Array], Array]  # gives the tensor to store in place of the one that was computed
 
 
-class Samples(Protocol):
-    """Calibration inputs by name. They are read several times, and may be loaded afresh each time."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Mapping[str, Array]]: ...
-
-
 @dataclass(frozen=True)
-class Subset:
-    """The samples at some `indices`."""
-
+class Subset(Samples):
     samples: Samples
-    indices: frozenset[int]
+    indices: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __iter__(self) -> Iterator[Mapping[str, Array]]:
-        return (sample for index, sample in enumerate(self.samples) if index in self.indices)
+    def __getitem__(self, index: Any) -> Any:
+        return self.samples[self.indices[index]]
 
 
-def evenly_spaced(total: int, count: int) -> frozenset[int]:
+def evenly_spaced(total: int, count: int) -> list[int]:
     """Up to `count` indices below `total`."""
-    return frozenset(np.linspace(0, total, min(count, total), endpoint=False).astype(int).tolist())
+    return list(np.linspace(0, total, min(count, total), endpoint=False).astype(int).tolist())
 
 
 def subgraph_of(node: Node) -> Function | None:

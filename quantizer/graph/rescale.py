@@ -57,10 +57,7 @@ class Rescaled:
         self, sources: Mapping[Value, Value], ranges: Mapping[Value, Range], numerics: Numerics
     ) -> dict[Value, Quant]:
         """The formats of the new network's tensors, from the ranges of the old one's."""
-        return {
-            self.values[value]: source.quant or activation_format(ranges[source], numerics)
-            for value, source in sources.items()
-        }
+        return {self.values[v]: s.quant or activation_format(ranges[s], numerics) for v, s in sources.items()}
 
 
 def rescale(network: Network, gains: Gains) -> Rescaled:
@@ -74,7 +71,7 @@ def rescale(network: Network, gains: Gains) -> Rescaled:
             layers[node] = result.node
             if not commutes_with_gain(node.attrs.get("activation")):
                 result = _times(result, gain)
-        elif node.op == "convert" and _changes_here(node, gains):
+        elif node.op == "convert" and (node.output in gains.offsets or (gain != gains.of(node.inputs[0])).any()):
             result = _conversion(network, node.output, inputs[0], gains)
             label = None if node.output in gains.offsets else node.inputs[0].label
         else:
@@ -86,10 +83,6 @@ def rescale(network: Network, gains: Gains) -> Rescaled:
 
     module, values = network.rewrite(rule)
     return Rescaled(Network(module), values, layers)
-
-
-def _changes_here(node: Node, gains: Gains) -> bool:
-    return node.output in gains.offsets or bool((gains.of(node.output) != gains.of(node.inputs[0])).any())
 
 
 def _times(x: Value, gain: Array) -> Value:

@@ -7,7 +7,8 @@ import numpy as np
 
 from offramp.errors import OfframpError
 from offramp.ir import Array, Node, Value
-from offramp.ir.traits import MATRIX_PRODUCTS, computes
+from offramp.ir.cost import tail
+from offramp.ir.traits import computes
 from offramp.quantizer.formats import activation_format
 from offramp.quantizer.graph.groups import Group
 from offramp.quantizer.graph.network import Network
@@ -44,8 +45,8 @@ def keep_coarse_tails_in_float(job: Job) -> None:
     if job.options.bits != 8 or job.recipe.widen_small or job.numerics.results != "parts":
         return
     network = job.network
-    candidates = [node for node in _tail(network) if _has_varying_constant(node)]
-    if not candidates:
+    last = [node for node in tail(network.nodes, network.resolve) if node.outputs[0] in network.names]
+    if not (candidates := list(filter(_has_varying_constant, last))):
         return
     values = [value for node in candidates for value in (*node.inputs, node.output) if not value.is_constant]
     statistics = observe(network, list(itertools.islice(job.samples, _SAMPLES)), values, job.progress)
@@ -55,19 +56,6 @@ def keep_coarse_tails_in_float(job: Job) -> None:
             decoded.update(node.outputs)
     if decoded and not any(value.quant for value in decoded):  # else the model itself rounds them
         raise NeedsFloat({node.name: _REASON for node in network.offloaded if node.output in decoded})
-
-
-def _tail(network: Network) -> list[Node]:
-    """The offloaded nodes that come after a matrix product, and before none."""
-    after: set[Value] = set()
-    before: set[Value] = set()
-    for node in network.nodes:
-        if node.op in MATRIX_PRODUCTS or not after.isdisjoint(network.operands(node)):
-            after.update(node.outputs)
-    for node in reversed(network.nodes):
-        if node.op in MATRIX_PRODUCTS or not before.isdisjoint(node.outputs):
-            before.update(network.operands(node))
-    return [node for node in network.offloaded if node.output in after and node.output not in before]
 
 
 def _has_varying_constant(node: Node) -> bool:

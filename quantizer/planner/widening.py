@@ -12,7 +12,7 @@ from offramp.quantizer.constants import FITTED
 from offramp.quantizer.graph.adapters import insert_adapters
 from offramp.quantizer.graph.groups import Group, find_groups
 from offramp.quantizer.graph.network import Network, channels
-from offramp.quantizer.job import Harm, Job
+from offramp.quantizer.job import Job
 from offramp.quantizer.planner.prices import Error, Planner, Widening, may_widen
 from offramp.quantizer.statistics.sensitivity import Sensitivity
 from offramp.quantizer.stored.calibration import Widened
@@ -213,13 +213,12 @@ def _explain(network: Network, widening: Widening, total: float, motive: str, so
     return [Widened(name, reason) for name in dict.fromkeys(node.name for node in layers)]
 
 
-def _rank_layers(errors: Mapping[Group, Error]) -> tuple[Harm, ...]:
+def _rank_layers(errors: Mapping[Group, Error]) -> dict[str, float]:
     """Worst first. A tensor's error goes to the layer that reads it, or else to the one that wrote it."""
-    harms: dict[str, Harm] = {}
+    harms: dict[str, float] = defaultdict(float)
     for group, error in errors.items():
         writers = [value.node for value in group.rounded if value.node]
         layer = next((node for node in (*group.layers, *group.readers, *writers) if computes(node)), None)
         if layer and error.total > 0:
-            known = harms.get(layer.name, Harm(layer.name, 0.0, group.bits))
-            harms[layer.name] = Harm(layer.name, known.share + error.total, min(known.bits, group.bits))
-    return tuple(sorted(harms.values(), key=lambda harm: -harm.share))
+            harms[layer.name] += error.total
+    return dict(sorted(harms.items(), key=lambda harm: -harm[1]))

@@ -163,7 +163,7 @@ class ConstantNoise:
 
 @dataclass(frozen=True)
 class NoiseModel:
-    """The `terms` read their widths from the groups, and so follow them when they are widened."""
+    """The terms read their widths from the groups, and so follow them when they are widened."""
 
     tensors: list[TensorNoise]
     weights: list[WeightNoise]
@@ -188,7 +188,3 @@ class NoiseModel:
                 if ConstantNoise.applies_to(node) and node.output in statistics and not numerics.widens_small_tensors
             ],
         )
-
-    @property
-    def terms(self) -> list[TensorNoise | WeightNoise]:
-        return [*self.tensors, *self.weights]

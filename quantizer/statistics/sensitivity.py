@@ -109,21 +109,18 @@ def _backpropagate(
         for node in reversed(network.nodes):
             if (rule := gradient_rule(node)) and (after := gradients.pop(node.output, None)) is not None:
                 result, operands = tape[node.output], network.operands(node)
-                before = after * tape[node] if node in tape else after
+                before = after * tape[node] if node in tape.entries else after
                 yield node, result, after, before
                 del after
                 arrays = [operand.array if operand.is_constant else tape[operand] for operand in operands]
                 for slot, operand in enumerate(operands):
                     if operand.node and operand.dtype == "float32":
                         with np.errstate(all="ignore"):
-                            _accumulate(gradients, operand, rule(node, arrays, result, before, slot))
+                            sent = rule(node, arrays, result, before, slot)
+                            sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
+                            gradients[operand] = gradients[operand] + sent if operand in gradients else sent
             for key in (node, *node.outputs):
-                tape.discard(key)
-
-
-def _accumulate(gradients: dict[Value, Array], value: Value, sent: Array) -> None:
-    sent = sent if np.isfinite(sent.sum()) else np.nan_to_num(sent, posinf=0, neginf=0)
-    gradients[value] = gradients[value] + sent if value in gradients else sent
+                tape.entries.pop(key, None)
 
 
 @np.errstate(all="ignore")

@@ -16,25 +16,19 @@ class Tape:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._room = file, _HELD_BYTES
-        self._entries: dict[Hashable, Array | int] = {}
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
+        self.entries: dict[Hashable, Array | int] = {}
 
     def __setitem__(self, key: Hashable, array: Array) -> None:
         self._room -= array.nbytes
         if self._room >= 0:
-            self._entries[key] = array
+            self.entries[key] = array
         else:
-            self._entries[key] = self._file.seek(0, os.SEEK_END)
+            self.entries[key] = self._file.seek(0, os.SEEK_END)
             np.save(self._file, array)
 
     def __getitem__(self, key: Hashable) -> Array:
-        entry = self._entries[key]
+        entry = self.entries[key]
         if not isinstance(entry, int):
             return entry
         self._file.seek(entry)
         return np.asarray(np.load(self._file))
-
-    def discard(self, key: Hashable) -> None:
-        self._entries.pop(key, None)

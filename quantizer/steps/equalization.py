@@ -25,11 +25,8 @@ _FILL_FACTORS = 2 ** (np.arange(32) / 32)
 
 
 def equalize(job: Job) -> None:
-    if job.classes is None:
-        job.equalized, job.classes = _best_gains(job)
-
-
-def _best_gains(job: Job) -> tuple[Gains, Classes]:
+    if job.classes:
+        return
     uniform: set[Node] = set()
     while True:
         classes = find_classes(job.network, job.inexact_groups, job.statistics, job.numerics, uniform)
@@ -41,7 +38,8 @@ def _best_gains(job: Job) -> tuple[Gains, Classes]:
         uniform |= broken
     gains = _gains(classes, logs)
     tied = {ceiling.node.output: ceiling.tied for ceiling in classes.ceilings if ceiling.tied.any()}
-    return replace(gains, clamps={value: float(gains.of(value)[mask][0]) for value, mask in tied.items()}), classes
+    job.equalized = replace(gains, clamps={value: float(gains.of(value)[mask][0]) for value, mask in tied.items()})
+    job.classes = classes
 
 
 def equalize_tensor(value: Value, model: NoiseModel) -> Gains:
@@ -69,8 +67,7 @@ def _minimise(classes: Classes, model: NoiseModel, rounds: int = _ROUNDS) -> Arr
     for _ in range(rounds):
         gains, total = _gains(classes, logs), 0.0
         up, down = np.zeros(classes.count), np.zeros(classes.count)
-        for term in model.terms:
-            noise, pulls = term.predict(gains.of)
+        for noise, pulls in (term.predict(gains.of) for terms in (model.tensors, model.weights) for term in terms):
             total += noise
             for pull in pulls:
                 if pull.value in classes.of:

@@ -6,7 +6,7 @@ from offramp.ir import Array, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.quantizer.formats import Range, make_scale
 from offramp.quantizer.graph.groups import Group
-from offramp.quantizer.graph.network import Network, channels
+from offramp.quantizer.graph.network import channels
 from offramp.quantizer.graph.rescale import Pixels, spoils_padding
 from offramp.quantizer.job import Job
 from offramp.quantizer.statistics.observer import ChannelStatistics
@@ -37,11 +37,7 @@ def recover_pixels(job: Job) -> None:
     while levels and (arguments := next(runs, None)):
         network.watch(arguments, levels, see)
     found = {value: _place(seen, statistics[value], entries[value], numerics) for value, seen in levels.items()}
-    job.pixels = {
-        entries[value]: pixels
-        for value, pixels in found.items()
-        if pixels and _can_fold(network, value, pixels, numerics)
-    }
+    job.pixels = {entries[v]: pixels for v, pixels in found.items() if pixels and _can_fold(job, v, pixels)}
 
 
 def _grids(value: Value) -> int:
@@ -82,12 +78,12 @@ def _place(levels: list[Array], seen: ChannelStatistics, group: Group, numerics:
     )
 
 
-def _can_fold(network: Network, value: Value, pixels: Pixels, numerics: Numerics) -> bool:
+def _can_fold(job: Job, value: Value, pixels: Pixels) -> bool:
     """Whether the readers can undo the gains and offsets in their weights. Padding can be done for one reader only."""
-    users = network.users[value]
+    users = job.network.users[value]
     if (pixels.gains == 1).all() and not pixels.offsets.any():
         return True
-    return numerics.scales_inputs and all(
+    return job.numerics.scales_inputs and all(
         user.op in WEIGHTED and not user.inputs[1].quant and not (users[1:] and spoils_padding(pixels.offsets, user))
         for user in users
     )

@@ -107,10 +107,8 @@ class Regression:
         """Adds the mean error to `prior` [G, filters], shrunk by how much two halves of the rows disagree on it."""
         if self._rows < 2:
             return prior
-        halves = zip(
-            *(np.array_split(rows, 2, 1) for rows in (self._inputs, self._targets, self._emphasis)), strict=True
-        )
-        first, second = (_mean_error(weights, *half) - prior for half in halves)
+        halves = (np.array_split(rows, 2, 1) for rows in (self._inputs, self._targets, self._emphasis))
+        first, second = (_mean_error(weights, *half) - prior for half in zip(*halves, strict=True))
         mean, importance = (first + second) / 2, self._emphasis.mean(1)
         trust = (first * second * importance).sum() / ((mean**2 * importance).sum() + 1e-300)
         return np.asarray(prior + np.clip(trust, 0, 1) * mean)

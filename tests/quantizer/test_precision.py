@@ -44,7 +44,6 @@ def test_a_name_that_cannot_be_widened_is_refused(name, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bits": 4}, "bits must be"),
         ({"effort": "best"}, "minmax, balanced, full"),
         ({"latency_budget": 0.5}, "multiple of the 8-bit time"),
         ({"latency_budget": float("nan")}, "multiple of the 8-bit time"),
@@ -60,11 +59,11 @@ def test_layers_are_ranked_by_harm_and_widening_the_worst_helps():
     module = mobile_net(HARD_SWISH)
     samples, others = pictures(module, 4), pictures(module, 4, seed=1)
     plain = quantized(module, samples, effort="balanced")
-    shares = [harm.share for harm in plain.harms]
+    shares = list(plain.harms.values())
     assert shares == sorted(shares, reverse=True)
     worst, least = (
-        fidelity(module, quantized(module, samples, effort="balanced", widen=[h.layer for h in harms]).module, others)
-        for harms in (plain.harms[:2], plain.harms[-1:])
+        fidelity(module, quantized(module, samples, effort="balanced", widen=names).module, others)
+        for names in ([*plain.harms][:2], [*plain.harms][-1:])
     )
     assert worst > max(least, fidelity(module, plain.module, others)) + 1
 
