@@ -118,7 +118,7 @@ def _moves_to_cpu(widest: Lowered) -> list[CompileOptions]:
     """The layers that are predicted to do most harm go first, in doubling numbers. In the end, all go."""
     options = widest.options
     offloaded = {node.name for node in widest.parts.subgraph_of if computes(node)}
-    names = [harm.layer for harm in widest.quantized.harms if harm.layer in offloaded]
+    names = [layer for layer in widest.quantized.harms if layer in offloaded]
     counts = [2**power for power in range(len(names).bit_length()) if 2**power < len(offloaded)]
     denials = [replace(options, deny=(*options.deny, *names[:count])) for count in counts]
     return [*denials, replace(options, offload=False, latency_budget=None, widen=())]

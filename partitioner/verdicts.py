@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from offramp.ir import Function, Node, Origin
-from offramp.ir.cost import macs
+from offramp.ir.cost import macs, tail
 from offramp.ir.traits import FUNCTIONS, computes
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.legalize import LegalForm, legal_form
 from offramp.partitioner.precision import MASK, missing_scales, unquantizable
-from offramp.partitioner.regions import consumers, producers
 from offramp.targets.soc import Soc
 from offramp.targets.soc.operators import operator_name
 
@@ -38,23 +37,10 @@ def judge(
         )
 
     verdicts = {node: verdict(node, form) for node, form in forms.items()}
-    for node in _tail(main):
+    for node in tail(main.nodes):
         if isinstance(why := verdicts[node], Fallback) and why.rule in _NO_LAYER:
             verdicts[node] = replace(why, remedy=", or ".join(filter(None, (why.remedy, _CUT_OFF))))
     return verdicts
-
-
-def _tail(main: Function) -> set[Node]:
-    """The nodes that come after a convolution or matrix product, and before none."""
-    after: set[Node] = set()
-    for node in main.nodes:
-        if any(macs(producer) or producer in after for producer in producers(node)):
-            after.add(node)
-    before: set[Node] = set()
-    for node in reversed(main.nodes):
-        if macs(node) or not before.isdisjoint(consumers(main, node)):
-            before.add(node)
-    return after - before
 
 
 def _kept_whole(forms: Mapping[Node, Verdict]) -> dict[Node, Fallback]:
