@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offramp.deploy.kit.build import baseline_target, build_runner
-from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, Port, read_bundle, trimmed
+from offramp.deploy.loader.bundle import Bundle, Port, read_bundle, trimmed
 from offramp.deploy.loader.feeds import checked_inputs
 from offramp.deploy.loader.layers import LayerTensor, read_dump
 from offramp.deploy.loader.model import Model, checked_threads
@@ -66,10 +66,7 @@ class EmulatedModel:
         emulator = emulator_command(bundle.metadata["target"])
         self._scratch = tempfile.TemporaryDirectory(prefix="offramp-")
         self._folder = Path(self._scratch.name)
-        # A copy, since the runner may start again after the bundle has been recompiled.
-        (self._folder / GRAPH_FILE).write_bytes(bundle.graph)
-        for name in (LIBRARY_FILE, PARAMS_FILE):
-            (self._folder / name).write_bytes(bundle.read(name))
+        bundle.copy_to(self._folder)  # the runner may start again after the bundle has been recompiled
         build_runner(bundle, self._folder / "offramp-run")
         self._command = [*emulator, str(self._folder / "offramp-run"), str(self._folder), f"--threads={threads}"]
         self._runner: subprocess.Popen[bytes] | None = None

@@ -49,7 +49,7 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
 
 def generate_exports(program: Program, library_name: str | None) -> str:
     """A function for each node that TVM calls, and one for the bundle if it has a name."""
-    lines = ['#include "adapters/tvm.h"', '#include "posix/library.h"', ""]
+    lines = ['#include "posix/library.h"', ""]
     lines += [f"OFR_EXPORT_NODE({exported_name(r)}, {index})" for index, r in enumerate(program.entries[0].routines)]
     if library_name:
         lines.append(f"OFR_EXPORT_BUNDLE({library_name})")

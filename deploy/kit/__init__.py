@@ -10,7 +10,7 @@ from offramp.atomic import replacing_folder
 from offramp.deploy.formats.destination import replacing_bundle
 from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, build_example, build_runner
 from offramp.deploy.kit.scripts import ARCHIVE, write_scripts
-from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, Bundle, read_bundle, soname
+from offramp.deploy.loader.bundle import LIBRARY_FILE, Bundle, read_bundle, soname
 from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.errors import OfframpError
 from offramp.host import require_linux
@@ -51,7 +51,7 @@ def write_device_kit(bundle_folders: Sequence[str | os.PathLike[str]], folder: s
         for name, bundle in bundles.items():
             bundle.verify()
             if (destination / name).resolve() != bundle.folder.resolve():
-                _copy_bundle(bundle, commits.enter_context(replacing_bundle(destination / name)))
+                bundle.copy_to(commits.enter_context(replacing_bundle(destination / name)))
         contents = dict.fromkeys(bundles, "the model's three files") | _link_libraries(bundles, new) | _FILES
         _write_tools(list(bundles.values()), new)
         contents |= _write_examples(bundles, new)
@@ -76,12 +76,6 @@ def _name_folders(bundles: Sequence[Bundle]) -> dict[str, Bundle]:
     if len(machines) > 1:
         raise OfframpError(f"the bundles are for {' and '.join(machines)}; compile them for one --target")
     return named
-
-
-def _copy_bundle(bundle: Bundle, folder: Path) -> None:
-    (folder / GRAPH_FILE).write_bytes(bundle.graph)
-    for file in (LIBRARY_FILE, PARAMS_FILE):
-        (folder / file).write_bytes(bundle.read(file))
 
 
 def _link_libraries(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:

@@ -113,6 +113,11 @@ class Bundle:
             raise OfframpError(f"{path} is truncated: it has {len(content)} of {size} bytes; {_REMEDY}")
         raise OfframpError(f"{path} was altered: its checksum is wrong; {_REMEDY}")
 
+    def copy_to(self, folder: Path) -> None:
+        (folder / GRAPH_FILE).write_bytes(self.graph)
+        for name in (LIBRARY_FILE, PARAMS_FILE):
+            (folder / name).write_bytes(self.read(name))
+
     def verify(self) -> None:
         self.read(LIBRARY_FILE)
         self.read(PARAMS_FILE)

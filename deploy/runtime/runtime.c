@@ -16,4 +16,3 @@
 #include "posix/pool.c"
 #include "posix/system.c"
 #include "posix/tensor.c"
-#include "posix/threaded.c"

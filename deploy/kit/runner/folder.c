@@ -1,13 +1,22 @@
-#include "folder.h"
-
+/* Writes files into a folder atomically: they go to a hidden folder first, and are renamed only when all are whole.
+ * Each function that can fail returns -1 or NULL, with the last error set. */
 #include <dirent.h>
 #include <errno.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "core/error.h"
+
+struct new_folder {
+    const char *destination;
+    char hidden[PATH_MAX]; /* empty until the first file is created */
+    bool made_destination;
+};
 
 static int cannot_write(const struct new_folder *folder, const char *name) {
     bool full = errno == ENOSPC || errno == EDQUOT || errno == EFBIG;
@@ -36,6 +45,7 @@ FILE *folder_create_file(struct new_folder *folder, const char *name) {
     return file;
 }
 
+/* Makes sure that all of it has reached the disk. */
 int folder_close_file(const struct new_folder *folder, const char *name, FILE *file) {
     int failure = fflush(file) || ferror(file) || fsync(fileno(file)) ? cannot_write(folder, name) : 0;
     fclose(file);
@@ -43,7 +53,7 @@ int folder_close_file(const struct new_folder *folder, const char *name, FILE *f
 }
 
 /* Empties the hidden folder, into the destination if `keep`, and removes it. */
-static int empty_hidden(struct new_folder *folder, bool keep) {
+int folder_finish(struct new_folder *folder, bool keep) {
     DIR *listing = *folder->hidden ? opendir(folder->hidden) : NULL;
     if (!listing) return keep && *folder->hidden ? cannot_write(folder, "") : 0;
     int failure = 0;
@@ -60,7 +70,3 @@ static int empty_hidden(struct new_folder *folder, bool keep) {
     *folder->hidden = 0;
     return failure;
 }
-
-int folder_commit(struct new_folder *folder) { return empty_hidden(folder, true); }
-
-void folder_discard(struct new_folder *folder) { empty_hidden(folder, false); }

@@ -1,6 +1,6 @@
-#include "npy.h"
-
+/* NumPy's .npy format. */
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,6 +63,7 @@ static bool read_column_major(FILE *file, const offramp_tensor *tensor) {
     return true;
 }
 
+/* Fills `tensor->data` from a file of the tensor's own dtype and shape. `path` is for messages. */
 int npy_read(FILE *file, const char *path, const offramp_tensor *tensor) {
     struct header header = {0};
     if (!read_header(file, &header))
@@ -79,6 +80,7 @@ int npy_read(FILE *file, const char *path, const offramp_tensor *tensor) {
     return whole ? 0 : ofr_fail("%s is truncated", path);
 }
 
+/* A failure shows in the stream's error flag, or when it is flushed. */
 void npy_write(FILE *file, const offramp_tensor *tensor) {
     const struct ofr_dtype *dtype = &ofr_dtypes[tensor->dtype];
     char text[512];

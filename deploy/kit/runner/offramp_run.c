@@ -62,8 +62,8 @@ static void check(int failure) {
     fputs("offramp-run: error: ", stderr);
     print_text(stderr, offramp_last_error());
     fputs("\n", stderr);
-    folder_discard(&outputs_folder);
-    folder_discard(&dump_folder);
+    folder_finish(&outputs_folder, false);
+    folder_finish(&dump_folder, false);
     exit(1);
 }
 
@@ -346,7 +346,7 @@ static void run_files(offramp_model *model, const struct options *options, void 
                                 : library.run(model, buffers, entry_number()));
     double first_ms = (ofr_nanoseconds() - start) / 1e6;
     if (options->output) save_outputs(&outputs_folder, buffers);
-    check(folder_commit(&dump_folder) || folder_commit(&outputs_folder));
+    check(folder_finish(&dump_folder, true) || folder_finish(&outputs_folder, true));
     print_notes(buffers);
     printf("Times are of this CPU or emulator; the accelerator is simulated on it.\n");
     printf("load: %.3f ms, first run: %.3f ms\n", load_ms, first_ms);

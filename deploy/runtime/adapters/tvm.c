@@ -1,7 +1,5 @@
 /* The nodes as TVM's graph executor, and so Neo-AI-DLR, calls them: on one thread, with the caller owning all memory.
  * Every argument is a pointer to a DLTensor. */
-#include "adapters/tvm.h"
-
 #include <stdatomic.h>
 #include <string.h>
 
@@ -9,6 +7,7 @@
 #include "core/executor.h"
 #include "posix/cpu.h"
 #include "posix/files.h"
+#include "posix/library.h"
 #include "posix/system.h"
 
 struct dl_tensor {

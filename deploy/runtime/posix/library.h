@@ -1,4 +1,4 @@
-/* What a bundle's library exports for Offramp's own runners, beside the public API. */
+/* What a bundle's library exports for Offramp's own runners and for TVM, beside the public API. */
 #ifndef OFFRAMP_LIBRARY_H
 #define OFFRAMP_LIBRARY_H
 
@@ -18,6 +18,14 @@ struct offramp_bundle {
     OFFRAMP_DECLARE_BUNDLE(name) {                                                                                     \
         static const offramp_bundle bundle = {OFR_ABI_VERSION, &ofr_table};                                            \
         return &bundle;                                                                                                \
+    }
+
+/* Exports a node of the first entry under TVM's calling convention. It goes by its number, because Clang takes
+ * quadratic time over the addresses of a long table's items. */
+int ofr_call_from_tvm(int index, void *const *arguments, int count);
+#define OFR_EXPORT_NODE(function, index)                                                                               \
+    OFFRAMP_API int function(void *const *arguments, int *type_codes, int count) {                                     \
+        return ofr_call_from_tvm(index, arguments, count);                                                             \
     }
 
 struct ofr_span {

@@ -15,7 +15,8 @@
 static void free_threads(offramp_model *model, bool orphaned) {
     ofr_free_pipeline(model->pipeline, orphaned);
     model->pipeline = NULL;
-    ofr_free_executor(&model->executor, orphaned);
+    ofr_free_executor(model->executor, orphaned);
+    model->executor = NULL;
 }
 
 /* A forked child inherits neither the threads nor a usable lock. Comparing process ids notices that without a
@@ -50,7 +51,8 @@ static void settle_state(offramp_model *model) {
 
 /* A forked child starts its own. */
 static int start_executor(offramp_model *model) {
-    return model->executor.pool ? 0 : ofr_start_executor(&model->executor, ofr_program_of(model), model->threads);
+    if (!model->executor) model->executor = ofr_start_executor(ofr_program_of(model), model->threads);
+    return model->executor ? 0 : -1;
 }
 
 static int prepare(offramp_model *model, const char *folder) {
@@ -120,9 +122,9 @@ int ofr_run_observed(offramp_model *model, void *const *buffers, int entry, stru
     int failure = start_executor(model);
     if (!failure) {
         const struct ofr_request request = {&ofr_program_of(model)->entries[entry], buffers, model->arena.data};
-        model->executor.core.observer = observer;
+        model->executor->observer = observer;
         uint64_t callers_mode = ofr_enter_float_mode();
-        failure = ofr_run_request(&model->instance, &request, &model->executor.core);
+        failure = ofr_run_request(&model->instance, &request, model->executor);
         ofr_set_float_mode(callers_mode);
     }
     pthread_mutex_unlock(&model->lock);

@@ -35,7 +35,7 @@ struct slot {
 
 struct device {
     struct ofr_pipeline *pipeline;
-    struct ofr_threaded_executor executor;
+    struct ofr_executor *executor;
     pthread_t thread;
     bool started;
 };
@@ -87,7 +87,7 @@ static void run_ready_node(struct device *device, struct slot *slot, struct queu
     const struct ofr_node *node = &slot->request.entry->nodes[queue->nodes[queue->head++]];
     if (!slot->job->failed) {
         pthread_mutex_unlock(&pipeline->lock);
-        int failure = ofr_run_node(node, pipeline->instance, &slot->request, &device->executor.core);
+        int failure = ofr_run_node(node, pipeline->instance, &slot->request, device->executor);
         pthread_mutex_lock(&pipeline->lock);
         if (failure && !slot->job->failed) {
             slot->job->failed = true;
@@ -176,7 +176,7 @@ static int start_devices(struct ofr_pipeline *pipeline, int threads) {
     for (int i = 0; i < OFR_DEVICES; i++) {
         struct device *device = &pipeline->devices[i];
         device->pipeline = pipeline;
-        if (used[i] && (ofr_start_executor(&device->executor, pipeline->program, threads) ||
+        if (used[i] && (!(device->executor = ofr_start_executor(pipeline->program, threads)) ||
                         ofr_start_thread(&device->thread, serve, device)))
             return -1;
         device->started = used[i];
@@ -210,7 +210,7 @@ void ofr_free_pipeline(struct ofr_pipeline *pipeline, bool orphaned) {
     }
     for (struct device *device = pipeline->devices; device < pipeline->devices + OFR_DEVICES; device++) {
         if (device->started && !orphaned) pthread_join(device->thread, NULL);
-        ofr_free_executor(&device->executor, orphaned);
+        ofr_free_executor(device->executor, orphaned);
     }
     for (int i = 0; i < MOST_PENDING; i++) {
         ofr_release(&pipeline->slots[i].arena);

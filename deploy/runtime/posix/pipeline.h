@@ -2,7 +2,8 @@
 #ifndef OFFRAMP_PIPELINE_H
 #define OFFRAMP_PIPELINE_H
 
-#include "posix/threaded.h"
+#include "posix/pool.h"
+#include "posix/system.h"
 
 struct ofr_pipeline;
 

@@ -9,6 +9,8 @@
 #include "posix/cpu.h"
 #include "posix/system.h"
 
+/* Neighbouring cache lines are prefetched together, so what different threads write is kept this far apart. */
+#define CACHE_LINE_PAIR 128
 #define PAUSES_PER_LOOK 64
 #define BUSY_NANOSECONDS 50000    /* after this, a waiting thread offers its core to others */
 #define AWAKE_NANOSECONDS 2000000 /* after this, a worker sleeps; long enough to bridge back-to-back runs */
@@ -23,13 +25,14 @@ struct worker {
     void *workspace;
     int64_t busy_nanoseconds;
     pthread_t thread;
-    char padding[OFR_CACHE_LINE_PAIR]; /* keeps the next mailbox out of this one's cache lines */
+    char padding[CACHE_LINE_PAIR]; /* keeps the next mailbox out of this one's cache lines */
 };
 
 struct ofr_pool {
+    struct ofr_executor executor; /* first, so that its context's callbacks can find the pool */
+    struct ofr_region memory;     /* the scratch and then the workspaces, so that they can share a huge page */
     int worker_count;
     struct worker *workers;
-    void *workspace;
 };
 
 struct waiting {
@@ -71,7 +74,8 @@ static void post(struct worker *worker, int state) {
     if (atomic_exchange(&worker->state, state) == ASLEEP) ofr_wake(&worker->state);
 }
 
-void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, int count) {
+static void share_out(struct ofr_context *context, ofr_task task, const void *closure, int count) {
+    struct ofr_pool *pool = (struct ofr_pool *)context;
     if (count <= 0) return;
     int shares = count <= pool->worker_count ? count : pool->worker_count + 1;
     struct worker *first = pool->workers, *last = first + shares - 1;
@@ -83,7 +87,7 @@ void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, in
         worker->end = (int)((int64_t)count * (share + 1) / shares);
         post(worker, POSTED);
     }
-    task(closure, 0, count / shares, pool->workspace);
+    task(closure, 0, count / shares, context->workspace);
     for (struct worker *worker = first; worker < last; worker++)
         if (atomic_load_explicit(&worker->state, memory_order_relaxed) == POSTED &&
             change(&worker->state, POSTED, IDLE))
@@ -94,12 +98,15 @@ void ofr_share_out(struct ofr_pool *pool, ofr_task task, const void *closure, in
             spin(&waiting, worker->busy_nanoseconds);
 }
 
-struct ofr_pool *ofr_start_pool(int threads, uint8_t *workspaces, size_t stride) {
+struct ofr_executor *ofr_start_executor(const struct ofr_program *program, int threads) {
     struct ofr_pool *pool = ofr_allocate(sizeof *pool);
     if (!pool) return NULL;
-    pool->workspace = workspaces;
+    size_t scratch_bytes = ofr_round_up(program->scratch_bytes, CACHE_LINE_PAIR);
+    size_t stride = ofr_round_up(program->workspace_bytes, CACHE_LINE_PAIR);
     pool->workers = ofr_allocate((threads - 1) * sizeof *pool->workers);
-    bool ready = pool->workers;
+    bool ready = pool->workers && !ofr_reserve(&pool->memory, scratch_bytes + threads * stride);
+    uint8_t *workspaces = ready ? pool->memory.data + scratch_bytes : NULL;
+    pool->executor = (struct ofr_executor){{.parallel = share_out, .workspace = workspaces}, pool->memory.data};
     while (ready && pool->worker_count < threads - 1) {
         struct worker *worker = &pool->workers[pool->worker_count];
         worker->workspace = workspaces + (pool->worker_count + 1) * stride;
@@ -107,17 +114,19 @@ struct ofr_pool *ofr_start_pool(int threads, uint8_t *workspaces, size_t stride)
         ready = !ofr_start_thread(&worker->thread, work, worker);
         pool->worker_count += ready;
     }
-    if (ready) return pool;
-    ofr_free_pool(pool, false);
+    if (ready) return &pool->executor;
+    ofr_free_executor(&pool->executor, false);
     return NULL;
 }
 
-void ofr_free_pool(struct ofr_pool *pool, bool orphaned) {
+void ofr_free_executor(struct ofr_executor *executor, bool orphaned) {
+    struct ofr_pool *pool = (struct ofr_pool *)executor;
     if (!pool) return;
     for (int i = 0; i < pool->worker_count && !orphaned; i++) {
         post(&pool->workers[i], STOPPING);
         pthread_join(pool->workers[i].thread, NULL);
     }
+    ofr_release(&pool->memory);
     free(pool->workers);
     free(pool);
 }

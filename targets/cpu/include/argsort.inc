@@ -2,7 +2,7 @@
  *
  * The workspace holds one line's keys and two arrays of positions: at most 16 bytes an element.
  */
-#include "frame.h"
+#include "routine.h"
 
 static inline int KERNEL(precedes)(KERNEL(key) a, KERNEL(key) b) {
     const KERNEL(key) low = KERNEL(descending) ? b : a, high = KERNEL(descending) ? a : b;

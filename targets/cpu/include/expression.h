@@ -2,7 +2,7 @@
 #ifndef OFFRAMP_EXPRESSION_H
 #define OFFRAMP_EXPRESSION_H
 
-#include "frame.h"
+#include "routine.h"
 #include "scalar.h"
 
 #ifdef __clang__

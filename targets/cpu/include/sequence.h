@@ -2,7 +2,7 @@
 #ifndef OFFRAMP_SEQUENCE_H
 #define OFFRAMP_SEQUENCE_H
 
-#include "frame.h"
+#include "routine.h"
 
 #define OFR_RUNNER static __attribute__((noinline, unused))
 

@@ -35,4 +35,17 @@ static inline void ofr_run_serially(struct ofr_context *context, ofr_task task, 
 /* `tensors` holds the inputs and then the outputs. Nothing is read or written outside them, and none overlap. */
 typedef void ofr_routine(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch);
 
+/* A routine's arguments as one value, which generated code hands to its tasks and helpers. */
+struct ofr_frame {
+    struct ofr_context *context;
+    void *const *tensors;
+    const uint8_t *weights;
+    uint8_t *scratch;
+};
+
+#define OFR_DEFINE_ROUTINE(name)                                                                                       \
+    void name(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch)
+#define OFR_FRAME                                                                                                      \
+    const struct ofr_frame *frame = &(struct ofr_frame) { context, tensors, weights, scratch }
+
 #endif
