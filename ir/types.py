@@ -13,9 +13,7 @@ from offramp.errors import GraphError
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
-# "half_even_v1" rounds as "half_even" does. It marks the tensors of a calibration file of version 1, whose layers keep
-# the order of float operations that the file was made with.
-Rounding = Literal["half_even", "half_even_v1", "half_up"]
+Rounding = Literal["half_even", "half_up"]
 
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")

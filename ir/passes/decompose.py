@@ -1,6 +1,6 @@
 """Spells the element-wise gathers and scatters, and grid sampling, in simpler primitives.
 
-`simplify` does not run this. It serves what knows only those: a calibration file of version 1 was made on this form.
+`simplify` does not run this. It serves an export to a format that lacks them.
 """
 
 from offramp.ir import builder as b

@@ -9,7 +9,6 @@ from offramp.ir.passes.affine import fold_affine_backward, fold_affine_forward, 
 from offramp.ir.passes.attention import recognize_attention
 from offramp.ir.passes.broadcasts import hoist_broadcast_channels
 from offramp.ir.passes.control_flow import resolve_control_flow
-from offramp.ir.passes.decompose import decompose_indexing
 from offramp.ir.passes.dilations import recover_dilations
 from offramp.ir.passes.focus import fold_focus_stems
 from offramp.ir.passes.fusion import fuse_into_producers
@@ -71,24 +70,18 @@ def simplify(module: Module) -> Module:
     return replace(module, main=_simplify(resolve_control_flow(module.main)))
 
 
-def simplify_as_version_1(module: Module) -> Module:
-    """The form that a calibration file of version 1 was made on: without the passes that came later."""
-    main = resolve_control_flow(decompose_indexing(module.main))
-    return replace(module, main=_simplify(main, skipped=(merge_unrolled, recognize_attention)))
-
-
-def _simplify(function: Function, skipped: tuple[Pass, ...] = ()) -> Function:
-    function = map_bodies(function, lambda body: _simplify(body, skipped))
+def _simplify(function: Function) -> Function:
+    function = map_bodies(function, _simplify)
     for _ in range(MAX_ROUNDS):
-        before, function = function, _run(CANONICALIZE, skipped, function)
+        before, function = function, _run(CANONICALIZE, function)
         if function is before:
             break
-    return _run(FINISH, skipped, function)
+    return _run(FINISH, function)
 
 
-def _run(passes: tuple[Pass, ...], skipped: tuple[Pass, ...], function: Function) -> Function:
+def _run(passes: tuple[Pass, ...], function: Function) -> Function:
     for transform in passes:
-        function = function if transform in skipped else transform(function)
+        function = transform(function)
     return function
 
 

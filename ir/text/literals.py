@@ -133,6 +133,8 @@ class Tokens:
         if token in _RECORDS:
             record = _RECORDS[self._pending.pop()]
             fields = dict(self.keyword() for _ in self.each())
+            if fields.get("rounding") == "half_even_v1":  # format 2 could hold this second name
+                fields["rounding"] = "half_even"
             check_keywords(token, record, fields)
             return record(**fields)
         number = self.take(r"[+-]?(\d+\.?\d*([eE][+-]?\d+)?|inf|nan)", "a value")

@@ -45,11 +45,6 @@ def scale_of(type: TensorType) -> float:
     return type.quant.scale if type.quant else 1.0
 
 
-def follows_runtimes(*types: TensorType) -> bool:
-    """Whether a layer on these tensors orders its float operations as ONNX Runtime and XNNPACK do."""
-    return not any(type.quant and type.quant.rounding == "half_even_v1" for type in types)
-
-
 def all_codes(quant: Quant) -> Array:
     low, high = quant.limits
     return np.arange(low, high + 1).astype(quant.dtype)
@@ -139,9 +134,7 @@ class OutputStage:
         The unit is rounded to float32's precision first, as ONNX Runtime and XNNPACK do.
         """
         significand, exponent = np.frexp(np.asarray(unit, float))
-        if follows_runtimes(self.type):
-            significand = significand.astype(f32).astype(float)
-        ratio = np.ldexp(significand, exponent) / (1 if self.curve else scale_of(self.type))
+        ratio = np.ldexp(significand.astype(f32).astype(float), exponent) / (1 if self.curve else scale_of(self.type))
         return np.asarray(np.clip(ratio, np.finfo(f32).tiny, np.finfo(f32).max), f32)
 
     def shift(self, unit: ArrayLike) -> int:

@@ -22,7 +22,6 @@ from offramp.targets.layers.arithmetic import (
     exp2_factors,
     f32,
     fma,
-    follows_runtimes,
     largest_step,
     scale_of,
 )
@@ -154,7 +153,7 @@ class Elementwise:
 
     @property
     def _stays_on_codes(self) -> bool:
-        return all(type.quant for type in self.inputs) and follows_runtimes(*self.inputs, self.output.type)
+        return all(type.quant for type in self.inputs)
 
     @cached_property
     def affine(self) -> Affine | None:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offramp.ir import Array, Node, Quant, TensorType
-from offramp.targets.layers.arithmetic import OutputStage, all_codes, f32, fma, follows_runtimes, scale_of
+from offramp.targets.layers.arithmetic import OutputStage, all_codes, f32, fma, scale_of
 
 Affine = tuple[float, float, float]  # codes a and b give `fma(a, first, fma(b, second, offset))`
-MeanRounding = Literal["plain", "rounds_first", "ties_away", "one_step"]
+MeanRounding = Literal["plain", "rounds_first", "ties_away"]
 
 _LARGEST_TERM = 2.0**18  # in output steps; float32 holds it to a 32nd of a step
 _XNNPACK_MULTIPLIER_BITS = 21
@@ -62,7 +62,6 @@ class Mean:
 
     `plain` scales, adds the zero point and rounds, as XNNPACK's mean does. `rounds_first` adds the zero point last, as
     ONNX Runtime's global pool does. `ties_away` averages the codes themselves, as LiteRT's average pool does.
-    `one_step` scales and adds the zero point in one fused step, for calibration files of version 1.
     """
 
     input: TensorType
@@ -72,8 +71,6 @@ class Mean:
     @staticmethod
     def of(node: Node, output: OutputStage, count: int, is_global: bool) -> "Mean":
         x, quant, asked = node.inputs[0].type, output.type.quant, node.attrs.get("rounding")
-        if node.op == "avg_pool2d" and not follows_runtimes(x, output.type):
-            return Mean(x, output, "one_step")
         if not quant or output.rounds_half_up:
             return Mean(x, output, "plain")
         if asked == "ties_away" and x.quant == quant and count * 2**quant.bits <= _LARGEST_TERM:
@@ -89,15 +86,11 @@ class Mean:
         divisors = np.asarray(counts, f32)
         if self.rounding == "rounds_first":
             return np.asarray(f32(scale_of(self.input)) / (f32(scale_of(self.output.type)) * divisors))
-        if self.rounding == "one_step":
-            return np.asarray(f32(self.ratio) / divisors)
         return np.asarray(f32(self.ratio) * (1 / divisors))
 
     def finish(self, sums: Array, counts: ArrayLike) -> Array:
         if self.rounding == "ties_away":
             codes = sums + np.multiply(counts, self.output.zero_point)
             return self.output.to_codes(codes.astype(f32) * self.multiplier(counts))
-        if self.rounding == "one_step":
-            return self.output.finish(sums.astype(f32), self.multiplier(counts))
         steps = sums.astype(f32) * self.multiplier(counts)
         return self.output.finish(np.rint(steps) if self.rounding == "rounds_first" else steps, 1)

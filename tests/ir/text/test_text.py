@@ -181,6 +181,12 @@ def test_an_origin_decides_rounding_only_in_older_text(version, origin, codes):
         assert simulate(module.main, [np.int8([1, 3, 5, -1])])[0].tolist() == codes
 
 
+def test_the_second_name_of_rounding_to_even_is_read():
+    text = SUM_OF_CODES.format(version=2, origin="Add")
+    marked = text.replace("zero_points=(0)", 'zero_points=(0), rounding="half_even_v1"')
+    assert structure(parse_module(marked).main) == structure(parse_module(text).main)
+
+
 def test_entries_survive():
     entries = [module_of(x, -x) for x in (tensor(2, 3), tensor(5, 3))]
     parsed = parse_module(format_module(ir.Module.join(entries)))
