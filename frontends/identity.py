@@ -10,6 +10,8 @@ from offramp.frontends.options import ImportOptions
 from offramp.ir import Module
 from offramp.ir.text import format_module
 
+_HEADER = "offramp-ir 2"  # fixed, so that a new version of the text form leaves stored digests valid
+
 
 def identify(source: str | os.PathLike[str] | Module, imported: Module, options: ImportOptions) -> tuple[str, ...]:
     """Two models are the same if they have a digest in common.
@@ -22,7 +24,8 @@ def identify(source: str | os.PathLike[str] | Module, imported: Module, options:
 
 
 def _graph_digest(module: Module) -> str:
-    digest = hashlib.sha256(format_module(module, constants=False).encode(errors="replace"))
+    _, body = format_module(module, constants=False).split("\n", 1)
+    digest = hashlib.sha256(f"{_HEADER}\n{body}".encode(errors="replace"))
     for node in module.main.walk():
         digest.update(repr([attr for attr in node.attrs.values() if isinstance(attr, tuple)]).encode())
         for value in (*node.inputs, *node.outputs):
