@@ -34,9 +34,7 @@ def element_index(x: Value, indices: Value, axis: int) -> Value:
     return _flat_index(coordinates, x.shape)
 
 
-def gather_elements(x: Value, indices: Value, axis: int) -> Value:
-    """`numpy.take_along_axis`."""
-    return b.gather_elements(x, indices, axis)
+gather_elements = b.gather_elements
 
 
 def _scatter_rows(x: Value, rows: Value, at: Value, updates: Value, reduction: str) -> Value:
@@ -92,14 +90,14 @@ def top_k(x: Value, k: int, axis: int = -1, largest: bool = True) -> tuple[Value
     if not 0 <= k <= x.shape[b.axis_of(x, axis)]:
         raise GraphError(f"cannot take {k} elements along axis {axis} of {x.shape}")
     indices = b.slice_axis(b.argsort(x, axis, descending=largest), axis, 0, k)
-    return gather_elements(x, indices, axis), indices
+    return b.gather_elements(x, indices, axis), indices
 
 
 def reverse_sequence(x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     """Reverses the first `lengths[i]` steps of each batch item i."""
     steps = along(iota(x.shape[time_axis]), time_axis, x.rank)
     lengths = along(b.cast(lengths, "int64"), batch_axis, x.rank)
-    return gather_elements(x, b.broadcast(b.where(steps < lengths, lengths - 1 - steps, steps), x.shape), time_axis)
+    return b.gather_elements(x, b.broadcast(b.where(steps < lengths, lengths - 1 - steps, steps), x.shape), time_axis)
 
 
 def split(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
@@ -114,6 +112,21 @@ def unstack(x: Value, axis: int) -> list[Value]:
 
 def stack(parts: Sequence[Value], axis: int) -> Value:
     return b.concat([b.expand_dims(part, axis) for part in parts], axis)
+
+
+def depth_to_space(x: Value, block: int, channel_first: bool = False) -> Value:
+    """Of a map [N, H, W, C]. The depth counts a block's cells and then the channels, or the other way round."""
+    batch, height, width, _ = x.shape
+    cells = b.reshape(x, (batch, height, width, *((-1, block, block) if channel_first else (block, block, -1))))
+    order = (0, 1, 4, 2, 5, 3) if channel_first else (0, 1, 3, 2, 4, 5)
+    return b.reshape(b.transpose(cells, order), (batch, height * block, width * block, -1))
+
+
+def space_to_depth(x: Value, block: int, channel_first: bool = False) -> Value:
+    batch, rows, columns = x.shape[0], x.shape[1] // block, x.shape[2] // block
+    tiles = b.reshape(x, (batch, rows, block, columns, block, x.shape[3]))
+    order = (0, 1, 3, 5, 2, 4) if channel_first else (0, 1, 3, 2, 4, 5)
+    return b.reshape(b.transpose(tiles, order), (batch, rows, columns, -1))
 
 
 def tile(x: Value, repeats: Sequence[int]) -> Value:

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import re
-import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from offramp.errors import GraphError
@@ -45,28 +45,16 @@ def format_literal(value: Any, names: Mapping[Function, str], whole: bool = True
     return repr(value)
 
 
-def _fits(value: Any, hint: Any) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Literal:
-        return value in arguments
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, choice) for choice in arguments)
-    if origin is tuple:
-        if not isinstance(value, tuple):
-            return False
-        hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
-        return len(hints) == len(value) and all(map(_fits, value, hints))
-    return isinstance(value, int | float if hint is float else hint)
-
-
 def check_keywords(owner: str, takes: Callable[..., Any], keywords: Mapping[str, Any]) -> None:
     """Holds keyword arguments to the annotations of what takes them, since they come from a file."""
     hints = typing.get_type_hints(takes)
     for name, value in keywords.items():
         if name not in hints:
             raise GraphError(f"{owner} has no attribute {name!r}")
-        if not _fits(value, hints[name]):
-            raise GraphError(f"{value!r} is not a valid {name} of {owner}")
+        try:
+            msgspec.convert(value, hints[name])
+        except msgspec.ValidationError:
+            raise GraphError(f"{value!r} is not a valid {name} of {owner}") from None
 
 
 class Tokens:

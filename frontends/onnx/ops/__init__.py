@@ -3,7 +3,7 @@
 An operator that is not here is imported through the function body that the ONNX standard gives it, if it has one.
 """
 
-from offramp.frontends.onnx.ops import (
+from offramp.frontends.onnx.ops import (  # noqa: F401
     bounded,
     contrib,
     contrib_attention,
@@ -21,22 +21,3 @@ from offramp.frontends.onnx.ops import (
     shapes,
     signal,
 )
-
-__all__ = [
-    "bounded",
-    "contrib",
-    "contrib_attention",
-    "control",
-    "creation",
-    "elementwise",
-    "indexing",
-    "layers",
-    "normalization",
-    "quantized",
-    "recurrent",
-    "reduction",
-    "resize",
-    "sequences",
-    "shapes",
-    "signal",
-]

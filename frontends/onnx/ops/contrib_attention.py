@@ -1,6 +1,7 @@
 """The fused layers that ONNX Runtime's transformer optimizer writes, as its CPU kernels compute them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -52,23 +53,15 @@ def attention(
     score_bias: Value | None = None,
     past_length: Value | None = None,
     *,
-    num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    mask_filter_value: float = _MASKED,
-    do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     """Queries, keys and values are three dense layers, so that each can have a scale of its own."""
-    if do_rotary or past_present_share_buffer:
-        raise Unsupported(f"it is supported with {_NO_ROTATION}; export the model without ONNX Runtime's optimizer")
     sizes = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
     biases = [None] * 3 if bias is None else split(bias, sizes, 0)
     filters = split(b.transpose(weights, (1, 0)), sizes, 0)
     projected = [b.dense(x, own, own_bias) for own, own_bias in zip(filters, biases, strict=True)]
-    return _self_attention(projected, mask, past, score_bias, num_heads, scale, unidirectional, mask_filter_value)
+    return _self_attention(projected, mask, past, score_bias, **attributes)
 
 
 @contrib("QAttention", note=_NO_ROTATION)
@@ -82,19 +75,11 @@ def quantized_attention(
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
     past: Value | None = None,
-    *,
-    num_heads: int,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    mask_filter_value: float = _MASKED,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    if do_rotary or past_present_share_buffer:
-        raise Unsupported(f"it is supported with {_NO_ROTATION}; export the model without ONNX Runtime's optimizer")
     merged = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     projected = split(merged, [weights.shape[1] // 3] * 3, 2)
-    return _self_attention(projected, mask, past, None, num_heads, scale, unidirectional, mask_filter_value)
+    return _self_attention(projected, mask, past, None, **attributes)
 
 
 @contrib("MultiHeadAttention", note="separate queries, keys and values; no shared buffer for the past")
@@ -133,16 +118,22 @@ def _self_attention(
     mask: Value | None,
     past: Value | None,
     score_bias: Value | None,
-    heads: int,
-    scale: float,
-    causal: int,
-    masked: float,
+    *,
+    num_heads: int,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    mask_filter_value: float = _MASKED,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
 ) -> list[Value]:
     """The result, and the keys and values so far, stacked, if they have one width."""
-    query, key, value = (_heads(x, heads) for x in projected)
+    if do_rotary or past_present_share_buffer:
+        raise Unsupported(f"it is supported with {_NO_ROTATION}; export the model without ONNX Runtime's optimizer")
+    query, key, value = (_heads(x, num_heads) for x in projected)
     if past is not None:
         key, value = (b.concat(pair, 2) for pair in zip(unstack(past, 0), (key, value), strict=True))
-    result = _attend(query, key, value, mask, score_bias, scale, causal, masked)
+    result = _attend(query, key, value, mask, score_bias, scale, unidirectional, mask_filter_value)
     return [result, stack([key, value], 0)] if key.shape == value.shape else [result]
 
 

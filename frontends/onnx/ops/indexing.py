@@ -14,7 +14,7 @@ from offramp.ir.refusals import DATA_DEPENDENT_SHAPE
 REFUSED |= dict.fromkeys(["ImageDecoder", "Unique"], DATA_DEPENDENT_SHAPE)
 
 converts("Gather")(lambda x, indices, *, axis=0: b.gather(x, indices, axis))
-converts("GatherElements")(lambda x, indices, *, axis=0: indexing.gather_elements(x, indices, axis))
+converts("GatherElements")(lambda x, indices, *, axis=0: b.gather_elements(x, indices, axis))
 converts("GatherND")(lambda x, indices, *, batch_dims=0: indexing.gather_nd(x, indices, batch_dims))
 
 

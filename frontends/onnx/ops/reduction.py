@@ -115,7 +115,7 @@ def determinant(x: Value) -> Value:
         candidates = b.where(rows >= column, b.elementwise("abs", b.gather(matrices, b.reshape(column, (1,)), 2)), -1)
         best = b.arg_reduce("max", candidates, 1, keepdims=True)
         order = b.where(b.equal(rows, column), best, b.where(b.equal(rows, best), column, rows))
-        matrices = indexing.gather_elements(matrices, b.broadcast(order, matrices.shape), 1)
+        matrices = b.gather_elements(matrices, b.broadcast(order, matrices.shape), 1)
         pivot_row, factors = (b.gather(matrices, b.reshape(column, (1,)), axis) for axis in (1, 2))
         pivot = b.gather(pivot_row, b.reshape(column, (1,)), 2)
         factors = b.where((rows > column) & ~b.equal(pivot, 0), factors / pivot, 0)

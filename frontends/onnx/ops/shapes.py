@@ -1,6 +1,8 @@
 """Operators that rearrange a tensor in a way that is fixed at compile time."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from offramp.frontends.onnx.registry import Integers, NodeInfo, choice, converts, integers
 from offramp.ir import Value, constant
@@ -89,24 +91,12 @@ def pad(
     return indexing.pad(x, pairs, mode, fill if fill is not None and fill.size else constant(value))
 
 
-@converts("DepthToSpace")
-def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (batch, channels, height, width), block = x.shape, blocksize
-    depth, cells = channels // block**2, b.move_axis(x, 1, 3)
-    if choice("mode", mode, "DCR", "CRD") == "DCR":
-        tiles = b.transpose(b.reshape(cells, (batch, height, width, block, block, depth)), (0, 1, 3, 2, 4, 5))
-    else:
-        tiles = b.transpose(b.reshape(cells, (batch, height, width, depth, block, block)), (0, 1, 4, 2, 5, 3))
-    return b.move_axis(b.reshape(tiles, (batch, height * block, width * block, depth)), 3, 1)
+def _in_blocks(move: Callable[[Value, int, bool], Value], x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    return b.move_axis(move(b.move_axis(x, 1, 3), blocksize, choice("mode", mode, "DCR", "CRD") == "CRD"), 3, 1)
 
 
-@converts("SpaceToDepth")
-def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    (batch, channels, height, width), block = x.shape, blocksize
-    size = (batch, height // block, width // block)
-    tiles = b.reshape(b.move_axis(x, 1, 3), (batch, size[1], block, size[2], block, channels))
-    order = (0, 1, 3, 2, 4, 5) if choice("mode", mode, "DCR", "CRD") == "DCR" else (0, 1, 3, 5, 2, 4)
-    return b.move_axis(b.reshape(b.transpose(tiles, order), (*size, channels * block**2)), 3, 1)
+converts("DepthToSpace")(partial(_in_blocks, indexing.depth_to_space))
+converts("SpaceToDepth")(partial(_in_blocks, indexing.space_to_depth))
 
 
 @converts("Trilu")

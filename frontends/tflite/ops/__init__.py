@@ -1,6 +1,6 @@
 """The converters, by family. Importing a family enters it in the table."""
 
-from offramp.frontends.tflite.ops import (
+from offramp.frontends.tflite.ops import (  # noqa: F401
     bounded,
     control,
     custom,
@@ -11,5 +11,3 @@ from offramp.frontends.tflite.ops import (
     recurrent,
     reduction,
 )
-
-__all__ = ["bounded", "control", "custom", "elementwise", "indexing", "layers", "movement", "recurrent", "reduction"]

@@ -10,11 +10,11 @@ from offramp.frontends.bounded import Bounds, Extent, operators
 from offramp.frontends.bounded.operators import is_ordinary
 from offramp.frontends.bounded.table import room_for
 from offramp.frontends.tflite.graph import Context
+from offramp.frontends.tflite.ops.slicing import strided_parts
 from offramp.frontends.tflite.table import converts, when_live
 from offramp.ir import Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose.detection import OUT, Overlaps, ordered_corners, pick_greedily
-from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
 
@@ -128,41 +128,21 @@ def slice_(bounds: Bounds, x: Value, begin: Value, size: Value) -> Value | None:
 
 @when_live("STRIDED_SLICE")
 def strided_slice(
-    bounds: Bounds,
-    x: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-    offset: bool,
+    bounds: Bounds, x: Value, begin: Value, end: Value, strides: Value, *, offset: bool, **masks: int
 ) -> Value | None:
     if is_ordinary(bounds, x, begin, end):
         return None
-    entries = list(
-        zip(bounds.extents.of(begin), bounds.extents.of(end), known(strides, "strides").tolist(), strict=True)
-    )
-    named_axes = sum(not (ellipsis_mask | new_axis_mask) >> at & 1 for at in range(len(entries)))
     ranges: dict[int, operators.Range] = {}
     singles: dict[int, Extent] = {}
     kept: list[int | None] = []  # the axis of `x` behind each of the result's
-    axis = 0
-    for at, (start, stop, step) in enumerate(entries):
-        bit, first = 1 << at, axis
-        axis += x.rank - named_axes if ellipsis_mask & bit else not new_axis_mask & bit
-        if (ellipsis_mask | new_axis_mask) & bit:
-            kept += range(first, axis) if ellipsis_mask & bit else [None]
+    for axis, first, stop, step in strided_parts(x, bounds.extents.of(begin), bounds.extents.of(end), strides, masks):
+        start = first or Extent(-1 if step and step < 0 else 0)
+        if axis is not None and step is None:
+            singles[axis] = start
             continue
-        start = Extent(0 if step > 0 or shrink_axis_mask & bit else -1) if begin_mask & bit else start
-        if shrink_axis_mask & bit:
-            singles[first] = start
-        else:
-            ranges[first] = start, None if end_mask & bit else start + stop if offset else stop, step
-            kept.append(first)
+        kept.append(axis)
+        if axis is not None and step is not None:
+            ranges[axis] = start, start + stop if stop and offset else stop, step
     if not bounds.get(x) and all(((stop or Extent(0)) - start).is_fixed for start, stop, _ in ranges.values()):
         return None
     x = operators.slices(bounds, x, ranges)
@@ -171,7 +151,6 @@ def strided_slice(
         position = index.below(0).choose(index + lengths[single], index)
         inside = Extent(-1).below(position) * position.below(lengths[single])  # outside, the run must fail
         x = b.gather(x, b.reshape(inside.choose(position, Extent(x.shape[single])).value, (1,)), single)
-    kept += range(axis, x.rank)
     result = b.reshape(bounds.plain(x), [1 if old is None else x.shape[old] for old in kept])
     return bounds.shaped(result, [Extent(1) if old is None else lengths[old] for old in kept])
 

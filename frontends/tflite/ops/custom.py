@@ -65,7 +65,7 @@ def detection_post_process(encodings: Value, predictions: Value, anchors: Value,
         per_class = int(option("detections_per_class"))
         kinds, picks, found = suppress(boxes, b.transpose(scores, (1, 0)), most, per_class, *thresholds)
         kinds = b.expand_dims(kinds, 1)
-        confidences, width = indexing.gather_elements(b.gather(scores, picks), kinds, 1), 1
+        confidences, width = b.gather_elements(b.gather(scores, picks), kinds, 1), 1
     else:  # each box competes with its best class alone
         _, picks, found = suppress(boxes, b.expand_dims(b.reduce("max", scores, 1), 0), most, most, *thresholds)
         (confidences, kinds), width = indexing.top_k(b.gather(scores, picks), min(labels, classes), 1), labels

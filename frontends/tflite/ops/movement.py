@@ -32,6 +32,8 @@ moves("TRANSPOSE")(lambda x, axes: b.transpose(x, _list(axes, "permutation")))
 moves("TILE")(lambda x, repeats: indexing.tile(x, _list(repeats, "repeat counts")))
 moves("PACK", ignores=("values_count",))(lambda *parts, axis: indexing.stack(parts, axis))
 moves("UNPACK", ignores=("num",))(lambda x, *, axis: indexing.unstack(x, axis))
+moves("SPACE_TO_DEPTH")(lambda x, *, block_size: indexing.space_to_depth(x, block_size))
+moves("DEPTH_TO_SPACE")(lambda x, *, block_size: indexing.depth_to_space(x, block_size))
 
 
 @converts("RANGE")
@@ -90,21 +92,6 @@ def pad(x: Value, pads: Value, value: Value | None = None) -> Value:
 def mirror_pad(x: Value, pads: Value, *, mode: int) -> Value:
     names = {MirrorPadMode.REFLECT: "reflect", MirrorPadMode.SYMMETRIC: "symmetric"}
     return indexing.pad(x, known(pads, "pads").tolist(), names.get(mode, str(mode)))
-
-
-@moves("SPACE_TO_DEPTH")
-def space_to_depth(x: Value, *, block_size: int) -> Value:
-    batch, height, width, channels = x.shape
-    rows, columns = height // block_size, width // block_size
-    blocks = b.reshape(x, (batch, rows, block_size, columns, block_size, channels))
-    return b.reshape(b.move_axis(blocks, 2, 3), (batch, rows, columns, -1))
-
-
-@moves("DEPTH_TO_SPACE")
-def depth_to_space(x: Value, *, block_size: int) -> Value:
-    batch, height, width, _ = x.shape
-    blocks = b.reshape(x, (batch, height, width, block_size, block_size, -1))
-    return b.reshape(b.move_axis(blocks, 2, 3), (batch, height * block_size, width * block_size, -1))
 
 
 def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:

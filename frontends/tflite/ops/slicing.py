@@ -5,8 +5,9 @@ but the whole does, so such slices stay virtual until a concatenation closes the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from offramp.ir import builder as b
 from offramp.ir.refusals import DATA_DEPENDENT_SHAPE, Unsupported, known
 
 Bound = int | Value  # a scalar, known or not
+T = TypeVar("T")
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
 
 @dataclass(frozen=True)
@@ -116,47 +119,43 @@ def dynamic_update_slice(x: Value, update: Value, start: Value) -> Value:
     return _overwrite(x, update, _bounds(clamped))
 
 
-@moves("STRIDED_SLICE", note="with live bounds, the result is bounded unless its size is known")
-def strided_slice(
-    x: Value,
-    begin: Value,
-    end: Value,
-    strides: Value,
-    *,
-    begin_mask: int,
-    end_mask: int,
-    ellipsis_mask: int,
-    new_axis_mask: int,
-    shrink_axis_mask: int,
-    offset: bool,
-) -> Value:
-    entries = list(zip(_bounds(begin), _bounds(end), known(strides, "strides").tolist(), strict=True))
-    named_axes = sum(not (ellipsis_mask | new_axis_mask) >> at & 1 for at in range(len(entries)))
-    slices: list[slice] = []
-    gathers: dict[int, Value] = {}
-    shape: list[int] = []
+def strided_parts(
+    x: Value, starts: Sequence[T], stops: Sequence[T], strides: Value, masks: Mapping[str, int]
+) -> Iterator[tuple[int | None, T | None, T | None, int | None]]:
+    """Spells out the masks, as (axis, start, stop, step). A new axis has no number, and a shrunk one no step."""
+    entries, axis = list(zip(starts, stops, known(strides, "strides").tolist(), strict=True)), 0
+    special = masks["ellipsis_mask"] | masks["new_axis_mask"]
+    unnamed = x.rank - sum(not special >> at & 1 for at in range(len(entries)))
     for at, (start, stop, step) in enumerate(entries):
-        bit, axis = 1 << at, len(slices)
-        if ellipsis_mask & bit:
-            shape += x.shape[axis : axis + x.rank - named_axes]
-            slices += [slice(None)] * (x.rank - named_axes)
-            continue
-        if new_axis_mask & bit:
-            shape.append(1)
-            continue
-        first, last = None if begin_mask & bit else start, None if end_mask & bit else stop
-        if shrink_axis_mask & bit:
-            picked = _window(first, 1, 1) if isinstance(first, Value) else _single(first or 0, x.shape[axis])
+        from_start, to_end, is_ellipsis, is_new, shrinks = (masks[name] >> at & 1 for name in _MASKS)
+        if is_ellipsis:
+            yield from ((whole, None, None, 1) for whole in range(axis, axis + unnamed))
         else:
-            picked = _range(first, last, step, offset, x.shape[axis])
+            yield (
+                None if is_new else axis,
+                None if from_start else start,
+                None if to_end else stop,
+                None if shrinks else step,
+            )
+        axis += unnamed if is_ellipsis else not is_new
+    yield from ((whole, None, None, 1) for whole in range(axis, x.rank))
+
+
+@moves("STRIDED_SLICE", reads=_MASKS, note="with live bounds, the result is bounded unless its size is known")
+def strided_slice(x: Value, begin: Value, end: Value, strides: Value, *, offset: bool, **masks: int) -> Value:
+    picks: list[slice | Value] = []
+    shape: list[int] = []
+    for axis, first, last, step in strided_parts(x, _bounds(begin), _bounds(end), strides, masks):
+        if axis is None:
+            shape.append(1)
+        elif step is None:
+            picks.append(_window(first, 1, 1) if isinstance(first, Value) else _single(first or 0, x.shape[axis]))
+        else:
+            picks.append(picked := _range(first, last, step, offset, x.shape[axis]))
             shape.append(picked.size if isinstance(picked, Value) else len(range(x.shape[axis])[picked]))
-        if isinstance(picked, Value):
-            gathers[axis] = picked
-        slices.append(picked if isinstance(picked, slice) else slice(None))
-    shape += x.shape[len(slices) :]
-    x = b.strided_slice(x, slices)
-    for axis, indices in gathers.items():
-        x = b.gather(x, indices, axis)
+    x = b.strided_slice(x, [picked if isinstance(picked, slice) else slice(None) for picked in picks])
+    for axis, picked in enumerate(picks):
+        x = b.gather(x, picked, axis) if isinstance(picked, Value) else x
     return b.reshape(x, shape)
 
 
