@@ -73,7 +73,7 @@ def average_of_averages(node: Node, limits: Limits) -> Value:
         filled = fitted(b.reshape(x, (batch, cells, 1, channels)), 1, 0, total)
         return _scaled(_global_average(filled, _finer(x.quant)), np.array(total / cells), node.output.quant)
     means = _global_average(b.reshape(x, (-1, 1, run, channels)), _finer(x.quant))
-    return _global_average(b.reshape(means, (batch, 1, -1, channels)), node.output.quant)
+    return _global_average(b.reshape(means, (batch, 1, -1, channels)), node.output.quant, node)
 
 
 def reduction_as_pool(node: Node, limits: Limits) -> Value | None:
@@ -85,7 +85,7 @@ def reduction_as_pool(node: Node, limits: Limits) -> Value | None:
         return None
     x = b.reshape(x, (math.prod(x.shape[:first]), 1, -1, math.prod(x.shape[last + 1 :])))
     mean = node.attrs["kind"] == "mean"
-    pooled = _global_average(x, node.output.quant) if mean else b.max_pool2d(x, Window((1, x.shape[2])))
+    pooled = _global_average(x, node.output.quant, node) if mean else b.max_pool2d(x, Window((1, x.shape[2])))
     return b.reshape(pooled, node.output.shape)
 
 
@@ -96,8 +96,11 @@ def _finer(quant: Quant | None) -> Quant | None:
     return Quant.of(quant.dtype.replace("8", "16"), quant.scale / 256, quant.zero_point * 256)
 
 
-def _global_average(x: Value, quant: Quant | None) -> Value:
-    return apply_all("avg_pool2d", [x], {"window": Window((x.shape[1], x.shape[2])), "counted_pads": NO_PADS}, quant)[0]
+def _global_average(x: Value, quant: Quant | None, rounded_as: Node | None = None) -> Value:
+    attrs = {"window": Window((x.shape[1], x.shape[2])), "counted_pads": NO_PADS}
+    return apply_all("avg_pool2d", [x], {**attrs, "rounding": rounded_as and rounded_as.attrs.get("rounding")}, quant)[
+        0
+    ]
 
 
 def _scaled(x: Value, factors: np.ndarray, quant: Quant | None) -> Value:
@@ -110,7 +113,9 @@ def _average_of_tiles(node: Node) -> Value:
     x = b.strided_slice(x, [slice(None), slice(rows * height), slice(columns * width)])
     if columns > 1:
         x = b.transpose(b.reshape(x, (batch * rows, height, columns, width * channels)), (0, 2, 1, 3))
-    return b.reshape(_global_average(b.reshape(x, (-1, height, width, channels)), node.output.quant), node.output.shape)
+    return b.reshape(
+        _global_average(b.reshape(x, (-1, height, width, channels)), node.output.quant, node), node.output.shape
+    )
 
 
 def _average_by_convolution(node: Node) -> Value:

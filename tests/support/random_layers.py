@@ -24,11 +24,10 @@ ACTIVATIONS = (
 class Draw:
     """Each of `KINDS` returns the result of one kernel's worth of nodes."""
 
-    def __init__(self, seed, rounding="half_even"):
+    def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.params = []
         self.power_of_two = self.rng.random() < 0.3
-        self.rounding = rounding
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -44,9 +43,7 @@ class Draw:
         scale = span / (int(bounds.max) - int(bounds.min) + 1)
         if self.power_of_two:
             return Quant.of(dtype, 2 ** np.round(np.log2(scale)), rounding="half_up")
-        return Quant.of(
-            dtype, scale * self.rng.uniform(0.7, 1.4), self.size(bounds.min, bounds.max), None, self.rounding
-        )
+        return Quant.of(dtype, scale * self.rng.uniform(0.7, 1.4), self.size(bounds.min, bounds.max))
 
     def data(self, type):
         if not type.quant:
@@ -188,8 +185,8 @@ class Draw:
             return self.node("max_pool2d", x, window=window, quant=self.pick(x.quant, x.quant, "any"))
         window = self.pick(window, window, Window(x.shape[1:3]))
         counted = self.pick(window.pads, ((0, 0), (0, 0)))
-        with ir.originating_from(ir.Origin("pool", self.pick("AveragePool", "AVERAGE_POOL_2D", "MEAN"))):
-            return self.node("avg_pool2d", x, window=window, counted_pads=counted, quant=self.pick(x.quant, "any"))
+        attrs = {"window": window, "counted_pads": counted, "rounding": self.pick(None, "ties_away", "xnnpack")}
+        return self.node("avg_pool2d", x, quant=self.pick(x.quant, "any"), **attrs)
 
     def resize(self):
         x = self.map(Window((1, 1)), self.size(1, 50), self.quant(), extra=6)
@@ -298,7 +295,6 @@ KINDS = (
 
 def random_layer(seed):
     """A function and arguments for it. Seeds take the kinds in turn."""
-    rounding = "half_even_v1" if np.random.default_rng([seed, 1]).random() < 0.15 else "half_even"
-    draw, kind = Draw(seed, rounding), KINDS[seed % len(KINDS)]
+    draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
     result = getattr(draw, kind)()
     return ir.Function(f"{kind}_{seed}", draw.params, [result]), [draw.data(value.type) for value in draw.params]

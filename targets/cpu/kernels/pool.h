@@ -12,7 +12,6 @@ struct pool {
     int averages;
     int is_global;        /* an average of the whole map, whose divisor is in the multiplier */
     int rounds_first;     /* it is rounded before the zero point is added */
-    int one_step;         /* it is scaled, and the zero point added, with one rounding */
     int keeps_zero_point; /* the codes themselves are averaged */
     int picks_bytes;      /* a max pool that keeps its 8-bit codes needs no widening */
     int height, width, channels, out_height, out_width;
@@ -90,13 +89,12 @@ INLINE void pool_block(const struct pool *s, const uint8_t *input, ptrdiff_t cor
     }
     const int taps = max(rows.end - rows.begin, 0) * max(columns.end - columns.begin, 0);
     const uint32_t zeros = (uint32_t)s->input.zero_point * (uint32_t)(s->keeps_zero_point ? taps - cells : taps);
-    const float per_cell = s->one_step ? s->multiplier / (float)cells : s->multiplier * (1 / (float)cells);
+    const float per_cell = s->multiplier * (1 / (float)cells);
     const float multiplier = s->is_global ? s->multiplier : per_cell;
     UNROLL for (int vector = 0; vector < vectors; vector++) {
         f32v x = s->averages && s->input.type != FLOAT32 ? to_float(folded[vector] - zeros) : (f32v)folded[vector];
         if (pool_sums_doubles(s)) x += __builtin_convertvector(carried[vector], f32v);
         if (!s->averages) values[vector] = finish(&s->output, x, splat(s->multiplier));
-        else if (s->one_step) values[vector] = finish(&s->output, x, splat(multiplier));
         else
             values[vector] =
                 finish(&s->output, s->rounds_first ? round_to_whole(x * multiplier) : x * multiplier, splat(1));

@@ -47,7 +47,6 @@ def _mean_fields(mean: Mean, count: int | None) -> dict[str, object]:
         "is_global": count is not None,
         "multiplier": float(mean.multiplier(count)) if count else mean.ratio,
         "rounds_first": mean.rounding == "rounds_first",
-        "one_step": mean.rounding == "one_step",
         "keeps_zero_point": mean.rounding == "ties_away",
         "output": {**output, "offset": 0} if mean.rounding == "ties_away" else output,
     }
