@@ -44,7 +44,7 @@ def to_onnx(module: Module) -> Written:
             has_a_name = tensor in (*input_names, *renamed) or result.is_constant
             renamed[writer.add("Identity", tensor) if has_a_name else tensor] = name
     inputs, outputs = (
-        [describe(name, value.type, value.type.storage) for name, value in zip(names, values, strict=True)]
+        [describe(name, value.type) for name, value in zip(names, values, strict=True)]
         for names, values in ((input_names, main.params), (output_names, main.results))
     )
     graph = helper.make_graph(writer.nodes, "offramp", inputs, outputs, writer.initializers)
@@ -165,13 +165,8 @@ class _Walker:
         types: Sequence[TensorType],
     ) -> onnx.GraphProto:
         """A subgraph's results must be made inside it."""
-        outputs = [
-            describe(self.writer.add("Identity", name), type, type.storage)
-            for name, type in zip(results, types, strict=True)
-        ]
-        return helper.make_graph(
-            nodes, "body", [describe(name, type, type.storage) for name, type in inputs.items()], outputs
-        )
+        outputs = [describe(self.writer.add("Identity", name), type) for name, type in zip(results, types, strict=True)]
+        return helper.make_graph(nodes, "body", [describe(name, type) for name, type in inputs.items()], outputs)
 
     def _branch(self, node: Node, operands: list[str]) -> list[str]:
         w, branches = self.writer, {}

@@ -37,8 +37,8 @@ def element_type(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-def describe(name: str, type: TensorType, dtype: str) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, element_type(dtype), type.shape)
+def describe(name: str, type: TensorType) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, element_type(type.storage), type.shape)
 
 
 class Writer:

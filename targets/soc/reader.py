@@ -8,10 +8,22 @@ from typing import Any
 from offramp.errors import OfframpError
 from offramp.targets.soc import schema
 from offramp.targets.soc.description import Soc
-from offramp.targets.soc.versions import FORMAT_VERSION, upgraded
 
+FORMAT_VERSION = 2
 _BUILT_IN = Path(__file__).parent
 _NEEDED_BY_AN_ACCELERATOR = ("memory", "arm")
+# Version 1 had no keys for these rules: they held for every description.
+_IMPLIED_BY_VERSION_1 = {
+    "equal_strides": True,
+    "undilated": ["conv2d_transpose", "max_pool2d", "avg_pool2d"],
+    "innermost_axis": ["argmax"],
+    "final_indices": True,
+    "whole_batch": True,
+    "unit_steps": True,
+    "zero_padding": True,
+    "power_of_two_resize": True,
+    "resize_modes": ["nearest", "shifted_nearest", "half_pixel_linear", "asymmetric_linear"],
+}
 
 
 def built_in_socs() -> list[str]:
@@ -50,8 +62,10 @@ def _current_table(path: Path, mistakes: list[str]) -> dict[str, Any]:
         raise OfframpError(
             f"{path}: format_version is {version}, but this Offramp reads up to {FORMAT_VERSION}; upgrade Offramp"
         )
-    else:
-        table = upgraded(table, version)
+    elif version == 1 and isinstance(table.get("limits"), dict):  # what is malformed is left for the schema to report
+        table["limits"] = limits = _IMPLIED_BY_VERSION_1 | table["limits"]
+        if isinstance(limits.get("operators"), list):  # its arg_reduce could only find the largest
+            limits["operators"] = ["argmax" if name == "arg_reduce" else name for name in limits["operators"]]
     if (base := table.pop("based_on", None)) is None:
         return table
     if base not in built_in_socs():
