@@ -34,13 +34,10 @@ class Classify(Task[Scores, int]):
             )
         return {"classes": classes}
 
-    @property
-    def _classes(self) -> int:
-        return class_count(self.ports[:1]) or 1
-
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, int] | None:
-        names = read_labels(labelling.labels, self._classes, labelling.notify) if labelling.labels else self.labels
-        found = true_classes(samples, names, self._classes, labelling.offset, labelling.notify)
+        classes = class_count(self.ports[:1]) or 1
+        names = read_labels(labelling.labels, classes, labelling.notify) if labelling.labels else self.labels
+        found = true_classes(samples, names, classes, labelling.offset, labelling.notify)
         return None if found is None else dict(enumerate(found))
 
     def figures(self, truths: Sequence[int], predictions: Sequence[Scores]) -> dict[str, float]:

@@ -4,11 +4,12 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from offramp.deploy.loader.bundle import BoundReached, trimmed
+from offramp.deploy.vision.predictor import Runnable
 from offramp.errors import GraphError, OfframpError
-from offramp.ir import Array, Module, evaluate_module
+from offramp.ir import Module, evaluate_module
 from offramp.messages import Notify, Progress, silent
 from offramp.tasks.data.annotations import locate
 from offramp.tasks.data.ports import Port, output_ports
@@ -20,16 +21,7 @@ from offramp.tasks.task import Labelling, Outputs
 Runner = Callable[[Feed], Outputs]
 
 
-class Loaded(Protocol):
-    """A bundle that runs here, natively or under QEMU."""
-
-    @property
-    def outputs(self) -> Sequence[Port]: ...
-    def run(self, inputs: Feed) -> list[Array]: ...
-    def reset(self) -> None: ...
-
-
-def model_runner(model: Loaded, keep_state: bool = False) -> Runner:
+def model_runner(model: Runnable, keep_state: bool = False) -> Runner:
     def run(feed: Feed) -> Outputs:
         results = model.run(feed)
         if not keep_state:
@@ -71,10 +63,6 @@ class Dataset:
     samples: Samples
     truths: Sequence[Any] | None
     labelling: Labelling
-
-    @property
-    def labelled(self) -> bool:
-        return self.truths is not None
 
     @property
     def metric(self) -> str:

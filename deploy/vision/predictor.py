@@ -21,11 +21,14 @@ if TYPE_CHECKING:
 
 
 class Runnable(Protocol):
+    """A bundle that runs here, natively or under QEMU."""
+
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     metadata: dict[str, Any]
 
     def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]: ...
+    def reset(self) -> None: ...
 
 
 def input_for(image: Image.Image, port: Port, recipe: Mapping[str, Any], frame: Mapping[str, Any] | None) -> Any:

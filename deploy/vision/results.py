@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from offramp.deploy.loader.bundle import Port
-from offramp.deploy.vision.masks import photo_classes, photo_mask, run_lengths
 from offramp.deploy.vision.ports import class_count, describe, padded, real_values
-from offramp.deploy.vision.view import View
+from offramp.deploy.vision.view import View, photo_classes, photo_mask, run_lengths
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

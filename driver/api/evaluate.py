@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from offramp.analysis.compare.metrics import format_db
@@ -48,7 +49,7 @@ def evaluate(
     Each keyword does what the command's flag of that name does.
     """
     try:
-        return run_evaluation(**locals()).figures
+        return run_evaluation(SimpleNamespace(**locals())).figures
     except (OSError, MemoryError) as error:
         raise OfframpError(describe_failure(error)) from error
 
@@ -101,48 +102,33 @@ class Evaluation:
             yield f"{output['name']}: SQNR {format_db(output['sqnr_db'])} dB, cosine {output['cosine']:.5f}{basis}"
 
 
-def run_evaluation(
-    bundle: PathLike,
-    data: SampleSource,
-    *,
-    labels: LabelSource | None,
-    label_offset: int,
-    limit: int | None,
-    agreement: bool | None,
-    min_score: float | None,
-    max_overlap: float | None,
-    model: PathLike | None,
-    preprocess: Preprocess | None,
-    threads: int,
-    notify: Notify = silent,
-    progress: Progress = silent,
-) -> Evaluation:
-    stored, notify = read_bundle(bundle), once(notify)
-    labels = labels if isinstance(labels, str | os.PathLike | None) else list(labels)  # they are read twice
+def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Progress = silent) -> Evaluation:
+    """`given` has the arguments of `evaluate`."""
+    stored, notify = read_bundle(given.bundle), once(notify)
+    labels = given.labels if isinstance(given.labels, str | os.PathLike | None) else list(given.labels)  # read twice
     task = task_of(stored, labels)
-    settings = {"min_score": min_score, "max_overlap": max_overlap}
-    settings = {role: value for role, value in settings.items() if value is not None}
+    settings = {role: vars(given)[role] for role in ("min_score", "max_overlap") if vars(given)[role] is not None}
     task.settings(settings, notify)  # checks them before any work
     dataset = open_dataset(
         task,
-        data,
+        given.data,
         stored.inputs,
-        bundle_recipe(stored, preprocess),
+        bundle_recipe(stored, given.preprocess),
         labels=labels,
-        label_offset=label_offset,
-        limit=limit,
+        label_offset=given.label_offset,
+        limit=given.limit,
         frame=stored.metadata.get("frame"),
         notify=notify,
     )
-    source = _source_to_compare(stored, dataset, agreement, model, notify)
+    source = _source_to_compare(stored, dataset, given.agreement, given.model, notify)
     # A detector's rows come in any order, which would drown their error.
     found = Evaluation(dataset, OutputComparison(source) if source and not task.annotated else None)
-    with load_anywhere(bundle, threads, notify) as loaded, contextlib.ExitStack() as stack:
+    with load_anywhere(given.bundle, given.threads, notify) as loaded, contextlib.ExitStack() as stack:
         runner, reference = model_runner(loaded), None
         if source:
             frame_size = (stored.frame.width, stored.frame.height) if stored.frame else None
             attached = task.attach(source, stored.metadata.get("preprocess"), frame_size)
-            reference = stack.enter_context(source_runner(attached, len(dataset.samples), threads, progress))
+            reference = stack.enter_context(source_runner(attached, len(dataset.samples), given.threads, progress))
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
             if notice := nan_notice(stored.metadata, feed):
@@ -162,9 +148,9 @@ def _source_to_compare(
     bundle: Bundle, data: Dataset, agreement: bool | None, model: PathLike | None, notify: Notify
 ) -> Module | None:
     """Without labels, the source model is the only measure. A detector's or segmenter's is scored if it is there."""
-    if agreement is False and not data.labelled:
+    if agreement is False and data.truths is None:
         raise OfframpError("the data has no labels, so only the agreement with the source model can be measured")
-    needed = agreement or model or not data.labelled
+    needed = agreement or model or data.truths is None
     if agreement is False or not (needed or data.task.annotated):
         return None
     try:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,6 +13,7 @@ from offramp.atomic import check_folder, replacing_file, replacing_folder
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
 from offramp.deploy.loader.feeds import nan_notice
+from offramp.deploy.vision.results import Display
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, once, silent
@@ -22,8 +24,10 @@ from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import Samples, bundle_samples
 from offramp.tasks.planning import AnyTask, task_of
 from offramp.tasks.scoring import model_runner, run_noting_bounds
-from offramp.tasks.task import Json, Outputs
+from offramp.tasks.task import Outputs
 from offramp.tasks.tensors import Tensors
+
+Show = Callable[[str, Any, Display], None]  # takes a sample's name and its result
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,12 @@ class RunOptions:
     draw: Path | None = None
     dump: Path | None = None
     top: int = 5
-    as_json: bool = False
     settings: Mapping[str, float | None] = field(default_factory=dict)
     threads: int = 1
     preprocess: Preprocess | None = None
 
 
-@dataclass(frozen=True)
-class Result:
-    name: str
-    lines: list[str]
-    record: Json  # empty unless JSON was asked for
-
-
-def run_bundle(
-    folder: str, inputs: Sequence[str], options: RunOptions, show: Callable[[Result], None], notify: Notify = silent
-) -> None:
+def run_bundle(folder: str, inputs: Sequence[str], options: RunOptions, show: Show, notify: Notify = silent) -> None:
     """`show` gets each result as it is ready. Files are written only if every sample succeeds."""
     bundle, notify = read_bundle(folder), once(notify)
     samples = bundle_samples(bundle, list(inputs), options.preprocess, notify)
@@ -67,8 +61,7 @@ def run_bundle(
             prediction = task.read(outputs, task.view(item, samples.recipe))
             if notice := task.caveat(prediction):
                 notify(f"{item.name}: {notice}")
-            record = {"input": item.name} | prediction.record(display) if options.as_json else {}
-            show(Result(item.name, prediction.lines(display), record))
+            show(item.name, prediction, display)
             display = display if at else display._replace(first=prediction)
             if options.draw and (picture := task.draw(item, prediction)):
                 save_picture(picture)

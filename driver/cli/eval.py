@@ -1,5 +1,6 @@
 """`offramp eval`."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -8,8 +9,6 @@ from offramp.api.evaluate import run_evaluation
 from offramp.cli.options import load_plugins, preprocess_from, preprocess_options, source_options, threads_option
 from offramp.cli.run import max_overlap_option, min_score_option
 from offramp.cli.terminal import notify, print_json, progress_bars, say
-
-_KEYWORDS = ("labels", "label_offset", "limit", "agreement", "min_score", "max_overlap", "model", "threads")
 
 
 @click.command("eval")
@@ -31,7 +30,7 @@ _KEYWORDS = ("labels", "label_offset", "limit", "agreement", "min_score", "max_o
 @source_options
 @threads_option
 @preprocess_options
-def command(bundle: str, data: str, as_json: bool, **flags: Any) -> None:
+def command(as_json: bool, **flags: Any) -> None:
     """Measure a bundle's accuracy on your data.
 
     A classifier's DATA is a folder with a subfolder per class, a list of files and classes, or an .npz with a
@@ -39,11 +38,9 @@ def command(bundle: str, data: str, as_json: bool, **flags: Any) -> None:
     gives mAP or mean IoU. Data with no labels gives the agreement with the source model.
     """
     load_plugins(flags["plugins"])
-    keywords = {name: flags[name] for name in _KEYWORDS}
+    given = SimpleNamespace(**flags, preprocess=preprocess_from(flags))
     with progress_bars() as progress:
-        found = run_evaluation(
-            bundle, data, **keywords, preprocess=preprocess_from(flags), notify=notify, progress=progress
-        )
+        found = run_evaluation(given, notify, progress)
     if as_json:
         return print_json(found.figures)
     for line in found.lines():

@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from offramp.api.run import Result, RunOptions, run_bundle
+from offramp.api.run import RunOptions, run_bundle
 from offramp.cli.options import preprocess_from, preprocess_options, threads_option
 from offramp.cli.terminal import notify, print_json, say
+from offramp.deploy.vision.results import Display
 
 _fraction = click.FloatRange(0, 1)
 min_score_option = click.option(
@@ -40,17 +41,18 @@ def command(bundle: str, inputs: tuple[str, ...], as_json: bool, **flags: Any) -
     """
     options = RunOptions(
         **{name: flags[name] for name in ("output", "draw", "dump", "top", "threads")},
-        as_json=as_json,
         settings={name: flags[name] for name in ("min_score", "max_overlap")},
         preprocess=preprocess_from(flags),
     )
-    results: list[Result] = []
-    run_bundle(bundle, inputs, options, results.append if as_json else _print, notify)
+    records = []
+
+    def show(name: str, result: Any, display: Display) -> None:
+        if as_json:
+            return records.append({"input": name} | result.record(display))
+        say(name, "bold")
+        for line in result.lines(display):
+            say(f"  {line}")
+
+    run_bundle(bundle, inputs, options, show, notify)
     if as_json:
-        print_json([result.record for result in results])
-
-
-def _print(result: Result) -> None:
-    say(result.name, "bold")
-    for line in result.lines:
-        say(f"  {line}")
+        print_json(records)

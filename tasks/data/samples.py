@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,26 +61,24 @@ class Sample:
     photo: Photo | None = None
 
 
+@dataclass(eq=False)
 class Samples(Sequence[Feed]):
-    """`recipe` is how images are prepared, if there are any. `screen` sees each feed as it is loaded."""
-
-    def __init__(
-        self, items: Sequence[Sample], recipe: Recipe | None, screen: Callable[[str, Feed], None] | None = None
-    ) -> None:
-        self.items, self.recipe, self._screen = items, recipe, screen
-        self._kept: dict[int, Feed] = {}  # calibration makes several passes, and photographs are slow to decode
+    items: Sequence[Sample]
+    recipe: Recipe | None  # how images are prepared, if there are any
+    screen: Callable[[str, Feed], None] | None = None  # sees each feed as it is loaded
+    _kept: dict[int, Feed] = field(default_factory=dict, init=False)  # calibration makes several passes over photos
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Samples(self.items[index], self.recipe, self._screen)
+            return replace(self, items=self.items[index])
         item, feed = self.items[index], self._kept.get(index)
         if feed is None:
             feed = item.load()
-            if self._screen:
-                self._screen(item.name, feed)
+            if self.screen:
+                self.screen(item.name, feed)
             if (len(self._kept) + 1) * sum(array.nbytes for array in feed.values()) <= _CACHE_BYTES:
                 self._kept[index] = feed
         return {name: array.copy() for name, array in feed.items()}
@@ -92,7 +90,7 @@ class Samples(Sequence[Feed]):
         return self.pick(spread_indices(len(self), count))
 
     def pick(self, indices: Iterable[int]) -> "Samples":
-        return Samples([self.items[at] for at in indices], self.recipe, self._screen)
+        return replace(self, items=[self.items[at] for at in indices])
 
 
 def spread_indices(total: int, count: int) -> list[int]:

@@ -7,7 +7,7 @@ from pycocotools import mask
 
 from offramp import OfframpError, Preprocess
 from offramp.deploy.vision.image import read_image
-from offramp.deploy.vision.masks import run_lengths
+from offramp.deploy.vision.view import run_lengths
 from offramp.tasks.data.ports import Port
 from offramp.tasks.data.samples import open_samples
 

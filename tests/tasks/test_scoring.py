@@ -112,7 +112,7 @@ def test_without_labels_the_sources_detections_are_the_labels(coco, tmp_path):
     opened = dataset([Image.new("RGB", SIZE)] * PHOTOS)
     nothing = [Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int), VIEW)] * PHOTOS
     moved = [one._replace(boxes=one.boxes + 0.5) for one in found]
-    assert not opened.labelled
+    assert opened.truths is None
     assert [opened.points(*pair) for pair in ((found, found), (nothing, nothing), (nothing, found))] == [100, 100, 0]
     assert 20 < opened.points(moved, found) < 80
 
