@@ -66,7 +66,12 @@ def expand_transposed(node: Node, limits: Limits) -> Value | None:
         return None
     x = parameter(node.inputs[0].type)
     alone = Function("alone", [x], clone(node, [x, *node.inputs[1:]]))
-    return inline(expand_into_convolutions(alone), node.inputs[:1])[0]
+    return inline(expand_into_convolutions(alone), node.inputs[:1], _as_ordinary)[0]
+
+
+def _as_ordinary(node: Node, inputs: tuple[Value, ...]) -> Value | None:
+    """The chip sees this expansion, so its rules for transposed convolutions do not apply to it."""
+    return clone(node, inputs, expanded=None)[0] if node.attrs.get("expanded") else None
 
 
 def _takes(limits: Limits, kernel: tuple[int, int], stride: int) -> bool:

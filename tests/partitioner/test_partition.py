@@ -15,6 +15,7 @@ from offramp.partitioner import partition
 from offramp.partitioner.allowlist import CONSTRAINTS, describe, violation
 from offramp.targets.mma import timing
 from offramp.targets.soc import load_soc
+from offramp.targets.soc.numerics import layer_kind
 from support.graphs import assert_same_meaning, channels_first, conv, module_of, numbers, ops, tensor
 from support.partitions import AM68A, named, partitioned, rules, soc_with, subgraph_count
 from support.random_graphs import random_feed, random_module
@@ -327,3 +328,9 @@ def test_integers_become_codes_outside_the_subgraph_and_raw_sums_stay_there():
     parts = partitioned(module_of(x, b.bitcast(sums, "int32")), calibrated=False)
     assert ops(parts.module.main) == "bitcast call conv2d bitcast"
     assert "32-bit codes" in parts.fallbacks[sums.node].reason
+
+
+def test_a_rewritten_transposed_convolution_is_an_ordinary_one_to_the_chip():
+    x = tensor(1, 6, 6, 4)
+    parts = partitioned(module_of(x, filtered(x, (5, 5), (2, 2), layer=b.conv2d_transpose)))
+    assert [layer_kind(node) for node in parts.module.main.walk() if node.op == "conv2d"] == ["conv2d"]
