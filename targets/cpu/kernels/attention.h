@@ -18,13 +18,14 @@ struct attention {
 
 INLINE void pack_panels(const struct multiplication *s, const struct job *job, int matrix, uint8_t *panels) {
     ROLLED for (int panel = 0; panel < matmul_panels(s); panel++)
-        WITH_PANEL(s, panel, pack_panel(s, job, matrix, first, columns, panels + (ptrdiff_t)panel * s->panel_size));
+        WITH_PANEL(s->n, s->nv, panel,
+                   pack_panel(s, job, matrix, first, columns, panels + (ptrdiff_t)panel * s->panel_size));
 }
 
 INLINE void multiply_panels(const struct multiplication *s, const uint8_t *rows, int count, const uint8_t *panels,
                             uint8_t *output, ptrdiff_t pitch) {
     ROLLED for (int panel = 0; panel < matmul_panels(s); panel++)
-        WITH_PANEL(s, panel,
+        WITH_PANEL(s->n, s->nv, panel,
                    matmul_panel(s, rows, count, panels + (ptrdiff_t)panel * s->panel_size, columns,
                                 output + first * size_of(s->output.type), pitch));
 }

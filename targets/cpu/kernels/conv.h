@@ -62,16 +62,16 @@ INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const ui
     if (s->input.saturation.plane)
         *bitmap = add_residuals(&s->input.saturation, mr, nv, sums, inputs, offset, s->steps, *weights, *bitmap);
     if (!s->chunk) {
-        *weights = accumulate_columns(s->input.product, s->widens, mr, columns, sums, inputs, offset, s->steps,
-                                      *weights, prefetch);
+        *weights =
+            accumulate(s->input.product, s->widens, mr, columns, sums, inputs, offset, s->steps, *weights, prefetch);
         return;
     }
     ROLLED for (int step = 0; step < s->steps; step += s->chunk) {
         u32v parts[MAX_TILE];
         UNROLL for (int i = 0; i < mr * nv; i++)
             parts[i] = (u32v){0};
-        *weights = accumulate_columns(s->input.product, s->widens, mr, columns, parts, inputs, offset + 4 * step,
-                                      min(s->chunk, s->steps - step), *weights, prefetch);
+        *weights = accumulate(s->input.product, s->widens, mr, columns, parts, inputs, offset + 4 * step,
+                              min(s->chunk, s->steps - step), *weights, prefetch);
         UNROLL for (int i = 0; i < mr * nv; i++) {
             if (s->epilogue.accumulator == ACC_I48) add_to_wide(&sums[i], &high[i], parts[i]);
             else sums[i] = (u32v)((f32v)sums[i] + (f32v)parts[i]);
@@ -154,10 +154,9 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
 }
 
 INLINE void conv(const struct conv *s, const struct job *job) {
-    const int per_image = ceil_div(conv_pixels(s), s->mr), width = s->nv * LANES;
-    const int whole = s->filters / width, rest = s->filters % width;
+    const int per_image = ceil_div(conv_pixels(s), s->mr);
     const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
-                       panels = share_of(job, s->splits_panels, whole + (rest > 0));
+                       panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->nv * LANES));
     for (int next = all.begin; next < all.end;) {
         const int image = next / per_image, first = next % per_image,
                   count = min(s->band, min(per_image - first, all.end - next));
@@ -169,13 +168,10 @@ INLINE void conv(const struct conv *s, const struct job *job) {
             const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
                                                     packed_rows, job->workspace);
             if (s->input.saturation.plane) conv_mark(s, tiles, packed, first_row, conv_bitmap(s, job, 0));
-            ROLLED for (int index = panels.begin; index < panels.end; index++) {
-                const uint8_t *panel = conv_panel_at(s, job, group, index);
-                const ptrdiff_t output = conv_first_output(s, image, group, index * width);
-                if (!rest || (whole && index < whole))
-                    conv_panel(s, job, width, tiles, packed, first_row, panel, output);
-                else conv_panel(s, job, rest, tiles, packed, first_row, panel, output);
-            }
+            ROLLED for (int index = panels.begin; index < panels.end; index++)
+                WITH_PANEL(s->filters, s->nv, index,
+                           conv_panel(s, job, columns, tiles, packed, first_row, conv_panel_at(s, job, group, index),
+                                      conv_first_output(s, image, group, first)));
         }
         next += count;
     }

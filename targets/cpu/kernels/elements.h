@@ -64,6 +64,12 @@ INLINE u32v load_halves(enum element type, const uint8_t *from, int count) {
     }
 }
 
+/* Of each pair of 8-bit codes, the larger, or else the smaller. */
+INLINE u32v pick_bytes(enum element type, int larger, u32v a, u32v b) {
+    const u32v above = type == INT8 ? (u32v)((i8v)a > (i8v)b) : (u32v)((u8v)a > (u8v)b);
+    return larger ? (above & a) | (~above & b) : (above & b) | (~above & a);
+}
+
 /* How many of `count` elements fall in vector number `vector`. */
 INLINE int lanes_of(int vector, int count) { return min(LANES, count - vector * LANES); }
 

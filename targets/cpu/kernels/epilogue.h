@@ -108,22 +108,12 @@ INLINE void scale_sums(const struct epilogue *e, const uint8_t *constants, const
     }
 }
 
-#define CLAMP_BYTES(vector, element)                                                                                   \
-    do {                                                                                                               \
-        const vector low = (vector){0} + (element)e->low, high = (vector){0} + (element)e->high;                       \
-        const u32v below = (u32v)((vector)codes < low);                                                                \
-        codes = (below & (u32v)low) | (~below & codes);                                                                \
-        const u32v above = (u32v)((vector)codes > high);                                                               \
-        codes = (above & (u32v)high) | (~above & codes);                                                               \
-    } while (0)
-
 /* Up to four vectors of values as one vector of 8-bit codes. */
 INLINE u32v byte_codes(const struct epilogue *e, const f32v *values, int count) {
     const f32v four[] = {values[0], values[min(1, count - 1)], values[min(2, count - 1)], values[min(3, count - 1)]};
-    u32v codes = round_to_bytes(four, e->zero_point, e->output.type == INT8, e->fits_halves);
-    if (e->low != e->high && e->output.type == INT8) CLAMP_BYTES(i8v, int8_t);
-    if (e->low != e->high && e->output.type == UINT8) CLAMP_BYTES(u8v, uint8_t);
-    return codes;
+    const u32v codes = round_to_bytes(four, e->zero_point, e->output.type == INT8, e->fits_halves);
+    const u32v low = (u32v)((u8v){0} + (uint8_t)e->low), high = (u32v)((u8v){0} + (uint8_t)e->high);
+    return e->low == e->high ? codes : pick_bytes(e->output.type, 0, pick_bytes(e->output.type, 1, codes, low), high);
 }
 
 INLINE f32v skip_sum(const struct skip *skip, const uint8_t *own, const uint8_t *other, int count) {

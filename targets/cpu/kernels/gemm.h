@@ -60,9 +60,9 @@ struct prefetch {
 
 /* Adds `steps` steps, from `offset` bytes into each input row, to `mr` rows of `columns` sums. Returns the next
  * weights. An integer product may read one step more, to fill a block. */
-INLINE const uint8_t *accumulate_columns(enum product product, int widens, int mr, int columns, u32v *sums,
-                                         const uint8_t *const *inputs, ptrdiff_t offset, int steps,
-                                         const uint8_t *weights, struct prefetch *prefetch) {
+INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int columns, u32v *sums,
+                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
+                                 struct prefetch *prefetch) {
     const uint8_t *rows[MAX_MR];
     UNROLL for (int row = 0; row < mr; row++)
         rows[row] = inputs[row] + offset;
@@ -80,11 +80,18 @@ INLINE const uint8_t *accumulate_columns(enum product product, int widens, int m
     return weights;
 }
 
-/* The same for rows of `nv` whole vectors. */
-INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int nv, u32v *sums,
-                                 const uint8_t *const *inputs, ptrdiff_t offset, int steps, const uint8_t *weights,
-                                 struct prefetch *prefetch) {
-    return accumulate_columns(product, widens, mr, nv * LANES, sums, inputs, offset, steps, weights, prefetch);
-}
+/* Runs the statement for panel number `index` of `count` columns, with `first` its first column and `columns` its
+ * width, a constant. Only the last panel may be narrower than `nv` vectors. */
+#define WITH_PANEL(count, nv, index, ...)                                                                              \
+    do {                                                                                                               \
+        const int width = (nv) * LANES, first = (index) * width;                                                       \
+        if ((count) % width && ((count) < width || (index) >= (count) / width)) {                                      \
+            const int columns = (count) % width;                                                                       \
+            __VA_ARGS__;                                                                                               \
+        } else {                                                                                                       \
+            const int columns = width;                                                                                 \
+            __VA_ARGS__;                                                                                               \
+        }                                                                                                              \
+    } while (0)
 
 #endif

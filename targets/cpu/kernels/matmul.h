@@ -122,7 +122,7 @@ INLINE void matmul_long_sums(const struct multiplication *s, int nv, u32v *sums,
     ROLLED for (ptrdiff_t step = 0; step < s->k; step += LONGEST_RUN_OF_STEPS) {
         u32v run[MAX_TILE] = {0};
         const int steps = min(LONGEST_RUN_OF_STEPS, s->k - (int)step);
-        weights = accumulate(FMA_F32, 0, s->mr, nv, run, inputs, 4 * step, steps, weights, NULL);
+        weights = accumulate(FMA_F32, 0, s->mr, nv * LANES, run, inputs, 4 * step, steps, weights, NULL);
         UNROLL for (int i = 0; i < s->mr * nv; i++)
             sums[i] = (u32v)((f32v)sums[i] + (f32v)run[i]);
     }
@@ -168,7 +168,7 @@ INLINE void matmul_tile(const struct multiplication *s, const uint8_t *left, con
             sums[row * nv + vector] = term + (has_column_terms ? ((const u32v *)panel)[vector] : (u32v){0});
     }
     if (s->product == FMA_F32 && s->k > 4 * LONGEST_RUN_OF_STEPS) matmul_long_sums(s, nv, sums, inputs, weights);
-    else accumulate(s->product, 0, s->mr * s->parts, nv, sums, inputs, 0, matmul_steps(s), weights, NULL);
+    else accumulate(s->product, 0, s->mr * s->parts, nv * LANES, sums, inputs, 0, matmul_steps(s), weights, NULL);
     UNROLL for (int i = 0; i < count; i++) {
         if (s->product == FMA_F32 || s->output.type == INT32) values[i] = (f32v)sums[i];
         else if (s->parts == 2) values[i] = join_parts(s, sums[i], sums[count + i]);
@@ -185,19 +185,6 @@ INLINE void matmul_panel(const struct multiplication *s, const uint8_t *left, in
         matmul_tile(s, left + row * row_pitch(s), panel, columns, output + row * output_pitch, output_pitch);
     }
 }
-
-/* Runs the statement for panel number `index`, with `first` its first column and `columns` its width, a constant. */
-#define WITH_PANEL(s, index, ...)                                                                                      \
-    do {                                                                                                               \
-        const int width = (s)->nv * LANES, first = (index) * width;                                                    \
-        if ((s)->n % width && (index) >= (s)->n / width) {                                                             \
-            const int columns = (s)->n % width;                                                                        \
-            __VA_ARGS__;                                                                                               \
-        } else if ((s)->n >= width) {                                                                                  \
-            const int columns = width;                                                                                 \
-            __VA_ARGS__;                                                                                               \
-        }                                                                                                              \
-    } while (0)
 
 INLINE int matmul_panels(const struct multiplication *s) { return ceil_div(s->n, s->nv * LANES); }
 
@@ -250,7 +237,7 @@ INLINE void matmul(const struct matmul *s, const struct job *job) {
         const int matrix = item / matmul_panels(p), panel = item % matmul_panels(p);
         if (!s->wide && (item == job->begin || panel == 0))
             left = pack_rows(p, job, matrix, 0, s->m, job->workspace + p->panel_size);
-        WITH_PANEL(p, panel, matmul_item(s, job, left, matrix, first, columns));
+        WITH_PANEL(p->n, p->nv, panel, matmul_item(s, job, left, matrix, first, columns));
     }
 }
 

@@ -86,10 +86,9 @@ INLINE void matrix_panel(const struct matrix_conv *m, int columns, struct range 
 
 INLINE void matrix_conv(const struct matrix_conv *m, const struct job *job) {
     const struct conv *s = &m->conv;
-    const int per_image = ceil_div(s->out_height, m->lines) * strips_across(m), width = s->nv * LANES;
-    const int whole = s->filters / width, rest = s->filters % width;
+    const int per_image = ceil_div(s->out_height, m->lines) * strips_across(m);
     const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
-                       panels = share_of(job, s->splits_panels, whole + (rest > 0));
+                       panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->nv * LANES));
     matrix_begin((m->lines - 1) * m->line_rows + m->width, m->block);
     for (int next = all.begin; next < all.end;) {
         const int image = next / per_image, first = next % per_image,
@@ -100,12 +99,10 @@ INLINE void matrix_conv(const struct matrix_conv *m, const struct job *job) {
         ROLLED for (int group = 0; group < s->groups; group++) {
             const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
                                                     packed_rows, job->workspace);
-            ROLLED for (int index = panels.begin; index < panels.end; index++) {
-                const uint8_t *panel = conv_panel_at(s, job, group, index);
-                const struct sink sink = sink_at(&s->epilogue, job, conv_first_output(s, image, group, index * width));
-                if (!rest || (whole && index < whole)) matrix_panel(m, width, band, packed, first_row, panel, sink);
-                else matrix_panel(m, rest, band, packed, first_row, panel, sink);
-            }
+            ROLLED for (int index = panels.begin; index < panels.end; index++)
+                WITH_PANEL(s->filters, s->nv, index,
+                           matrix_panel(m, columns, band, packed, first_row, conv_panel_at(s, job, group, index),
+                                        sink_at(&s->epilogue, job, conv_first_output(s, image, group, first))));
         }
         next += count;
     }

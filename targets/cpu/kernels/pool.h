@@ -26,15 +26,13 @@ INLINE struct range pool_taps(const struct pool *s, int axis, int origin, int ex
                           min(s->kernel[axis], ceil_div(max(extent - origin, 0), dilation))};
 }
 
-#define LARGER_LANES(type, a, b) ((u32v)((type)(a) > (type)(b)) & (a)) | (~(u32v)((type)(a) > (type)(b)) & (b))
-
 /* Folds one tap's channels into `folded`. */
 INLINE void pool_tap(const struct pool *s, const uint8_t *from, u32v *folded) {
     if (s->picks_bytes) {
         UNROLL for (int first = 0; first < s->columns; first += VECTOR_BYTES, folded++) {
             u32v x = {0};
             copy_bytes(&x, from + first, (size_t)min(VECTOR_BYTES, s->columns - first));
-            *folded = s->input.type == INT8 ? LARGER_LANES(i8v, x, *folded) : LARGER_LANES(u8v, x, *folded);
+            *folded = pick_bytes(s->input.type, 1, x, *folded);
         }
         return;
     }

@@ -15,16 +15,11 @@ struct saturation {
     uint32_t usual; /* the usual residual, which is at most 128, in each byte */
 };
 
-INLINE u8v min_bytes(u8v a, u8v b) {
-    const u8v less = (u8v)(a < b);
-    return (less & a) | (~less & b);
-}
-
 /* No residual is above 128, so the residuals are safe too. */
 INLINE void store_split(const struct saturation *s, uint8_t *to, u32v codes) {
-    const u8v lowered = (u8v)codes - min_bytes((u8v)codes, (u8v)((u32v){0} + s->usual));
+    const u8v lowered = (u8v)codes - (u8v)pick_bytes(UINT8, 0, codes, (u32v){0} + s->usual);
     const i16v too_large = (i16v)(((u16v)lowered & 0xFF) + ((u16v)lowered >> 8)) > 256;
-    const u8v safe = min_bytes(lowered, (u8v) ~(too_large & 0x7F7F));
+    const u8v safe = (u8v)pick_bytes(UINT8, 0, (u32v)lowered, (u32v) ~(too_large & 0x7F7F));
     store_vector(to, (u32v)safe);
     store_vector(to + s->plane, (u32v)((u8v)codes - safe));
 }
@@ -59,7 +54,7 @@ INLINE const uint64_t *add_residuals(const struct saturation *s, int mr, int nv,
                 UNROLL for (int row = 0; row < mr; row++)
                     sums[row * nv + v] = in_order(sums[row * nv + v] - in_bias);
             }
-            accumulate(DOT4_I8, 0, mr, nv, sums, inputs, s->plane + offset + 4 * step, 1, at, NULL);
+            accumulate(DOT4_I8, 0, mr, nv * LANES, sums, inputs, s->plane + offset + 4 * step, 1, at, NULL);
         }
     }
     return bitmap;

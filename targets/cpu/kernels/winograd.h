@@ -167,7 +167,8 @@ INLINE void winograd_products(const struct winograd *s, const uint8_t *input, co
             inputs[row] = input + (ptrdiff_t)(patch + row) * s->patch_pitch;
         UNROLL for (int i = 0; i < count; i++)
             sums[i] = adds ? to[i] : (u32v){0};
-        accumulate(s->input.product, 0, s->mr, s->nv, sums, inputs, 0, steps, (const uint8_t *)weights, prefetch);
+        accumulate(s->input.product, 0, s->mr, s->nv * LANES, sums, inputs, 0, steps, (const uint8_t *)weights,
+                   prefetch);
         UNROLL for (int i = 0; i < count; i++)
             to[i] = sums[i];
     }

@@ -1,12 +1,12 @@
 /* AVX-512 with VNNI. Its byte products take unsigned values and signed weights. */
-#include "avx512_common.h"
-
 #define dot2_i16 dot2_i16
+#define dot4_i8 dot4_i8
+#include "avx512.h"
+
 INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpwssd_epi32((__m512i)sum, broadcast_word(x), (__m512i)weights);
 }
 
-#define dot4_i8 dot4_i8
 INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpbusd_epi32((__m512i)sum, broadcast_word(x), (__m512i)weights);
 }

@@ -1,24 +1,11 @@
 /* 32-bit Arm with NEON and VFPv4. Its vector floats flush denormals to zero, which cannot change a code. */
-#include <arm_neon.h>
-
-#define vfma vfma
-INLINE f32v vfma(f32v a, f32v b, f32v c) { return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-
-#define vmax vmax
-INLINE f32v vmax(f32v a, f32v b) { return (f32v)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE f32v vmin(f32v a, f32v b) { return (f32v)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+#include "arm.h"
 
 /* The conversion truncates. Floats from 2^23 on are whole already. */
 #define round_down round_down
 INLINE f32v round_down(f32v x) {
     const f32v whole = to_float((u32v)vcvtq_s32_f32((float32x4_t)x));
     return choose((f32v)vabsq_f32((float32x4_t)x) < 0x1p23f, choose(whole > x, whole - 1, whole), x);
-}
-
-#define in_order in_order
-INLINE u32v in_order(u32v x) {
-    __asm__ volatile("" : "+w"(x));
-    return x;
 }
 
 #define pack_halves pack_halves

@@ -2,26 +2,13 @@
  *
  * Tiles multiply by lane, so one load of a row feeds four steps. Their instructions are kept in the order written here,
  * which leaves each result time to arrive on an in-order core, and the compiler no reason to spill. */
-#include <arm_neon.h>
-
-#define vfma vfma
-INLINE f32v vfma(f32v a, f32v b, f32v c) { return (f32v)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
-
-#define vmax vmax
-INLINE f32v vmax(f32v a, f32v b) { return (f32v)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
-INLINE f32v vmin(f32v a, f32v b) { return (f32v)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+#include "arm.h"
 
 #define round_down round_down
 INLINE f32v round_down(f32v x) { return (f32v)vrndmq_f32((float32x4_t)x); }
 
 #define round_to_int round_to_int
 INLINE i32v round_to_int(f32v x) { return (i32v)vcvtnq_s32_f32((float32x4_t)x); }
-
-#define in_order in_order
-INLINE u32v in_order(u32v x) {
-    __asm__ volatile("" : "+w"(x));
-    return x;
-}
 
 #define reloaded reloaded
 INLINE const uint8_t *reloaded(const uint8_t *address) {

@@ -1,0 +1,54 @@
+/* What is the same at every width of x86's vectors. The header that includes this one names that width, by `x86v` and
+ * `X86`, and defines pack_offset_bytes. */
+#define vfma vfma
+INLINE f32v vfma(f32v a, f32v b, f32v c) { return X86(fmadd_ps)(a, b, c); }
+
+#define vmax vmax
+INLINE f32v vmax(f32v a, f32v b) { return X86(max_ps)(a, b); }
+INLINE f32v vmin(f32v a, f32v b) { return X86(min_ps)(a, b); }
+
+#define round_down round_down
+INLINE f32v round_down(f32v x) { return X86(floor_ps)(x); }
+
+#define round_to_int round_to_int
+INLINE i32v round_to_int(f32v x) { return (i32v)X86(cvtps_epi32)(x); }
+
+INLINE u32v pack_offset_bytes(i32v a, i32v b, i32v c, i32v d, int offset, int is_signed);
+
+INLINE u32v pack_bytes(i32v a, i32v b, i32v c, i32v d, int is_signed) {
+    return pack_offset_bytes(a, b, c, d, 0, is_signed);
+}
+
+#define round_to_bytes round_to_bytes
+INLINE u32v round_to_bytes(const f32v *x, int zero_point, int is_signed, int fits_halves) {
+    return pack_offset_bytes(round_to_int(x[0]), round_to_int(x[1]), round_to_int(x[2]), round_to_int(x[3]), zero_point,
+                             is_signed);
+}
+
+#define multiply_halves multiply_halves
+INLINE u32v multiply_halves(u32v x, u32v weights) { return (u32v)X86(madd_epi16)((x86v)x, (x86v)(weights & 0xFFFF)); }
+
+INLINE x86v broadcast_word(const void *x) { return X86(set1_epi32)((int)load_word(x)); }
+
+/* The products without VNNI. */
+#ifndef dot2_i16
+#define dot2_i16 dot2_i16
+INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
+    return sum + (u32v)X86(madd_epi16)(broadcast_word(x), (x86v)weights);
+}
+
+/* Unsigned values and signed weights. It saturates: see saturation.h. */
+#define dot4_i8 dot4_i8
+INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
+    return sum + (u32v)X86(madd_epi16)(X86(maddubs_epi16)(broadcast_word(x), (x86v)weights), X86(set1_epi16)(1));
+}
+#endif
+
+/* Without it, where part of a vector is stored, the compiler keeps a second copy of the sums, and spills. */
+#ifndef OFR_EMULATED_AVX512
+#define in_order in_order
+INLINE u32v in_order(u32v x) {
+    __asm__ volatile("" : "+v"(x));
+    return x;
+}
+#endif
