@@ -4,7 +4,7 @@ import functools
 
 from offramp.ir import Node
 from offramp.partitioner.allowlist import Fallback
-from offramp.partitioner.placement import Placement, anchors
+from offramp.partitioner.placement import Placement, anchors, live_inputs
 from offramp.partitioner.regions import first_placement
 from offramp.targets.soc import Soc
 
@@ -28,8 +28,8 @@ def passed_over(placement: Placement, policy: str, soc: Soc) -> dict[Node, Fallb
 
     def reason(node: Node) -> Fallback:
         segment = first.segment[node]
-        if segment % 2 == 0 and len(set(node.inputs)) >= problem.max_ports:
-            ports = f"it has {len(set(node.inputs))} inputs, and a subgraph has {problem.max_ports} ports"
+        if segment % 2 == 0 and (inputs := len(live_inputs(node))) > problem.max_ports:
+            ports = f"it has {inputs} inputs, and a subgraph has at most {problem.max_ports}"
             return Fallback("ports", ports, "join its inputs in smaller groups")
         if segment % 2 == 0 and not anchors(node):
             return Fallback(

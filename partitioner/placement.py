@@ -24,7 +24,7 @@ class Problem:
     crossing: Mapping[Value, float]
     dispatch: float
     max_subgraphs: int
-    max_ports: int
+    max_ports: int  # a subgraph has at most this many inputs, and as many outputs
 
 
 def anchors(node: Node) -> bool:
@@ -46,7 +46,7 @@ class Placement:
         self.ms = sum(problem.on_cpu.values())
         self.subgraphs: dict[int, set[Node]] = {}
         self._order: list[int] = []  # the keys of `subgraphs`, sorted
-        self.ports: Counter[int] = Counter()
+        self._ports: Counter[tuple[int, bool]] = Counter()  # by segment, and by whether they are outputs
         self._computing: Counter[int] = Counter()
         self._journal: list[tuple[Node, int]] = []
         self._inputs = {node: live_inputs(node) for node in nodes}
@@ -70,9 +70,8 @@ class Placement:
 
     def is_valid(self, segment: int) -> bool:
         """A subgraph must compute something and keep within the port limit. A CPU segment is always valid."""
-        return segment not in self.subgraphs or (
-            self._computing[segment] > 0 and self.ports[segment] <= self.problem.max_ports
-        )
+        ports = max(self._ports[segment, False], self._ports[segment, True])
+        return segment not in self.subgraphs or (self._computing[segment] > 0 and ports <= self.problem.max_ports)
 
     def mark(self) -> int:
         """A point in the history of moves, to which `undo` can return."""
@@ -133,5 +132,5 @@ class Placement:
                 made_here = value.node is not None and self.segment[value.node] == segment
                 is_port = len(readers) > (segment in readers) if made_here else segment in readers
                 if is_port:
-                    self.ports[segment] += sign
+                    self._ports[segment, made_here] += sign
                     self.ms += sign * self.problem.crossing[value]

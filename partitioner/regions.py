@@ -76,7 +76,7 @@ def _wholly_idle(segments: Mapping[Node, int]) -> list[Node]:
 
 
 def _within_ports(problem: Problem, segments: Mapping[Node, int]) -> dict[Node, int]:
-    """Splits each subgraph that has too many inputs and outputs, and numbers the segments anew."""
+    """Splits each subgraph that has too many inputs or outputs, and numbers the segments anew."""
     groups: dict[int, list[Node]] = {}
     for node in problem.function.nodes:
         groups.setdefault(segments[node], []).append(node)
@@ -91,7 +91,7 @@ def _within_ports(problem: Problem, segments: Mapping[Node, int]) -> dict[Node, 
 
 def _pieces(problem: Problem, nodes: list[Node]) -> Iterator[tuple[Sequence[Node], bool]]:
     """Runs of `nodes`, each as long as the ports allow. A node that is too wide even alone is not offloaded."""
-    if len(free_values(nodes)) + len(outputs_of(problem.function, nodes)) <= problem.max_ports:
+    if max(len(free_values(nodes)), len(outputs_of(problem.function, nodes))) <= problem.max_ports:
         yield nodes, True
         return
     start = 0
@@ -113,9 +113,9 @@ def _furthest_cut(problem: Problem, nodes: Sequence[Node], start: int) -> int:
             elif (left := unread.pop(value) - 1) > 0:
                 unread[value] = left
         unread.update({v: len(function.users[v]) + function.is_result(v) for v in nodes[index].outputs})
-        if len(inputs) + len(unread) <= problem.max_ports:
+        if max(len(inputs), len(unread)) <= problem.max_ports:
             stop = index + 1
-        elif len(inputs) >= problem.max_ports or len(unread) > _MOST_EXCESS * problem.max_ports:
+        elif len(inputs) > problem.max_ports or len(unread) > _MOST_EXCESS * problem.max_ports:
             break
     return stop
 

@@ -179,7 +179,8 @@ def test_max_subgraphs_keeps_the_most_macs():
 def test_wide_subgraphs_are_split_to_fit_their_ports():
     inputs = [tensor(1, 4, 4, 4) for _ in range(40)]
     parts = partitioned(module_of(inputs, *map(conv, inputs)))
-    assert (subgraph_count(parts), rules(parts)) == (3, {})
+    assert (subgraph_count(parts), rules(parts)) == (2, {})
+    assert subgraph_count(partitioned(module_of(inputs[:32], *map(conv, inputs[:32])))) == 1
     assert rules(partitioned(module_of(inputs, conv(b.concat(inputs, 3))))) == {"concat": "ports"}
     branches = [conv(inputs[0] * float(index + 2)) for index in range(40)]
     assert subgraph_count(partitioned(module_of(inputs[0], b.concat(branches, 3)))) == 1

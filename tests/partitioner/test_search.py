@@ -47,7 +47,10 @@ def total_ms(problem, segment):
             readers = {segment[user] for user in users} | ({None} if function.is_result(value) else set())
             if readers - {number} if segment.get(value.node) == number else number in readers:
                 ports.add(value)
-        total += problem.dispatch + sum(map(problem.crossing.get, ports)) if len(ports) <= problem.max_ports else np.inf
+        outputs = sum(segment.get(value.node) == number for value in ports)
+        if max(outputs, len(ports) - outputs) > problem.max_ports:
+            return np.inf
+        total += problem.dispatch + sum(map(problem.crossing.get, ports))
     return total
 
 

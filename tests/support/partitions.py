@@ -30,7 +30,7 @@ def partitioned(module, soc=AM68A, policy="coverage", **options):
     assert sorted(map(id, [*parts.subgraph_of, *parts.fallbacks])) == sorted(map(id, module.main.nodes))
     assert {name for node, name in parts.subgraph_of.items() if computes(node)} == set(parts.subgraph_of.values())
     for call in calls:
-        assert len(call.inputs) + len(call.outputs) <= (soc.limits.subgraph_ports or math.inf)
+        assert max(len(call.inputs), len(call.outputs)) <= (soc.limits.subgraph_ports or math.inf)
         broken = {why.rule for node in call.attrs["function"].nodes if (why := violation(node, soc, parts.bits))}
         assert broken <= {"axis"}  # which goes by the source's order of axes, and a rewritten layer keeps that label
     return parts
