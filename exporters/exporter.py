@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from offramp.ir import Function, Module
 from offramp.messages import Notify
 from offramp.quantizer import Quantized, subgraph_of
-from offramp.targets.soc import Numerics, Soc
+from offramp.targets.soc import Soc
 
 
 @dataclass(frozen=True)
 class Exporter:
     """`files` gives the purpose of each file that `contents` may return. An exporter itself writes nothing to disk.
 
-    `numerics` are the rules of a format that has its own. They hold where there is no accelerator to set any.
+    `rules` are the numerics and limits of a format that has its own. They hold where no accelerator sets any.
     """
 
     files: Mapping[str, str]
     contents: Callable[[Quantized, Soc, Notify], dict[str, bytes]]
-    numerics: Numerics | None = None
+    rules: Soc | None = None
 
 
 def subgraphs_of(module: Module) -> list[Function]:

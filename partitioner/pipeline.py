@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from offramp.errors import OfframpError
 from offramp.ir import Function, Module, Node
+from offramp.ir.traits import computes
 from offramp.partitioner import search
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.deny import denied
@@ -38,6 +39,19 @@ class Partition:
     rewritten: Mapping[Node, Fallback]  # the offloaded nodes that were rewritten, with the limit that they broke
     notices: tuple[str, ...]
     problem: Problem
+
+    def is_work(self, node: Node) -> bool:
+        """Whether the node counts as a layer that computes. What only moves data seldom does.
+
+        But a file for a `codes_only` chip keeps each refused move, and each move of floats that no quantized layer
+        is next to, as an operator for the CPU. The model's own conversions become the file's ports.
+        """
+        why = self.fallbacks.get(node)
+        if computes(node) or not (why and self.soc.limits.codes_only) or node.op in ("convert", "bitcast"):
+            return computes(node)
+        if why.rule == "no-compute":
+            return not node.output.quant
+        return why.rule != "cost" and not (node.op == "reshape" and node.output.dtype != "float32")
 
 
 def partition(

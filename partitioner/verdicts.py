@@ -33,6 +33,7 @@ def judge(
         return (
             needs_float.get(node)
             or missing_scales(node, soc, calibrated, in_float=bits == 32)
+            or (_unrounded(node) if soc.limits.codes_only and not calibrated else None)
             or _marked_if_foreign(node, form, soc)
         )
 
@@ -41,6 +42,13 @@ def judge(
         if isinstance(why := verdicts[node], Fallback) and why.rule in _NO_LAYER:
             verdicts[node] = replace(why, remedy=", or ".join(filter(None, (why.remedy, _CUT_OFF))))
     return verdicts
+
+
+def _unrounded(node: Node) -> Fallback | None:
+    if node.output.dtype != "float32" or node.output.quant or not computes(node):
+        return None
+    reason = "the model gives its result no scale, and no calibration data was given"
+    return Fallback("calibration", reason, "give calibration data")
 
 
 def _kept_whole(forms: Mapping[Node, Verdict]) -> dict[Node, Fallback]:

@@ -86,13 +86,17 @@ def _contents(model: Source, options: CompileOptions, notify: Notify, progress: 
         return lowered.quantized
 
     def calibrate_for(exporter: Exporter) -> Quantized:
-        rules, calibration = exporter.numerics, quantized.calibration
-        if options.chip.has_accelerator or rules is None or calibration is None or calibration.numerics == rules:
+        rules, calibration = exporter.rules, quantized.calibration
+        if options.chip.has_accelerator or rules is None or calibration is None:
             return quantized
         if samples is None:
             raise OfframpError("its format has other rules than the saved calibration; give --calibration too")
         notify(f"{', '.join(exporter.files)} is calibrated under its format's rules, so a bundle does not predict it")
-        return calibrate(replace(options, soc=replace(options.chip, numerics=rules), saved_calibration=None))
+        return calibrate(
+            replace(
+                options, soc=replace(options.chip, numerics=rules.numerics, limits=rules.limits), saved_calibration=None
+            )
+        )
 
     quantized = calibrate(options)
     files: dict[str, bytes] = {}

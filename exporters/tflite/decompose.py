@@ -11,19 +11,24 @@ from dataclasses import replace
 import numpy as np
 
 from offramp import ir
+from offramp.exporters.tflite import pools
+from offramp.exporters.tflite.codes import stored_as
 from offramp.exporters.tflite.operators import BUILTINS, fixed_format, padding_of, picks_pixels, resize_options
-from offramp.ir import Activation, Array, Node, Quant, Shape, Value, Window
+from offramp.ir import Activation, Node, Quant, Value, Window
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, iota
-from offramp.ir.ops.layers import neighbours, pool_divisors
+from offramp.ir.ops.layers import neighbours
 from offramp.ir.passes.views import View
 from offramp.ir.rewrite import clone
 from offramp.ir.window import NO_PADS
+from offramp.partitioner.legalize.movement import slice_in_4d
+from offramp.targets.soc import Limits
 
 Rule = Callable[[Node], Value | None]
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {"max_pool2d": pools.max_pool, "avg_pool2d": pools.average_pool}
 _MOST_COMPARISONS = 2**24  # of rows with computed indices, in one scatter: a 64 MiB tensor
 _GATE_OF_HARD_SWISH = Activation("hard_sigmoid", 1 / 6, 0.5)
+_UNIT_FORMATS = {8: Quant.of("int8", 1 / 255, -128), 16: Quant.of("int16", 1 / 32767)}
 
 
 def rule(*ops: str) -> Callable[[Rule], Rule]:
@@ -32,19 +37,6 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
         return decompose
 
     return register
-
-
-def stored_as(quant: Quant | None, op: str, *inputs: Value, **attrs: object) -> Value:
-    return ir.apply_all(op, inputs, attrs, quant)[0]
-
-
-def _multiplied(x: Value, factors: Array, quant: Quant | None) -> Value:
-    """For codes, the factors get a scale at which 1 is exact."""
-    if not (x.quant and quant):
-        return x * factors
-    dtype = f"int{x.quant.bits}"
-    codes_per_unit = max(np.iinfo(dtype).max // math.ceil(np.abs(factors).max()), 1)
-    return stored_as(quant, "mul", x, b.convert(ir.constant(factors, "float32"), Quant.of(dtype, 1 / codes_per_unit)))
 
 
 def _unary(op: str, x: Value) -> Value:
@@ -104,25 +96,28 @@ def _prelu(node: Node) -> Value | None:
     return stored_as(quant, "add", positive, stored_as(quant, "mul", negative, slopes))
 
 
+@rule("sign")
+def _sign(node: Node) -> Value:
+    """TFLite Micro has no SIGN."""
+    (x,) = node.inputs
+    return b.cast(x > 0, x.dtype) - b.cast(x < 0, x.dtype)
+
+
 @rule("neg")
 def _neg(node: Node) -> Value | None:
     (x,), quant = node.inputs, node.output.quant
-    return _multiplied(x, np.array(-1.0), quant) if x.quant and quant else None
+    return stored_as(quant, "mul", x, ir.constant(-1.0)) if x.quant and quant else None
 
 
 @rule("activation")
 def _activation(node: Node) -> Value | None:
     (x,), activation, quant = node.inputs, node.attrs["activation"], node.output.quant
-    gate_format = fixed_format("unit", x.quant.bits) if x.quant and quant else None
-
-    def gated(gate: Activation) -> Value:
-        return stored_as(quant, "mul", x, stored_as(gate_format, "activation", x, activation=gate))
-
     match activation.kind:
         case "silu":
-            return gated(Activation("sigmoid"))
+            gate = fixed_format("unit", x.quant.bits) if x.quant and quant else None
+            return stored_as(quant, "mul", x, stored_as(gate, "activation", x, activation=Activation("sigmoid")))
         case "hard_swish" if not _fits_hard_swish(x.quant, quant):
-            return gated(_GATE_OF_HARD_SWISH)
+            return gated_hard_swish(node)
         case "hard_sigmoid":
             return _clipped_line(x, activation.alpha, activation.beta, quant)
         case "elu" if activation.alpha != 1:
@@ -130,6 +125,13 @@ def _activation(node: Node) -> Value | None:
         case "mish":  # tanh(log(1 + e^x)) is 1 in float32 long before the exponential overflows
             return x * b.activate(_unary("log", _unary("exp", b.minimum(x, 20)) + 1), "tanh")
     return None
+
+
+def gated_hard_swish(node: Node) -> Value:
+    """The operand times its hard sigmoid, whose format holds 1 exactly."""
+    (x,), quant = node.inputs, node.output.quant
+    gate = _UNIT_FORMATS.get(x.quant.bits) if x.quant and quant else None
+    return stored_as(quant, "mul", x, stored_as(gate, "activation", x, activation=_GATE_OF_HARD_SWISH))
 
 
 def _fits_hard_swish(source: Quant | None, result: Quant | None) -> bool:
@@ -153,76 +155,23 @@ def _clipped_line(x: Value, slope: float, offset: float, quant: Quant | None) ->
     return b.reshape(line, x.shape)
 
 
-def _padded(x: Value, window: Window, value: float = 0) -> Value:
-    return stored_as(x.quant, "pad", x, pads=((0, 0), *window.pads, (0, 0)), value=value) if window.padded else x
-
-
-def _taps(x: Value, node: Node) -> list[Value]:
-    """What each tap of the node's window reads, from a map that is padded already."""
-    window, (_, height, width, _) = node.attrs["window"], node.output.shape
-
-    def along(axis: int, tap: int, count: int) -> slice:
-        first, stride = tap * window.dilations[axis], window.strides[axis]
-        return slice(first, first + (count - 1) * stride + 1, stride)
-
-    return [b.strided_slice(x, [slice(None), along(0, r, height), along(1, c, width)]) for r, c in window.positions()]
-
-
 @rule("conv2d")
 def _conv2d(node: Node) -> Value | None:
     (x, weights, bias), window = node.inputs, node.attrs["window"]
     if padding_of(window, x):
         return None
-    return clone(node, [_padded(x, window), weights, bias], window=replace(window, pads=NO_PADS))[0]
+    return clone(node, [pools.padded(x, window.pads), weights, bias], window=replace(window, pads=NO_PADS))[0]
 
 
-@rule("max_pool2d")
-def _max_pool2d(node: Node) -> Value | None:
-    (x,), window = node.inputs, node.attrs["window"]
-    if x.dtype != "float32":
-        return b.cast(b.max_pool2d(b.cast(x, "float32"), window), x.dtype) if x.type.nbytes == x.size else None
-    if window.dilations == (1, 1) and padding_of(window, x):
+@rule("dense")
+def _dense(node: Node) -> Value | None:
+    """FULLY_CONNECTED with a scale for each channel needs a runtime of 2024 or later, and a 1x1 CONV_2D does not."""
+    x, weights, bias = node.inputs
+    if not (x.quant and weights.quant and weights.quant.axis == 0):
         return None
-    padded = _padded(x, window, -math.inf)
-    if window.dilations == (1, 1):
-        return clone(node, [padded], window=replace(window, pads=NO_PADS))[0]
-    largest, *others = _taps(padded, node)
-    for other in others:
-        largest = stored_as(x.quant, "maximum", largest, other)
-    return largest
-
-
-@rule("avg_pool2d")
-def _avg_pool2d(node: Node) -> Value | None:
-    """TFLite's pool has no dilation, never counts its padding, and cannot change the format."""
-    (x,), window, counted, quant = node.inputs, node.attrs["window"], node.attrs["counted_pads"], node.output.quant
-    if window.covers(*x.shape[1:3]) and x.quant != quant:
-        return stored_as(quant, "reduce", x, kind="mean", axes=(1, 2))
-    divisors = pool_divisors(window, x.shape[1], x.shape[2], counted)
-    if window.dilations != (1, 1):
-        first, *others = _taps(_padded(x, window), node)
-        return sum(others, first) / divisors
-    if (divisors == pool_divisors(window, x.shape[1], x.shape[2], NO_PADS)).all():
-        if padding_of(window, x):
-            return None
-        if picked := _from_every_position(x, window, node.output.shape):
-            return picked
-    unpadded = replace(window, pads=NO_PADS)
-    means = stored_as(x.quant, "avg_pool2d", _padded(x, window), window=unpadded, counted_pads=NO_PADS)
-    return means if (divisors == window.taps).all() else _multiplied(means, window.taps / divisors, quant)
-
-
-def _from_every_position(x: Value, window: Window, shape: Shape) -> Value | None:
-    """An average pool as a slice of the one with stride 1 and SAME padding, if that has all its windows."""
-    rows, columns = (((extent - 1) // 2, extent // 2) for extent in window.kernel)
-    everywhere, slices = Window(window.kernel, pads=(rows, columns)), [slice(None)]
-    for axis, stride in enumerate(window.strides):
-        first = everywhere.pads[axis][0] - window.pads[axis][0]
-        last = first + (shape[1 + axis] - 1) * stride
-        if first < 0 or last >= x.shape[1 + axis]:
-            return None
-        slices.append(slice(first, last + 1, stride))
-    return b.strided_slice(stored_as(x.quant, "avg_pool2d", x, window=everywhere, counted_pads=NO_PADS), slices)
+    operands = b.reshape(x, (1, 1, -1, x.shape[-1])), b.reshape(weights, (-1, 1, 1, x.shape[-1])), bias
+    result = stored_as(node.output.quant, "conv2d", *operands, **node.attrs, window=Window((1, 1)), groups=1)
+    return b.reshape(result, node.output.shape)
 
 
 @rule("resize2d")
@@ -260,9 +209,25 @@ def _arg_reduce(node: Node) -> Value | None:
     (x,), kind, axis = node.inputs, node.attrs["kind"], node.attrs["axis"]
     if kind == "min" or (x.quant and x.quant.bits == 8):
         return None
-    places = along(iota(x.shape[axis], "int32"), axis, x.rank)
+    # TFLite Micro reduces only floats, which count exactly up to 2^24.
+    places = along(iota(x.shape[axis], "float32" if x.shape[axis] <= 2**24 else "int32"), axis, x.rank)
     candidates = b.where(b.equal(x, b.reduce("max", x, axis, keepdims=True)), places, x.shape[axis] - 1)
-    return b.cast(b.reduce("min", candidates, axis, keepdims=True), "int64")
+    return b.cast(b.cast(b.reduce("min", candidates, axis, keepdims=True), "int32"), "int64")
+
+
+@rule("reshape")
+def _reshape_before_arg_reduce(node: Node) -> Value | None:
+    """An NPU cannot reshape indices. ARG_MAX drops its axis, so an operand of the right shape leaves nothing to do."""
+    source = node.inputs[0]
+    while view := source.producer("reshape"):
+        source = view.inputs[0]
+    if not (search := source.producer("arg_reduce")) or not (x := search.inputs[0]).quant:
+        return None
+    shape = (*node.output.shape, x.shape[-1])
+    if search.attrs["axis"] != x.rank - 1 or x.shape == shape or len(shape) > 5:
+        return None
+    with ir.originating_from(*search.origins):
+        return b.reshape(clone(search, [b.reshape(x, shape)], axis=len(shape) - 1)[0], node.output.shape)
 
 
 @rule("transpose")
@@ -278,6 +243,12 @@ def _transpose(node: Node) -> Value | None:
     if x.rank <= max(len(split), 4):
         return None
     return b.reshape(b.transpose(b.reshape(x, split), order), node.output.shape)
+
+
+@rule("slice")
+def _slice(node: Node) -> Value | None:
+    """Vela crashes on a slice of more than four axes that feeds a convolution or a pool."""
+    return slice_in_4d(node, Limits()) if node.output.rank > 4 else None
 
 
 @rule("softmax", "argsort")
@@ -308,8 +279,14 @@ def _normalize(node: Node) -> Value:
 
 @rule("broadcast")
 def _broadcast(node: Node) -> Value | None:
+    """NPUs have no BROADCAST_TO and TFLite Micro has no TILE, but both can add zeros to codes."""
     (x,), shape = node.inputs, node.output.shape
-    return None if x.rank == len(shape) else b.broadcast(b.reshape(x, (1,) * (len(shape) - x.rank) + x.shape), shape)
+    if x.rank < len(shape):
+        return b.broadcast(b.reshape(x, (1,) * (len(shape) - x.rank) + x.shape), shape)
+    if not x.quant or x.rank > 4:
+        return None
+    zeros = np.zeros([new if new != old else 1 for new, old in zip(shape, x.shape, strict=True)], np.float32)
+    return stored_as(x.quant, "add", x, b.convert(ir.constant(zeros), x.quant))
 
 
 @rule("gather")

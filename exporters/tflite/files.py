@@ -1,46 +1,53 @@
 """The TFLite file, and what a user must know of how it differs from the source."""
 
-from pathlib import Path
+from collections.abc import Iterator
 
 from offramp.exporters.exporter import Exporter, name_some, subgraphs_of
-from offramp.exporters.tflite.model import to_tflite
-from offramp.ir import Node
+from offramp.exporters.tflite.codes import live_formats
+from offramp.exporters.tflite.micro import micro_lacks
+from offramp.exporters.tflite.model import Written, to_tflite
+from offramp.exporters.tflite.rules import LITERT
+from offramp.ir import Module
 from offramp.ir.traits import computes
 from offramp.messages import Notify
 from offramp.quantizer import Quantized, subgraph_of
-from offramp.targets.soc import Soc, load_soc
+from offramp.targets.soc import Soc
 
 MODEL = "int8.tflite"
 
 
-def _contents(quantized: Quantized, _soc: Soc, notify: Notify) -> dict[str, bytes]:
-    module = quantized.module
-    written = to_tflite(module)
-    if written.channels_last:
-        notify(f"{MODEL} takes {name_some(written.channels_last)} channels-last, as [N, H, W, C]")
-    names = (*module.input_names, *module.output_names)
-    ports = (*written.main.params[: len(module.input_names)], *written.main.results)
-    if floats := [name for name, port in zip(names, ports, strict=False) if port.type.storage == "float32"]:
-        notify(f"{MODEL} has floats for {name_some(floats)}, since the layers next to them are not quantized")
-    in_codes = {node.name for subgraph in subgraphs_of(module) for node in subgraph.nodes if node.output.quant}
-    in_codes -= {
-        node.name for node in module.main.nodes if not subgraph_of(node)
-    }  # a source node may fall back in part
-    in_floats = dict.fromkeys(node.name for node in written.main.nodes if _computes_floats(node))
-    if fallen_back := [name for name in in_floats if name in in_codes]:
-        notify(
-            f"TFLite has no integer kernel for {name_some(fallen_back)}, so {MODEL} computes that in floats, "
-            "which no NPU will take"
-        )
+def _contents(quantized: Quantized, soc: Soc, notify: Notify) -> dict[str, bytes]:
+    written = to_tflite(quantized.module, soc)
+    for notice in (*_port_notices(quantized.module, written), *_operator_notices(quantized.module, written, soc)):
+        notify(notice)
     return {MODEL: written.content}
 
 
-def _computes_floats(node: Node) -> bool:
-    return computes(node) and all(value.type.storage == "float32" for value in node.outputs)
+def _port_notices(module: Module, written: Written) -> Iterator[str]:
+    if written.channels_last:
+        yield f"{MODEL} takes {name_some(written.channels_last)} channels-last, as [N, H, W, C]"
+    model = written.subgraphs[0]
+    ports = [*zip(model.inputs, module.main.params, strict=True), *zip(model.outputs, module.main.results, strict=True)]
+    if floats := [port.name for port, _ in ports if port.dtype == "float32"]:
+        yield f"{MODEL} has floats for {name_some(floats)}, since the layers next to them are not quantized"
+    for port, value in ports:
+        if value.dtype in ("bool", "int64") and port.dtype != value.dtype:
+            yield f"{MODEL} has {port.name} in {port.dtype}, where the source has {value.dtype}"
+
+
+def _operator_notices(module: Module, written: Written, soc: Soc) -> Iterator[str]:
+    offloaded = {node.name for subgraph in subgraphs_of(module) for node in subgraph.nodes if node.output.quant}
+    offloaded -= {node.name for node in module.main.nodes if not subgraph_of(node)}  # it may fall back in part
+    left = [node for node in written.on_cpu if node.name in offloaded and computes(node)]
+    if names := list(dict.fromkeys(node.name for node in left if soc.limits.codes_only or not live_formats(node))):
+        yield f"TFLite has no integer form of {name_some(names)} that an NPU takes, so that runs on the CPU"
+    operators = (operator for operators in written.on_cpu.values() for operator in operators)
+    if lacking := list(dict.fromkeys(filter(None, map(micro_lacks, operators)))):
+        yield f"TFLite Micro has no kernel for {name_some(lacking)}, so {MODEL} needs LiteRT or tflite-runtime"
 
 
 TFLITE = Exporter(
     {MODEL: "the quantized model, for LiteRT and the compilers of NPUs"},
     _contents,
-    load_soc(Path(__file__).with_name("litert.toml")).numerics,
+    LITERT,
 )

@@ -27,7 +27,7 @@ class Tensor:
     data: Array | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
     """`name` is a BuiltinOperator. `options` holds the fields of `options_table`, by the schema's names."""
 
@@ -44,6 +44,15 @@ class Subgraph:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
+
+    def prune(self) -> None:
+        """Drops the operators that no output needs."""
+        needed, kept = set(self.outputs), []
+        for operator in reversed(self.operators):
+            if not needed.isdisjoint(operator.outputs):
+                needed.update(operator.inputs)
+                kept.append(operator)
+        self.operators = kept[::-1]
 
     def number_tensors(self) -> dict[Tensor, int]:
         used = (tensor for operator in self.operators for tensor in (*operator.inputs, *operator.outputs))

@@ -2,16 +2,25 @@
 
 After: no call is left, a fused activation is a ReLU or a ReLU6, and a node computes wholly in codes or wholly in
 floats. What has no such form is left as it is, for the writer to refuse.
+
+The partitioner's allowlist judges each operator in codes once more, and its rewrites mend those that the spelling in
+TFLite has taken over a limit. So the file obeys the rules by which its layers were offloaded.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from offramp import ir
 from offramp.exporters.tflite import decompose
-from offramp.exporters.tflite.decompose import stored_as
+from offramp.exporters.tflite.codes import (
+    LARGEST_MULTIPLIER,
+    largest_sums,
+    live_formats,
+    rescale_filters,
+    stored_as,
+    to_one_width,
+)
 from offramp.exporters.tflite.operators import (
     FUSED_ACTIVATIONS,
     Builtin,
@@ -22,16 +31,21 @@ from offramp.exporters.tflite.operators import (
 )
 from offramp.ir import RELU, RELU6, Activation, Function, Node, Quant, Value
 from offramp.ir import builder as b
-from offramp.ir.ops import OPS
 from offramp.ir.passes.decompose import decompose_indexing
 from offramp.ir.passes.patterns import Uses, apply_patterns
 from offramp.ir.passes.rearrangements import merge_rearrangements
 from offramp.ir.passes.storage import keep_values_quantized
 from offramp.ir.passes.subexpressions import merge_subexpressions
 from offramp.ir.rewrite import clone, inline, map_bodies, rewrite
-from offramp.ir.traits import WEIGHTED
+from offramp.ir.traits import WEIGHTED, computes
+from offramp.partitioner.legalize import LegalForm, legal_form
+from offramp.targets.soc import Soc
 
-_LARGEST_REQUANTIZATION = 256  # XNNPACK refuses a layer whose sums are multiplied by more
+_CONVERSIONS = ("convert", "bitcast")
+_MOVES = ("reshape", "transpose", "slice", "concat", "pad", "broadcast")
+# Older runtimes have no kernel for codes that break the first two of these constraints, and Vela fails on the others.
+_IN_FLOATS = ("operator", "only-8-bit", "product-depth", "axis-length", "long-stride")
+_ROUNDS_WITH_LIMITS = 16  # a user's description could have limits that undo TFLite's own spellings
 _HEADROOM_OF_ADD = {8: 2**20, 16: 2**15}  # LiteRT's ADD and SUB shift codes left by this much, and may not scale up
 
 
@@ -42,7 +56,21 @@ def flatten(function: Function) -> Function:
         return inline(node.attrs["function"], inputs, rule) if node.op == "call" else None
 
     function = apply_patterns(map_bodies(decompose_indexing(rewrite(function, rule)), flatten), _bytes_as_codes)
-    return merge_subexpressions(merge_rearrangements(keep_values_quantized(function)))
+    function = merge_subexpressions(merge_rearrangements(keep_values_quantized(function)))
+    while (rewritten := apply_patterns(function, _quantize_before_moving)) is not function:
+        function = rewritten
+    return merge_subexpressions(function)
+
+
+def _quantize_before_moving(node: Node, uses: Uses) -> Value | None:
+    """It gives the same codes, and an NPU moves only those."""
+    if node.op != "convert" or not (quant := node.output.quant) or node.inputs[0].quant:
+        return None
+    if not (move := uses.sole_producer(node.inputs[0], *_MOVES)):
+        return None
+    operands = [b.convert(value, quant) for value in move.inputs]
+    with ir.originating_from(*move.origins):
+        return stored_as(quant, move.op, *operands, **move.attrs)
 
 
 def _bytes_as_codes(node: Node, _uses: Uses) -> Value | None:
@@ -52,19 +80,37 @@ def _bytes_as_codes(node: Node, _uses: Uses) -> Value | None:
     return b.convert(b.bitcast(node.inputs[0], Quant.of(node.inputs[0].dtype, 1)), node.output.quant)
 
 
-def legalize(function: Function) -> Function:
-    function = map_bodies(function, legalize)
-    while (rewritten := apply_patterns(function, _legalize_node)) is not function:
-        function = rewritten
+def legalize(function: Function, soc: Soc) -> Function:
+    def within_limits(node: Node) -> Value | None:
+        if not live_formats(node) or count >= _ROUNDS_WITH_LIMITS:
+            return None
+        if isinstance(form := legal_form(node, soc), LegalForm):
+            return form.result if form.cause else None
+        return _in_floats(node) if form.rule in _IN_FLOATS and computes(node) and node.op != "arg_reduce" else None
+
+    def legalize_node(node: Node, _uses: Uses) -> Value | None:
+        own = decompose.RULES.get(node.op)
+        steps = (_split_activation, own, within_limits, to_one_width, rescale_filters, _fit_builtin)
+        for step in (None if soc.has_accelerator else _for_runtimes, *(() if node.op in _CONVERSIONS else steps)):
+            if step and (result := step(node)):
+                return b.convert(result, node.output.quant)
+        return None
+
+    function = map_bodies(function, lambda body: legalize(body, soc))
+    for count in itertools.count():  # noqa: B007
+        before, function = function, apply_patterns(function, legalize_node)
+        if function is before:
+            break
     return merge_subexpressions(function)
 
 
-def _legalize_node(node: Node, _uses: Uses) -> Value | None:
-    if OPS[node.op].kind == "control" or node.op in ("convert", "bitcast"):
-        return None
-    for step in (_split_activation, decompose.RULES.get(node.op), _fit_builtin):
-        if step and (result := step(node)):
-            return b.convert(result, node.output.quant)
+def _for_runtimes(node: Node) -> Value | None:
+    """Two operators that an NPU takes as they are, and that are better spelt out for a CPU."""
+    x, quant = node.inputs[0], node.output.quant
+    if node.op == "convert" and x.quant and quant and x.quant.bits < quant.bits:  # older runtimes do not widen codes
+        return b.convert(b.convert(x, None), quant)
+    if node.op == "activation" and node.attrs["activation"].kind == "hard_swish":  # XNNPACK has none for codes
+        return decompose.gated_hard_swish(node)
     return None
 
 
@@ -72,14 +118,15 @@ def _split_activation(node: Node) -> Value | None:
     """Leaves a ReLU or a ReLU6 at most. A clip commutes with rounding, so what is left of one stays in codes."""
     activation: Activation | None = node.attrs.get("activation")
     fuses = node.op not in ("minimum", "maximum")
-    if activation is None or (fuses and activation in FUSED_ACTIVATIONS):
+    whole = (RELU,) if node.op == "activation" and node.output.quant else FUSED_ACTIVATIONS
+    if activation is None or (fuses and activation in whole):
         return None
     if activation.kind != "clip":
         if node.op == "activation":
             return None
         return b.activate(stored_as(None, node.op, *node.inputs, **{**node.attrs, "activation": None}), activation)
     quant, low, high = node.output.quant, activation.alpha, activation.beta
-    kept = (RELU6 if high == RELU6.beta else RELU) if low >= 0 and fuses else None
+    kept = (RELU6 if high == RELU6.beta and RELU6 in whole else RELU) if low >= 0 and fuses else None
     if node.op == "activation" and not kept:
         result = b.convert(node.inputs[0], quant)
     else:
@@ -98,7 +145,7 @@ def _fit_builtin(node: Node) -> Value | None:
     if builtin is None or not (quant or any(value.quant for value in node.inputs)):
         return None
     if not _runs_on_codes(node, builtin, operands):
-        return stored_as(None, node.op, *(b.convert(value, None) for value in node.inputs), **node.attrs)
+        return _in_floats(node)
     if quant is None or builtin.result == "any":
         return None
     if builtin.result == "same" and (len(operands) > 1 or node.op == "pad"):
@@ -108,6 +155,10 @@ def _fit_builtin(node: Node) -> Value | None:
         return clone(node, [b.convert(value, quant) for value in operands])[0]
     needed = operands[0].quant if builtin.result == "same" else fixed_format(builtin.result, quant.bits)
     return None if _equal(needed, quant) else stored_as(needed, node.op, *node.inputs, **node.attrs)
+
+
+def _in_floats(node: Node) -> Value:
+    return stored_as(None, node.op, *(b.convert(value, None) for value in node.inputs), **node.attrs)
 
 
 def _equal(first: Quant | None, second: Quant) -> bool:
@@ -138,10 +189,5 @@ def _weights_fit(node: Node, source: Quant, result: Quant) -> bool:
     if not (weights.is_constant and bias.is_constant and (quant := weights.quant) and quant.bits == 8):
         return False
     legal = quant.axis in (None, 0) if is_symmetric(quant) else quant.axis is None and source.bits == 8
-    steps = source.scale * np.array(quant.scales)
-    largest_bias = 2**31 if source.bits == 8 else 2**63
-    return (
-        legal
-        and steps.max() < _LARGEST_REQUANTIZATION * result.scale
-        and np.abs(bias.array / steps).max() < largest_bias
-    )
+    is_in_range = source.scale * max(quant.scales) <= LARGEST_MULTIPLIER * result.scale
+    return legal and is_in_range and bool(largest_sums(source, weights, bias).max() <= 1)

@@ -1,42 +1,57 @@
 """A module as a TFLite model."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.exporters.names import Names, port_names
-from offramp.exporters.tflite.flatbuffer import Subgraph, Tensor, serialize
+from offramp.exporters.tflite.codes import live_formats
+from offramp.exporters.tflite.flatbuffer import Operator, Subgraph, Tensor, serialize
 from offramp.exporters.tflite.legalize import flatten, legalize
 from offramp.exporters.tflite.operands import operands_and_options
 from offramp.exporters.tflite.operators import Builtin, builtin_of, is_symmetric
-from offramp.exporters.tflite.ports import move_ports
+from offramp.exporters.tflite.ports import move_ports, with_flags_as_bytes
+from offramp.exporters.tflite.rules import LITERT
 from offramp.exporters.tflite.writer import Writer
 from offramp.ir import Function, Module, Node, Origin, Value
 from offramp.ir.refusals import CUT_HINT, Refusals, Unsupported
 from offramp.ir.traits import WEIGHTED
 from offramp.ir.types import FLOATS
+from offramp.partitioner.allowlist import violation
+from offramp.targets.soc import Soc
 
 
 @dataclass(frozen=True)
 class Written:
-    """`main` is the function that the file holds, node for operator."""
+    """`main` is the function that the file holds. `on_cpu` has the operators of each node that no NPU takes."""
 
     content: bytes
     main: Function
+    subgraphs: Sequence[Subgraph]
+    on_cpu: Mapping[Node, Sequence[Operator]]
     channels_last: Sequence[str]  # the inputs that the source has channels-first
 
 
-def to_tflite(module: Module) -> Written:
+def to_tflite(module: Module, soc: Soc = LITERT) -> Written:
+    """A chip whose compiler reads the file sets its limits. For any other, they are LiteRT's."""
+    soc = soc if soc.limits.codes_only else LITERT
     main, channels_last = move_ports(replace(module, main=flatten(module.main)))
-    main = legalize(main)
+    main = legalize(with_flags_as_bytes(main) if soc.has_accelerator else main, soc)
     input_names, output_names = port_names(module)
-    walker = _Walker(Names([*input_names, *output_names]), _byte_of(main))
+    walker = _Walker(Names([*input_names, *output_names]), _byte_of(main), len(module.outputs))
     walker.subgraph(main, walker.bytes_of(module.main.params), walker.bytes_of(module.main.results))
     walker.refusals.raise_if_any()
     model = walker.subgraphs[0]
     for tensor, name in zip((*model.inputs, *model.outputs), (*input_names, *output_names), strict=True):
         tensor.name = name
-    return Written(serialize(walker.subgraphs), main, channels_last)
+    kept = {operator for subgraph in walker.subgraphs for operator in subgraph.operators}
+    on_cpu = {
+        node: operators
+        for node, emitted in walker.emitted.items()
+        if (operators := [operator for operator in emitted if operator in kept])
+        and not (soc.has_accelerator and live_formats(node) and not violation(node, soc))
+    }
+    return Written(serialize(walker.subgraphs), main, walker.subgraphs, on_cpu, channels_last)
 
 
 def _byte_of(function: Function) -> str:
@@ -46,9 +61,11 @@ def _byte_of(function: Function) -> str:
 
 
 class _Walker:
-    def __init__(self, names: Names, byte: str) -> None:
-        self.names, self.byte = names, byte
+    def __init__(self, names: Names, byte: str, outputs: int) -> None:
+        """`outputs` counts the model's own, which come before its state."""
+        self.names, self.byte, self.outputs = names, byte, outputs
         self.subgraphs: list[Subgraph] = []
+        self.emitted: dict[Node, list[Operator]] = {}
         self.refusals = Refusals()
 
     def bytes_of(self, ports: Sequence[Value]) -> list[str]:
@@ -64,14 +81,16 @@ class _Walker:
                 w.tensors[param] = w.tensor_of(param.type, byte)
             w.subgraph.inputs.append(w.tensors[param])
         for node in function.nodes:
-            label = node.outputs[0].label
+            label, start = node.outputs[0].label, len(w.subgraph.operators)
             w.layer = label.name if label else node.name
             with self._refusing(w, node.origins[0] if node.origins else Origin(node.op, node.op), node.outputs):
                 w.tensors.update(zip(node.outputs, self._emit(w, node), strict=True))
-        for result, byte in zip(function.results, output_bytes, strict=True):
-            tensor = w.read(result, byte)
+            self.emitted[node] = w.subgraph.operators[start:]
+        for slot, (result, byte) in enumerate(zip(function.results, output_bytes, strict=True)):
+            tensor = w.read(result, byte, narrow=not index and slot < self.outputs)
             is_taken = tensor.data is not None or tensor in (*w.subgraph.inputs, *w.subgraph.outputs)
-            w.subgraph.outputs.append(w.copy(tensor) if is_taken else tensor)
+            w.subgraph.outputs.append(w.copy(tensor, tensor.shape) if is_taken else tensor)
+        w.subgraph.prune()
         return index
 
     @contextlib.contextmanager
@@ -91,19 +110,20 @@ class _Walker:
                 return [w.convert(w.tensors[node.inputs[0]], w.tensor_of(node.output.type, self.byte))]
             case "bitcast":
                 return [_bitcast(w, node)]
+            case "cast" if (node.inputs[0].dtype, node.output.dtype) == ("int32", "int64"):
+                return [w.read(node.inputs[0], self.byte)]  # the first reader that needs 64 bits casts it
         builtin = _checked_builtin(node)
         has_channel_scales = node.op in WEIGHTED and (quant := node.inputs[1].quant) and quant.axis is not None
         byte = self.byte if builtin.uint8 and not has_channel_scales else "int8"
-        operands, options = operands_and_options(w, node, builtin.name, byte)
-        result = w.tensor_of(node.output.type, byte)
         if node.op == "reshape":
-            w.reshape(operands[0], result)
-        elif node.op == "arg_reduce":  # TFLite drops the axis
-            axis = node.attrs["axis"]
-            indices = w.tensor(result.shape[:axis] + result.shape[axis + 1 :], result.dtype)
-            w.add(builtin.name, operands, [indices], **options)
-            w.reshape(indices, result)
-        elif node.op == "argsort":  # TFLite gives the values too, and 32-bit indices
+            return [w.reshape(w.read(node.inputs[0], byte, narrow=True), node.output.shape)]
+        operands, options = operands_and_options(w, node, builtin.name, byte)
+        if node.op == "arg_reduce":  # TFLite drops the axis
+            shape, axis = node.output.shape, node.attrs["axis"]
+            w.add(builtin.name, operands, [indices := w.tensor(shape[:axis] + shape[axis + 1 :], "int32")], **options)
+            return [w.reshape(indices, shape)]
+        result = w.tensor_of(node.output.type, byte)
+        if node.op == "argsort":  # TFLite gives the values too, and 32-bit indices
             indices = w.tensor(result.shape, "int32")
             w.add(builtin.name, operands, [w.tensor_of(node.inputs[0].type, byte), indices], **options)
             w.add("CAST", [indices], [result])

@@ -13,7 +13,7 @@ from offramp.ir import builder as b
 
 Options = dict[str, Any]
 # The versions of operators that brought these features.
-_GROUPED_CONV, _DILATED_DEPTHWISE, _KEPT_AXES, _PER_CHANNEL_DENSE, _HALF_PIXEL = 6, 2, 5, 12, 3
+_GROUPED_CONV, _DILATED_DEPTHWISE, _KEPT_AXES, _HALF_PIXEL = 6, 2, 5, 3
 
 
 def operands_and_options(w: Writer, node: Node, name: str, byte: str) -> tuple[list[Tensor], Options]:
@@ -29,6 +29,8 @@ def _constants(w: Writer, node: Node, name: str, x: Tensor) -> list[Tensor]:
     match name:
         case "TILE":
             return [w.literal(np.floor_divide(shape, x.shape))]
+        case "BROADCAST_TO":
+            return [w.literal(shape)]
         case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR":
             return [w.literal(shape[1:3])]
         case "SLICE":
@@ -78,7 +80,7 @@ def _options(node: Node, name: str) -> Options:
         case "SOFTMAX":
             return {"beta": 1.0}
         case "ARG_MIN" | "ARG_MAX":
-            return {"output_type": tflite.TensorType.INT64}
+            return {"output_type": tflite.TensorType.INT32}  # TFLite Micro has no other
     return {"keep_dims": True} if node.op == "reduce" else {}
 
 
@@ -96,8 +98,7 @@ def _sliding(node: Node) -> Options:
 def _weighted(w: Writer, node: Node, name: str, byte: str) -> tuple[list[Tensor], Options]:
     (x, weights, bias), options = node.inputs, _fused(node)
     if name == "FULLY_CONNECTED":
-        per_channel = weights.quant and weights.quant.axis is not None
-        options |= {"keep_num_dims": x.rank != 2, "version": _PER_CHANNEL_DENSE if per_channel else _KEPT_AXES}
+        options |= {"keep_num_dims": x.rank != 2, "version": _KEPT_AXES}
     else:
         down, across = node.attrs["window"].dilations
         options |= {**_sliding(node), "dilation_h_factor": down, "dilation_w_factor": across}

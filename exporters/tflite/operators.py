@@ -31,9 +31,10 @@ class Builtin:
     uint8: bool = True
     result: Literal["any", "same", "unit", "signed_unit"] = "any"
     max_rank: int = 6
+    oldest: int = 1  # the version for operands that are not quantized
 
     def version_for(self, quant: Quant | None) -> int:
-        return {8: self.int8, 16: self.int16}.get(quant.bits, 0) if quant else 1
+        return {8: self.int8, 16: self.int16}.get(quant.bits, 0) if quant else self.oldest
 
 
 BUILTINS = {
@@ -50,7 +51,7 @@ BUILTINS = {
         Builtin("ADD", "AddOptions", _NUMBERS, int8=2, int16=3),
         Builtin("SUB", "SubOptions", _NUMBERS, int8=2, int16=3),
         Builtin("MUL", "MulOptions", _NUMBERS, int8=3, int16=4),
-        Builtin("DIV", "DivOptions", _WITH_INT32, int8=2, max_rank=5),
+        Builtin("DIV", "DivOptions", _WITH_INT32, max_rank=5),  # in codes, LiteRT gets a numerator of -1 wrong
         Builtin("MINIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
         Builtin("MAXIMUM", dtypes=_NUMBERS, int8=2, int16=4, result="same", max_rank=5),
         Builtin("PRELU", int8=1, uint8=False, max_rank=4),
@@ -58,7 +59,7 @@ BUILTINS = {
         Builtin("FLOOR_MOD", dtypes=_NUMBERS, max_rank=4),
         Builtin("ATAN2"),
         Builtin("RELU", int8=2, int16=3),
-        Builtin("RELU6", int8=2, int16=3),
+        Builtin("RELU6"),  # in codes, TFLite Micro ignores the result's scale
         Builtin("LEAKY_RELU", "LeakyReluOptions", int8=1, int16=2),
         Builtin("HARD_SWISH", int8=1),
         Builtin("ELU", int8=1, uint8=False),
@@ -70,7 +71,6 @@ BUILTINS = {
         Builtin("EXP", int8=2, int16=2, uint8=False),
         Builtin("LOG", int8=2, int16=2, uint8=False),
         Builtin("NEG", dtypes=_NUMBERS),
-        Builtin("SIGN", dtypes=_WITH_INT32),
         *(Builtin(name) for name in ("SQRT", "FLOOR", "CEIL", "ROUND", "SIN", "COS")),
         Builtin("EQUAL", dtypes=(*_NUMBERS, "bool"), max_rank=4),
         Builtin("NOT_EQUAL", dtypes=_BOOL, max_rank=4),
@@ -83,8 +83,9 @@ BUILTINS = {
         Builtin("DEQUANTIZE", int8=2, int16=3),
         Builtin("RESHAPE", dtypes=(*_ANY, "int16"), int8=1, int16=1, result="same", max_rank=8),
         Builtin("SQUEEZE", "SqueezeOptions", int8=1, int16=1),
-        Builtin("TRANSPOSE", dtypes=_ANY, int8=2, int16=5, result="same"),
+        Builtin("TRANSPOSE", dtypes=_ANY, int8=2, int16=5, result="same", max_rank=5),
         Builtin("TILE", dtypes=_ANY, int8=3, int16=3, result="same"),
+        Builtin("BROADCAST_TO", dtypes=_ANY, int8=3, int16=3, result="same", max_rank=8, oldest=2),
         Builtin("SLICE", dtypes=_ANY, int8=2, int16=4, result="same", max_rank=5),
         Builtin("STRIDED_SLICE", "StridedSliceOptions", _ANY, int8=2, int16=2, result="same", max_rank=5),
         Builtin("CONCATENATION", "ConcatenationOptions", _ANY, int8=2, int16=3, result="same"),
@@ -107,7 +108,7 @@ BUILTINS = {
     )
 }
 
-_SAME_NAME = "add sub mul div minimum maximum prelu pow atan2 abs exp log neg sign sqrt floor ceil round sin cos"
+_SAME_NAME = "add sub mul div minimum maximum prelu pow atan2 abs exp log neg sqrt floor ceil round sin cos"
 _BY_OPERATOR = {
     **{op: op.upper() for op in f"{_SAME_NAME} equal less less_equal softmax reshape transpose gather".split()},
     "dense": "FULLY_CONNECTED",
@@ -117,7 +118,6 @@ _BY_OPERATOR = {
     "mod": "FLOOR_MOD",
     "where": "SELECT_V2",
     "cast": "CAST",
-    "broadcast": "TILE",
     "concat": "CONCATENATION",
     "argsort": "TOPK_V2",
 }
@@ -152,6 +152,8 @@ def _builtin_name(node: Node) -> str | None:
             return FUSED_ACTIVATIONS.get(attrs["activation"]) or _BY_ACTIVATION.get(attrs["activation"].kind)
         case "slice":
             return "SLICE" if set(attrs["steps"]) == {1} else "STRIDED_SLICE"
+        case "broadcast":  # NPUs take only the first, and TFLite Micro only the second
+            return "TILE" if node.output.quant else "BROADCAST_TO"
         case "pad":
             return "PADV2" if attrs["value"] else "PAD"
         case "reduce" if node.output.dtype == "bool":

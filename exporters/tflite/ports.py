@@ -3,42 +3,83 @@
 from offramp import ir
 from offramp.exporters.names import port_names
 from offramp.ir import Function, Module, Node, Value
-from offramp.ir.rewrite import replay
+from offramp.ir import builder as b
+from offramp.ir.passes.rearrangements import merge_rearrangements
+from offramp.ir.passes.storage import keep_values_quantized
+from offramp.ir.rewrite import clone, inline, replay
 
-_CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 def move_ports(module: Module) -> tuple[Function, list[str]]:
     """The function that the file holds, and the inputs that became channels-last. Outputs keep their layout.
 
-    Recurrent state stays as it is, since each run's output must fit the next run's input.
+    Recurrent state leaves in the layout and the format in which it enters, so that it can be fed back as it is.
     """
-    main, entries, transposed = module.main, {}, []
-    for name, value in module.inputs.items():
-        param, is_transposed = value, False
-        while user := main.sole_user(value):
-            if not is_transposed and _makes_channels_last(user):
-                is_transposed = True
-                transposed.append(name)
-            elif not (user.op in ("convert", "bitcast") and user.output.quant and not value.quant):
-                break
-            value = user.output
-        entries[param] = value
-    starts = [entries.get(param, param) for param in main.params]
-    results = [*map(_codes_behind, module.outputs), *main.results[len(module.outputs) :]]
-    params = {value: ir.parameter(value.type, name) for value, name in zip(starts, port_names(module)[0], strict=True)}
-    new = replay([node for node in main.nodes if params.keys().isdisjoint(node.outputs)], params)
-    return Function(main.name, list(params.values()), [new.get(value, value) for value in results]), transposed
+    main, names = module.main, port_names(module)[0]
+    steps = {param: _steps_in(main, param) for param in main.params}
+    starts = {param: nodes[-1].output if nodes else param for param, nodes in steps.items()}
+    count = len(module.outputs)
+    results = [_codes_behind(starts.get(value, value)) for value in main.results[:count]]
+    for param, result in zip(main.params[len(module.input_names) :], main.results[count:], strict=True):
+        results.append(starts[param] if result is param else _like_an_input(result, steps[param]))
+    params = {value: ir.parameter(value.type, name) for value, name in zip(starts.values(), names, strict=True)}
+    nodes = Function(main.name, main.params, results).nodes
+    new = replay([node for node in nodes if params.keys().isdisjoint(node.outputs)], params)
+    moved = Function(main.name, list(params.values()), [new.get(value, value) for value in results])
+    transposed = [
+        name for name, path in zip(names, steps.values(), strict=True) if any(map(_makes_channels_last, path))
+    ]
+    return merge_rearrangements(keep_values_quantized(moved)) if module.state else moved, transposed
+
+
+def _steps_in(main: Function, param: Value) -> list[Node]:
+    """The conversion and the change of layout that all of an input goes through first.
+
+    An input that is also an output keeps its layout, and leaves as the codes that it came in.
+    """
+    steps: list[Node] = []
+    value, may_transpose = param, not main.is_result(param)
+    while len(users := main.users[value]) == 1 and (value is param or not main.is_result(value)):
+        (user,) = users
+        if may_transpose and _makes_channels_last(user):
+            may_transpose = False
+        elif not (user.op in ("convert", "bitcast") and user.output.quant and not value.quant):
+            break
+        steps.append(user)
+        value = user.output
+    return steps
+
+
+def _like_an_input(result: Value, steps: list[Node]) -> Value:
+    """The layout changes first, so that it can cancel the change that made the result."""
+    for step in filter(_makes_channels_last, steps):
+        result = ir.apply(step.op, result, **step.attrs)
+    for step in steps:
+        result = result if _makes_channels_last(step) else clone(step, [result])[0]
+    return result
 
 
 def _makes_channels_last(node: Node) -> bool:
     """With one channel or one pixel, that transpose is a reshape."""
     shape = node.inputs[0].shape
     if node.op == "reshape" and len(shape) == 4 and 1 in (shape[1], shape[2] * shape[3]):
-        return node.output.shape == tuple(shape[axis] for axis in _CHANNELS_LAST)
-    return node.op == "transpose" and node.attrs["axes"] == _CHANNELS_LAST
+        return node.output.shape == tuple(shape[axis] for axis in CHANNELS_LAST)
+    return node.op == "transpose" and node.attrs["axes"] == CHANNELS_LAST
 
 
 def _codes_behind(result: Value) -> Value:
     step = result.producer("convert", "bitcast")
     return step.inputs[0] if step and step.inputs[0].quant and not result.quant else result
+
+
+def with_flags_as_bytes(function: Function) -> Function:
+    """Vela fails on a port of booleans, so each holds 0 or 1 in int8."""
+    if not any(value.dtype == "bool" for value in (*function.params, *function.results)):
+        return function
+    params = [ir.parameter(ir.TensorType(old.shape, "int8")) if old.dtype == "bool" else old for old in function.params]
+    flags = [
+        new if new is old else b.cast(new, "float32") > 0 for new, old in zip(params, function.params, strict=True)
+    ]
+    results = [b.cast(value, "int8") if value.dtype == "bool" else value for value in inline(function, flags)]
+    return Function(function.name, params, results)

@@ -24,6 +24,7 @@ class Writer:
         self.layer = "model"  # what new tensors are named after
         self._names = names
         self._variants: dict[tuple[Value, str], Tensor] = {}  # constants, and codes in the other type of byte
+        self._unshaped: dict[Tensor, Tensor] = {}  # what each reshape's result came from
 
     def tensor(self, shape: Shape, dtype: str, quant: Quant | None = None, data: Array | None = None) -> Tensor:
         return Tensor(self._names.fresh(self.layer), shape, dtype, quant, data)
@@ -54,18 +55,31 @@ class Writer:
         self.add("QUANTIZE" if target.quant else "DEQUANTIZE", [source], [target])
         return target
 
-    def reshape(self, source: Tensor, target: Tensor) -> Tensor:
+    def reshape(self, source: Tensor, shape: Shape) -> Tensor:
+        """Reshapes in a row become one, or none."""
+        source = self._unshaped.get(source, source)
+        if source.shape == shape:
+            return source
+        self._unshaped[target := self.copy(source, shape)] = source
+        return target
+
+    def copy(self, source: Tensor, shape: Shape) -> Tensor:
         """A scalar's shape would be an empty constant, which Vela refuses."""
-        if target.shape:
-            self.add("RESHAPE", [source, self.literal(target.shape)], [target])
+        target = self.tensor(shape, source.dtype, source.quant)
+        if shape:
+            self.add("RESHAPE", [source, self.literal(shape)], [target])
         else:
             self.add("SQUEEZE", [source], [target])
         return target
 
-    def copy(self, source: Tensor) -> Tensor:
-        return self.reshape(source, self.tensor(source.shape, source.dtype, source.quant))
-
-    def read(self, value: Value, byte: str) -> Tensor:
+    def read(self, value: Value, byte: str, narrow: bool = False) -> Tensor:
+        """With `narrow`, indices that the IR has in 64 bits may come in 32."""
+        if value.dtype == "int64" and value.data is None and (source := self.tensors[value]).dtype == "int32":
+            if narrow:
+                return source
+            if (value, byte) not in self._variants:
+                self._variants[value, byte] = self.tensor(value.shape, "int64")
+                self.add("CAST", [source], [self._variants[value, byte]])
         if (value, byte) not in self._variants:
             if value.data is None:
                 source = self.tensors[value]

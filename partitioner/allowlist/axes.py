@@ -1,5 +1,7 @@
 """Constraints on the axes along which a softmax, norm or reduction works."""
 
+import math
+
 from offramp.ir import Node, Value
 from offramp.ir.ops import OPS
 from offramp.partitioner.allowlist.constraint import LISTED, by, constraint, words
@@ -52,10 +54,19 @@ def axis(node: Node, limits: Limits) -> str | None:
 
 @constraint(LISTED, key="axis_length", remedy="work along a shorter axis")
 def axis_length(node: Node, limits: Limits) -> str | None:
-    """The axis has at most this many elements: {axis_length}."""
-    most = (limits.axis_length or {})[operator_name(node)]
-    longest = max(node.inputs[0].shape[index] for index in working_axes(node))
-    return f"it runs along {longest} elements; the limit is {most}" if longest > most else None
+    """It runs along at most this many elements: {axis_length}. One map's rows and columns count separately."""
+    x, axes, most = node.inputs[0], working_axes(node), (limits.axis_length or {})[operator_name(node)]
+    length = math.prod(x.shape[index] for index in axes)
+    if (x.rank, x.shape[0], axes) == (4, 1, (1, 2)) and length <= (limits.global_pool_cells or length):
+        length = max(x.shape[1:3])
+    return f"it runs along {length} elements; the limit is {most}" if length > most else None
+
+
+@constraint("softmax", key="softmax_rows", remedy="take the softmax of a smaller map")
+def softmax_rows(node: Node, limits: Limits) -> str | None:
+    """It has at most {softmax_rows} rows."""
+    rows = node.output.size // node.output.shape[node.attrs["axis"]]
+    return f"it has {rows} rows; the limit is {limits.softmax_rows}" if rows > (limits.softmax_rows or rows) else None
 
 
 def _not_innermost(node: Node) -> str | None:

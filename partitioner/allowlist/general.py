@@ -6,7 +6,7 @@ import numpy as np
 
 from offramp.ir import Node, Value
 from offramp.ir.ops.elementwise import ARITHMETIC
-from offramp.ir.traits import INDEXED, WEIGHTED, stays_float
+from offramp.ir.traits import INDEXED, MATRIX_PRODUCTS, WEIGHTED, stays_float
 from offramp.partitioner.allowlist.constraint import by, constraint
 from offramp.targets.soc import Limits
 from offramp.targets.soc.operators import SIMULATED_OPERATORS, behind_views, operator_name
@@ -117,6 +117,25 @@ def weight_scales(node: Node, limits: Limits) -> str | None:
     if node.inputs[0].quant and weights and weights.axis:
         return f"its weights have {len(weights.scales)} scales along axis {weights.axis}"
     return None
+
+
+@constraint(*MATRIX_PRODUCTS, key="product_depth", remedy="pool or split its input")
+def product_depth(node: Node, limits: Limits) -> str | None:
+    """It sums over at most {product_depth} channels, and a matmul gives no more."""
+    depth = max(node.inputs[0].shape[-1], node.output.shape[-1] if node.op == "matmul" else 0)
+    return f"it has {depth} channels; the limit is {most}" if depth > (most := limits.product_depth or depth) else None
+
+
+@constraint(*WEIGHTED, key="weight_sum", remedy="pool or split its input")
+def weight_sum(node: Node, limits: Limits) -> str | None:
+    """The absolute codes of one filter add up to at most {weight_sum}."""
+    weights, most = node.inputs[1], limits.weight_sum or 0
+    if 255 * weights.size // weights.shape[0] <= most:
+        return None
+    filters = np.abs(weights.array).reshape(weights.shape[0], -1)
+    steps = np.array(weights.quant.scales) if weights.quant else filters.max(1, initial=1e-30) / 127
+    largest = (filters.sum(1, dtype=np.float64) / steps).max()
+    return f"the codes of a filter add up to {largest:.0f}; the limit is {most}" if largest > most else None
 
 
 @constraint("dense", "matmul", key="matmul_rank", remedy="merge the leading axes")

@@ -79,6 +79,21 @@ def transpose_order(node: Node, limits: Limits) -> str | None:
     return None
 
 
+@constraint("transpose", key="transpose_extent", remedy="transpose a smaller tensor")
+def transpose_size(node: Node, limits: Limits) -> str | None:
+    """No axis is longer than {transpose_extent}. With n > 3 axes, nor is the product of any n - 2."""
+    if (extent := transposed_extent(node)) <= (limits.transpose_extent or extent):
+        return None
+    return f"it transposes {by(node.inputs[0].shape)}, which spans {extent}; the limit is {limits.transpose_extent}"
+
+
+def transposed_extent(node: Node) -> int:
+    """Leading axes of length 1 that stay in place do not count."""
+    shape, axes = node.inputs[0].shape, node.attrs["axes"]
+    idle = next((axis for axis, extent in enumerate(shape) if extent > 1 or axes[axis] != axis), 0)
+    return math.prod(sorted(shape)[-max(len(shape) - idle - 2, 1) :])
+
+
 @constraint("pad", key="zero_padding", remedy="pad only H and W, with zeros")
 def zero_padding(node: Node, limits: Limits) -> str | None:
     """It pads a map's H and W, with zeros."""

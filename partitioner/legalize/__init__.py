@@ -11,15 +11,15 @@ from offramp.ir import builder as b
 from offramp.ir.graph import next_serial, nodes_behind
 from offramp.ir.rewrite import clone, replay
 from offramp.partitioner.allowlist import Fallback, violation
-from offramp.partitioner.legalize import activation, axes, convolution, movement, pooling
+from offramp.partitioner.legalize import arithmetic, axes, convolution, movement, pooling
 from offramp.targets.soc import Limits, Soc
 
 Rewrite = Callable[[Node, Limits], Value | None]
 
 # By the constraint that the node breaks. A rewrite runs only for a SoC whose description has that constraint.
 REWRITES: dict[str, Rewrite] = {
-    "operator": pooling.reduction_as_pool,
-    "clip-range": activation.clip_by_arithmetic,
+    "operator": lambda *args: arithmetic.multiply_by_reciprocal(*args) or pooling.reduction_as_pool(*args),
+    "clip-range": arithmetic.clip_by_arithmetic,
     "only-8-bit": convolution.expand_transposed,
     "equal-strides": convolution.restride,
     "strided-kernel": convolution.restride,
@@ -33,16 +33,20 @@ REWRITES: dict[str, Rewrite] = {
     "refused-pool": pooling.separate_window,
     "padded-average": pooling.pad_beforehand,
     "global-pool-size": pooling.average_of_averages,
+    "product-depth": convolution.dense_as_window,
     "matmul-rank": movement.merge_leading_axes,
     "innermost-axis": axes.move_axes_last,
     "adjacent-axes": axes.move_axes_last,
     "last-axis": axes.move_axes_last,
     "axis": axes.view_along_allowed_axis,
+    "axis-length": pooling.reduce_in_runs,
+    "softmax-rows": axes.softmax_in_pieces,
     "batch-axis": movement.add_batch_axis,
     "slice-step": movement.unstride_slice,
     "slice-rank": movement.slice_in_4d,
     "concat-axis": movement.concat_in_4d,
     "transpose-order": movement.transpose_in_two_steps,
+    "transpose-size": movement.transpose_in_pieces,
     "zero-padding": movement.pad_by_concat,
     "resize-scale": movement.resize_by_copying,
     "resize-factor": movement.resize_by_copying,

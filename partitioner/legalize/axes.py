@@ -8,6 +8,7 @@ from offramp.ir import Node, Value
 from offramp.ir import builder as b
 from offramp.ir.rewrite import clone
 from offramp.partitioner.allowlist.axes import working_axes
+from offramp.partitioner.legalize.movement import pieces
 from offramp.targets.layers.definitions import split_at
 from offramp.targets.soc import Limits
 from offramp.targets.soc.operators import operator_name
@@ -38,6 +39,14 @@ def view_along_allowed_axis(node: Node, limits: Limits) -> Value | None:
         if name in allowed and math.prod(shape) == x.size:
             return b.reshape(_along(node, b.reshape(x, shape), (axis,)), node.output.shape)
     return None
+
+
+def softmax_in_pieces(node: Node, limits: Limits) -> Value:
+    """Each piece has as many rows as the limit allows."""
+    assert limits.softmax_rows
+    rows = b.reshape(node.inputs[0], (-1, node.output.shape[-1]))
+    parts = [_along(node, part, (1,)) for part in pieces(rows, 0, limits.softmax_rows)]
+    return b.reshape(b.concat(parts, 0), node.output.shape)
 
 
 def _along(node: Node, x: Value, axes: tuple[int, ...]) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from offramp.ir import Array, Function, Node, Value, Window, constant, parameter
+from offramp.ir import Array, Function, Node, Value, Window, apply_all, constant, parameter
 from offramp.ir import builder as b
 from offramp.ir.passes.transposed_convolutions import expand_into_convolutions
 from offramp.ir.rewrite import clone, inline
@@ -16,6 +16,7 @@ from offramp.targets.soc import Limits
 from offramp.targets.soc.operators import is_depthwise
 
 _GROUP_WIDTH = 16  # channels that share a group when a depthwise layer becomes a grouped one
+_WIDEST_WINDOW = 64
 
 
 def restride(node: Node, limits: Limits) -> Value:
@@ -58,6 +59,19 @@ def refit_depthwise(node: Node, limits: Limits) -> Value:
         return _at_stride(node, 1)
     larger = [kernel for kernel in allowed.get(stride, ()) if np.less_equal(window.kernel, kernel).all()]
     return _with_kernel(node, min(larger, key=math.prod)) if larger else _in_groups(node)
+
+
+def dense_as_window(node: Node, limits: Limits) -> Value | None:
+    """A dense layer with too many inputs is a convolution whose window covers a row of shorter pixels."""
+    if node.op != "dense":
+        return None
+    (x, weights, bias), depth = node.inputs, node.inputs[0].shape[-1]
+    fitting = (width for width in range(2, _WIDEST_WINDOW + 1) if depth <= width * (limits.product_depth or depth))
+    if not (width := next((width for width in fitting if depth % width == 0), None)):
+        return None
+    operands = [*(b.reshape(value, (-1, 1, width, depth // width)) for value in (x, weights)), bias]
+    attrs = {**node.attrs, "window": Window((1, width)), "groups": 1}
+    return b.reshape(apply_all("conv2d", operands, attrs, node.output.quant)[0], node.output.shape)
 
 
 def expand_transposed(node: Node, limits: Limits) -> Value | None:

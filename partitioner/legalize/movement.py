@@ -6,7 +6,9 @@ import numpy as np
 
 from offramp.ir import Node, Value, constant
 from offramp.ir import builder as b
+from offramp.ir.passes.views import View
 from offramp.ir.rewrite import clone
+from offramp.partitioner.allowlist.movement import transposed_extent
 from offramp.targets.soc import Limits
 
 
@@ -33,6 +35,12 @@ def repeated(x: Value, axis: int, times: int) -> Value:
     outer, inner = math.prod(x.shape[: axis + 1]), math.prod(x.shape[axis + 1 :])
     copies = b.broadcast(b.reshape(x, (outer, 1, inner)), (outer, times, inner))
     return b.reshape(copies, (*x.shape[:axis], x.shape[axis] * times, *x.shape[axis + 1 :]))
+
+
+def pieces(x: Value, axis: int, longest: int) -> list[Value]:
+    """`x` cut along an axis into the fewest slices, of about equal length, that are no longer than `longest`."""
+    length = math.ceil(x.shape[axis] / math.ceil(x.shape[axis] / longest))
+    return [b.slice_axis(x, axis, start, start + length) for start in range(0, x.shape[axis], length)]
 
 
 def unstride_slice(node: Node, limits: Limits) -> Value | None:
@@ -75,6 +83,18 @@ def transpose_in_two_steps(node: Node, limits: Limits) -> Value:
     (x,) = node.inputs
     first = (0, 1, x.rank - 1, *range(2, x.rank - 1))
     return b.transpose(b.transpose(x, first), [first.index(axis) for axis in node.attrs["axes"]])
+
+
+def transpose_in_pieces(node: Node, limits: Limits) -> Value:
+    """Axes that move together are merged. If that is not enough, the longest one is cut."""
+    assert limits.transpose_extent
+    (x,), order = node.inputs, node.attrs["axes"]
+    merged, merged_order = View.of(x.shape).transposed(order).factored()
+    if len(merged) < x.rank:
+        return b.reshape(b.transpose(b.reshape(x, merged), merged_order), node.output.shape)
+    axis = int(np.argmax(x.shape))
+    longest = max(x.shape[axis] * limits.transpose_extent // transposed_extent(node), 1)
+    return b.concat([b.transpose(part, order) for part in pieces(x, axis, longest)], order.index(axis))
 
 
 def pad_by_concat(node: Node, limits: Limits) -> Value:

@@ -14,7 +14,9 @@ from offramp.ir.ops.layers import pool_divisors
 from offramp.ir.rewrite import clone
 from offramp.ir.window import NO_PADS
 from offramp.partitioner.legalize.movement import fitted, subsampled
+from offramp.targets.layers.definitions import split_at
 from offramp.targets.soc import Limits
+from offramp.targets.soc.operators import operator_name
 
 
 class _Pass(NamedTuple):
@@ -34,13 +36,13 @@ def split_window(node: Node, limits: Limits) -> Value | None:
         count == 1 or stride == kernel
         for count, stride, kernel in zip(size, window.strides, window.kernel, strict=True)
     )
-    return _average_of_tiles(node) if tiled and not window.padded else _average_by_convolution(node)
+    return _average_of_tiles(node) if tiled and not window.padded else _average_by_convolution(node, limits)
 
 
 def separate_window(node: Node, limits: Limits) -> Value:
     """A max pool becomes one down the columns and one along the rows. An average becomes a convolution."""
     if node.op == "avg_pool2d":
-        return _average_by_convolution(node)
+        return _average_by_convolution(node, limits)
     window = node.attrs["window"]
     down, across = (_Pass(window.kernel[axis], window.strides[axis], window.pads[axis]) for axis in (0, 1))
     return _max_pool(_max_pool(node.inputs[0], down, _Pass()), _Pass(), across)
@@ -71,8 +73,8 @@ def average_of_averages(node: Node, limits: Limits) -> Value:
     if run == 1:  # a large prime: zeros fill up the last run, and a factor makes up for them
         total = -(-cells // most) * most
         filled = fitted(b.reshape(x, (batch, cells, 1, channels)), 1, 0, total)
-        return _scaled(_global_average(filled, _finer(x.quant)), np.array(total / cells), node.output.quant)
-    means = _global_average(b.reshape(x, (-1, 1, run, channels)), _finer(x.quant))
+        return _scaled(_global_average(filled, _finer(x.quant, limits)), np.array(total / cells), node.output.quant)
+    means = _global_average(b.reshape(x, (-1, 1, run, channels)), _finer(x.quant, limits))
     return _global_average(b.reshape(means, (batch, 1, -1, channels)), node.output.quant, node)
 
 
@@ -89,18 +91,34 @@ def reduction_as_pool(node: Node, limits: Limits) -> Value | None:
     return b.reshape(pooled, node.output.shape)
 
 
-def _finer(quant: Quant | None) -> Quant | None:
+def reduce_in_runs(node: Node, limits: Limits) -> Value | None:
+    """A mean or sum of too many elements reduces equal runs of them, and then those results."""
+    x, axes = node.inputs[0], node.attrs.get("axes", ())
+    if node.op != "reduce" or (x.quant and node.attrs["kind"] != "mean"):  # a sum of runs has no known scale
+        return None
+    outer, length, inner = split_at(x.type, min(axes), max(axes))
+    most = (limits.axis_length or {})[operator_name(node)]
+    run = max(count for count in range(1, most + 1) if length % count == 0)
+    if run == 1:
+        return None
+    attrs = {**node.attrs, "axes": (2,)}
+    (runs,) = apply_all("reduce", [b.reshape(x, (1, -1, run, inner))], attrs, _finer(x.quant, limits))
+    return b.reshape(clone(node, [b.reshape(runs, (1, outer, -1, inner))], axes=(2,))[0], node.output.shape)
+
+
+def _finer(quant: Quant | None, limits: Limits) -> Quant | None:
     """How a partial result of a pre-quantized layer is stored: in 16 bits, so that only the last rounding counts."""
     if not quant or quant.bits > 8:
         return quant
+    if limits.codes_only:  # TFLite has no 16-bit codes with a zero point
+        return Quant.of("int16", quant.scale / 128)
     return Quant.of(quant.dtype.replace("8", "16"), quant.scale / 256, quant.zero_point * 256)
 
 
 def _global_average(x: Value, quant: Quant | None, rounded_as: Node | None = None) -> Value:
-    attrs = {"window": Window((x.shape[1], x.shape[2])), "counted_pads": NO_PADS}
-    return apply_all("avg_pool2d", [x], {**attrs, "rounding": rounded_as and rounded_as.attrs.get("rounding")}, quant)[
-        0
-    ]
+    rounding = rounded_as.attrs.get("rounding") if rounded_as else None
+    attrs = {"window": Window((x.shape[1], x.shape[2])), "counted_pads": NO_PADS, "rounding": rounding}
+    return apply_all("avg_pool2d", [x], attrs, quant)[0]
 
 
 def _scaled(x: Value, factors: np.ndarray, quant: Quant | None) -> Value:
@@ -118,7 +136,7 @@ def _average_of_tiles(node: Node) -> Value:
     )
 
 
-def _average_by_convolution(node: Node) -> Value:
+def _average_by_convolution(node: Node, limits: Limits) -> Value:
     """A depthwise layer of equal weights. Windows that hang over the edge have their divisor put right afterwards."""
     (x,), window, channels = node.inputs, node.attrs["window"], node.output.shape[3]
     weights = constant(np.ones((channels, *window.kernel, 1)), quant=Quant.of("int8", 1 / window.taps))
@@ -126,7 +144,10 @@ def _average_by_convolution(node: Node) -> Value:
     factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
     steady = (factors == 1).all()
     (means,) = apply_all(
-        "conv2d", operands, {"window": window, "groups": channels}, node.output.quant if steady else _finer(x.quant)
+        "conv2d",
+        operands,
+        {"window": window, "groups": channels},
+        node.output.quant if steady else _finer(x.quant, limits),
     )
     return means if steady else _scaled(means, factors, node.output.quant)
 

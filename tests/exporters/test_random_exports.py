@@ -1,20 +1,26 @@
 """What must hold for the export of any graph. LiteRT, Vela and ONNX Runtime are the judges."""
 
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
 
 from offramp import ir
 from offramp.exporters import EXPORTERS
+from offramp.exporters.tflite.micro import micro_lacks
 from offramp.exporters.tflite.model import to_tflite
+from offramp.ir.passes import simplify
 from offramp.ir.traits import computes
-from offramp.quantizer import subgraph_of
+from offramp.options import CompileOptions
+from offramp.pipeline import lower
 from offramp.targets.soc import load_soc
+from support.board_runtimes import RUNTIMES
 from support.calibration import decibels, noise, quantized
-from support.random_graphs import random_module
-from support.tflite_exports import RESOLVERS, left_on_the_cpu, run_in_reals
+from support.random_graphs import STEPS, random_module
+from support.tflite_exports import ACCELERATORS, RESOLVERS, left_on_the_cpu, run_in_reals
 
-ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256", "ethos-u85": "ethos-u85-512"}
+TAKEN = tuple(kind for kind in STEPS if kind not in ("normalize", "slice"))
 
 
 def assert_as_close_as_the_simulation(module, result, samples, run, slack_db=3):
@@ -29,23 +35,27 @@ def assert_as_close_as_the_simulation(module, result, samples, run, slack_db=3):
 
 
 @pytest.mark.parametrize(
-    ("seed", "bits"), [*((seed, 8) for seed in range(16)), *((seed, 16) for seed in range(24, 28))]
+    ("seed", "bits"), [*((seed, 8) for seed in range(18)), *((seed, 16) for seed in range(24, 28))]
 )
 def test_tflite(seed, bits, tmp_path):
-    module, soc = random_module(seed), list(ACCELERATORS)[seed % 3]
+    """Every other graph has only layers that the chip can take in some form, so that it may be offloaded whole."""
+    module, soc = random_module(seed, kinds=STEPS if seed % 2 else TAKEN), load_soc(list(ACCELERATORS)[seed % 3])
     samples = noise(module, 6)
-    result = quantized(module, samples, soc, bits=bits, effort="balanced").module
-    written = to_tflite(result)
-    for resolver in RESOLVERS:
-        run = lambda feed: run_in_reals(written.content, feed, resolver, written.channels_last)  # noqa: B023, E731
+    lowered = lower(simplify(module), samples, CompileOptions(soc=soc, bits=bits, effort="balanced", policy="coverage"))
+    result = lowered.quantized.module
+    written = to_tflite(result, soc)
+    portable = to_tflite(result)
+    on_boards = RUNTIMES[:1] if any(map(micro_lacks, portable.subgraphs[0].operators)) else RUNTIMES
+    for runtime, file in [*((one, written) for one in RESOLVERS), *((one, portable) for one in on_boards)]:
+        run = partial(run_in_reals, file.content, runtime=runtime, channels_last=file.channels_last)
         assert_as_close_as_the_simulation(module, result, samples, run)
 
-    # Vela takes all that we offload: it leaves only our CPU layers, and the conversions and moves of their floats.
-    on_cpu = {node.name for node in result.main.nodes if not subgraph_of(node)}
-    in_floats = {node for node in written.main.nodes if not (node.inputs[0].quant and node.output.quant)}
-    assert {node.name for node in in_floats if computes(node)} <= on_cpu
-    ours = in_floats | {node for node in written.main.nodes if node.name in on_cpu}
-    assert len(in_floats) <= len(left_on_the_cpu(written.content, tmp_path, ACCELERATORS[soc])) <= len(ours)
+    # Vela leaves on the CPU exactly what our rules say, and that is only what the partition does.
+    left = left_on_the_cpu(written.content, tmp_path, ACCELERATORS[soc.name])
+    assert sorted(left) == sorted(operator.name for operators in written.on_cpu.values() for operator in operators)
+    fallbacks = {node.name for node in lowered.parts.fallbacks if lowered.parts.is_work(node)}
+    assert {node.name for node in written.on_cpu if computes(node)} <= fallbacks
+    assert bool(left) <= bool(fallbacks)
 
 
 @pytest.mark.parametrize("seed", range(12))

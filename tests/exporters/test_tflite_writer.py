@@ -9,12 +9,16 @@ from ai_edge_litert.interpreter import Interpreter
 
 from offramp import ir
 from offramp.errors import UnsupportedError
-from offramp.exporters.tflite.decompose import stored_as
+from offramp.exporters.tflite.codes import stored_as
+from offramp.exporters.tflite.micro import micro_lacks
 from offramp.exporters.tflite.model import to_tflite
+from offramp.exporters.tflite.rules import LITERT
 from offramp.ir import Activation, Quant, TensorType, Window, control
 from offramp.ir import builder as b
 from offramp.ir.activation import FORMULAS
 from offramp.ir.compose.resample import source_coordinates
+from offramp.targets.soc import load_soc
+from support.board_runtimes import RUNTIMES, Refused
 from support.tflite_exports import RESOLVERS, format_of, left_on_the_cpu, operator_names, run_in_reals
 
 rng = np.random.default_rng(0)
@@ -51,7 +55,8 @@ def check_floats(build, folder):
     for resolver in RESOLVERS:
         pairs = zip(ir.evaluate_module(module, feed), run_in_reals(content, feed, resolver), strict=True)
         for slot, (expected, actual) in enumerate(pairs):
-            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+            assert actual.shape == expected.shape
+            assert actual.dtype == expected.dtype or (actual.dtype, expected.dtype) == (np.int32, np.int64)
             np.testing.assert_allclose(actual, expected, 1e-4, 1e-4, err_msg=f"{resolver} {slot}")
     assert left_on_the_cpu(content, folder)
     return operator_names(content)
@@ -207,11 +212,11 @@ class Codes:
             *(self.layer("activation", x, activation=Activation(kind, 1)) for kind in ("elu", "gelu", "gelu_tanh")),
         ]
 
-    def check(self, results, codes):
+    def check(self, results, codes, soc=LITERT, runtimes=RESOLVERS):
         """Gives the file. No result is further than `codes` from the evaluator's."""
         module = module_of([self.x], results)
-        content = to_tflite(module).content
-        for resolver in RESOLVERS:
+        content = to_tflite(module, soc).content
+        for resolver in runtimes:
             outputs = zip(
                 results, ir.evaluate_module(module, self.feed), run_in_reals(content, self.feed, resolver), strict=True
             )
@@ -225,7 +230,7 @@ class Codes:
 @pytest.mark.parametrize(("bits", "weight_zero_point", "codes"), [(8, None, 2), (8, 140, 2), (16, None, 4)])
 def test_integer_layers_stay_integers_and_reach_the_npu(bits, weight_zero_point, codes, tmp_path):
     built = Codes(bits, weight_zero_point)
-    content = built.check([*built.layers(), *(built.only_8_bit_layers() if bits == 8 else ())], codes)
+    content = built.check([*built.layers(), *(built.only_8_bit_layers() if bits == 8 else ())], codes, U65)
     assert "DEQUANTIZE" not in operator_names(content)
     assert left_on_the_cpu(content, tmp_path) == []
 
@@ -238,10 +243,9 @@ def test_what_has_no_integer_kernel_runs_in_floats_between_the_same_codes():
         built.layer("activation", x, activation=Activation("mish")),
         built.layer("dense", x, wide, floats(3)),
         built.layer("dense", x, built.filters(3, 4), floats(3), activation=Activation("silu")),
-        built.layer("add", x, floats(4)),
-        built.layer("mul", x, b.convert(x, Quant.of("int16", 0.001))),
+        built.layer("div", x, built.layer("exp", x)),
     ]
-    assert operator_names(built.check(results, 1)).count("DEQUANTIZE") == 2
+    assert operator_names(built.check(results, 1)).count("DEQUANTIZE") == 3
 
 
 def ports_of(content):
@@ -331,3 +335,90 @@ def test_what_tflite_lacks_is_refused_by_name():
     codes = ir.parameter(TensorType((2,), quant=Quant.of("int16", 0.1, 5)))
     with pytest.raises(UnsupportedError, match=r"x \(input\): TFLite has no int16 codes with a zero point of 5"):
         to_tflite(module_of([codes], [b.reshape(codes, (1, 2))]))
+
+
+U65 = load_soc("ethos-u65")
+
+
+def test_float_constants_and_mixed_widths_stay_on_the_npu(tmp_path):
+    built = Codes(8)
+    x, wide = built.x, b.convert(built.x, Quant.of("int16", 0.001))
+    results = [
+        *(built.layer(op, x, floats(4)) for op in ("add", "mul", "minimum", "prelu")),
+        built.layer("sub", floats(8, 4), x),
+        built.layer("div", x, ir.constant([0.1, 2, -7, 30])),
+        built.layer("add", x, ir.constant([-90.0, 0.3, 0, 80]), activation=ir.RELU6),
+        built.layer("mul", x, wide),
+        built.layer("dense", wide, built.filters(3, 4), floats(3)),
+    ]
+    assert left_on_the_cpu(built.check(results, 1, U65), tmp_path) == []
+    assert "DIV" not in operator_names(built.check(results, 1, runtimes=RUNTIMES))
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_dead_filters_keep_their_bias_and_their_place_on_the_npu(bits, tmp_path):
+    built = Codes(bits)
+    weights = ir.constant(rng.integers(-127, 128, (4, 4)), quant=Quant.of("int8", [0.002, 1e-9, 1e-14, 1e-30], 0, 0))
+    result = built.layer("dense", built.x, weights, ir.constant([0.1, -0.5, 0.7, 0.3]))
+    assert left_on_the_cpu(built.check([result], 1, U65, (*RESOLVERS, *RUNTIMES)), tmp_path) == []
+
+
+def test_a_layer_whose_every_step_saturates_stays_in_codes():
+    built = Codes(8)
+    result = stored_as(Quant.of("int8", 1e-9), "dense", built.x, built.filters(3, 4), ir.constant(np.zeros(3, "f")))
+    assert "DEQUANTIZE" not in operator_names(built.check([result], 0))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_an_average_pool_with_any_padding_is_rounded_once(seed, tmp_path):
+    built, random = Codes(8), np.random.default_rng(seed)
+    kernel = random.integers(2, 6, 2)
+    window = Window(kernel, random.integers(1, 4, 2), pads=random.integers(0, kernel + 1, (2, 2)).T)
+    counted = tuple(map(tuple, np.minimum(window.pads, seed % 2).tolist()))
+    result = stored_as(built.x.quant, "avg_pool2d", built.x, window=window, counted_pads=counted)
+    content = built.check([result], 1, U65)
+    assert "MUL" not in operator_names(content) and left_on_the_cpu(content, tmp_path) == []
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_the_boards_runtimes_compute_what_litert_does(bits):
+    """TFLite Micro refuses exactly the files that the export says it has no kernel for."""
+    built, known = Codes(bits), []
+    for result in [*built.layers(), *built.only_8_bit_layers(), built.layer("log", built.layer("exp", built.x))]:
+        module = module_of([built.x], [result])
+        written = to_tflite(module)
+        if any(map(micro_lacks, written.subgraphs[0].operators)):
+            with pytest.raises(Refused):
+                run_in_reals(written.content, built.feed, "tflite-micro")
+            built.check([result], 4, runtimes=RUNTIMES[:1])
+        else:
+            known.append(result)
+    built.check(known, 2 if bits == 8 else 4, runtimes=RUNTIMES)
+
+
+def test_flags_are_bytes_for_vela_which_fails_on_booleans(tmp_path):
+    x = ir.parameter(TensorType((4,), "bool"))
+    content = to_tflite(module_of([x], [~x]), U65).content
+    assert left_on_the_cpu(content, tmp_path)
+    assert run_in_reals(content, {"x": np.int8([0, 1, 1, 0])}, "tflite-micro")[0].tolist() == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("classes", [20, 150])
+def test_an_argmax_is_one_operator_with_32_bit_indices(classes, tmp_path):
+    x = ir.parameter(TensorType((1, 3, 5, classes), quant=Quant.of("int8", 0.1)))
+    module = module_of([x], [b.reshape(b.arg_reduce("max", x, 3, keepdims=True), (1, 1, 3, 5))])
+    content, feed = to_tflite(module, U65).content, {"x": rng.integers(-128, 128, x.shape, np.int8)}
+    assert ("ARG_MAX" in (left := left_on_the_cpu(content, tmp_path))) == bool(left) == (classes > 127)
+    for runtime in ("BUILTIN", *RUNTIMES):
+        np.testing.assert_array_equal(run_in_reals(content, feed, runtime), ir.evaluate_module(module, feed))
+
+
+def test_state_leaves_in_the_layout_and_the_format_in_which_it_enters():
+    x, cache = (ir.parameter(TensorType((1, 4, rows, 3))) for rows in (1, 2))
+    parts = [b.convert(b.transpose(one, (0, 2, 3, 1)), Quant.of("int8", 0.1)) for one in (cache, x)]
+    kept = b.convert(b.slice_axis(b.concat(parts, 1), 1, 1, 3), Quant.of("int8", 0.2, 5))
+    results = [b.convert(parts[1], None), b.transpose(b.convert(kept, None), (0, 3, 1, 2))]
+    content = to_tflite(module_of([x, cache], results, (np.zeros(cache.shape, "f"),)), U65).content
+    _, entering, _, leaving = ports_of(content)
+    assert entering[1:] == leaving[1:] == ((1, 2, 3, 4), Quant.of("int8", 0.1))
+    assert not {"TRANSPOSE", "DEQUANTIZE"} & set(operator_names(content))

@@ -85,6 +85,10 @@ BREAKS = {
     "resize-scale": (lambda x: b.resize2d(x, np.arange(120) // 3, np.arange(120) // 3), "120x120"),
     "resize-coordinates": (lambda x: b.resize2d(x, *[np.linspace(0, 39, 80)] * 2), "0.494"),
     "resize-factor": (lambda x: b.resize2d(x, *[np.arange(160) // 4] * 2), "by 4"),
+    "product-depth": (lambda x: b.dense(b.reshape(x, (1, -1)), numbers(1, 6400)), "6400 channels"),
+    "weight-sum": (lambda x: b.dense(b.reshape(x, (-1, 800)), ir.constant(np.ones((1, 800), "f"))), "101600"),
+    "softmax-rows": (b.softmax, "1600 rows"),
+    "transpose-size": (lambda x: b.transpose(b.reshape(x, (-1, 4)), (1, 0)), "spans 1600"),
 }
 STRICT = soc_with(
     operators=(*AM68A.limits.operators, "scatter"),
@@ -99,6 +103,10 @@ STRICT = soc_with(
     innermost_axis=("argmin",),
     axis_length={"argmax": 39},
     resize_factors={"nearest": 2},
+    product_depth=1000,
+    weight_sum=100000,
+    softmax_rows=1000,
+    transpose_extent=1000,
 )
 
 

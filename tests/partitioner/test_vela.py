@@ -3,17 +3,19 @@
 import numpy as np
 import pytest
 
+import offramp
 from offramp import ir
 from offramp.exporters.tflite.model import to_tflite
 from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions
+from offramp.ir.rewrite import inline
 from offramp.ir.traits import computes
 from offramp.targets.soc import load_soc
+from support.calibration import noise
 from support.graphs import module_of, tensor
 from support.partitions import partitioned
-from support.tflite_exports import left_on_the_cpu
+from support.tflite_exports import ACCELERATORS, left_on_the_cpu, run_in_reals
 
-ACCELERATORS = {"ethos-u55": "ethos-u55-128", "ethos-u65": "ethos-u65-256", "ethos-u85": "ethos-u85-512"}
 SEEDS = 6
 
 
@@ -91,6 +93,59 @@ def test_a_layer_is_offloaded_if_vela_takes_it(kind, seed, tmp_path):
     module = quantized_layer(np.random.default_rng([seed, list(LAYERS).index(kind)]), kind)
     parts = partitioned(module, load_soc(soc), calibrated=False)
     refused = [why for node, why in parts.fallbacks.items() if computes(node) and why.rule != "no-compute"]
-    left = left_on_the_cpu(to_tflite(expand_transposed_convolutions(parts.module)).content, tmp_path, ACCELERATORS[soc])
-    left = [name for name in left if name != "RESHAPE"]  # of an argmax's result, which takes no time
+    written = to_tflite(expand_transposed_convolutions(parts.module), load_soc(soc))
+    left = left_on_the_cpu(written.content, tmp_path, ACCELERATORS[soc])
     assert bool(left) == bool(refused), (soc, module.main.nodes[-1], refused, left)
+
+
+def dense(x, count, code):
+    return b.dense(x, ir.constant(np.full((count, x.shape[-1]), code), quant=ir.Quant.of("int8", 1e-5)))
+
+
+def pooled_frames(x):
+    return b.max_pool2d(b.reshape(b.slice_axis(x + x, 1, 1, 4), (3, 7, 5, 8)), ir.Window((3, 3)))
+
+
+# Each is just past a limit of Vela's. The last field says whether a rewrite brings it within.
+LARGE = {
+    "softmax of many rows": ((1, 260, 260, 2), b.softmax, True),
+    "softmax of a long row": ((1, 66000), b.softmax, False),
+    "long transpose": ((1, 66000, 2), lambda x: b.transpose(x + x, (0, 2, 1)), True),
+    "transpose of a batch": ((2, 260, 260, 2), lambda x: b.transpose(x + x, (0, 2, 1, 3)), True),
+    "global average of a tall map": ((2, 300, 1, 2), lambda x: b.avg_pool2d(x, ir.Window((300, 1))), True),
+    "global average of a large map": ((1, 260, 260, 2), lambda x: b.avg_pool2d(x, ir.Window((260, 260))), True),
+    "long mean": ((2, 70, 70, 2), lambda x: b.reduce("mean", x, (1, 2), True), True),
+    "long sum": ((1, 66000), lambda x: b.reduce("sum", x, 1, True), False),
+    "deep dense layer": ((1, 66000), lambda x: dense(x, 2, 1), True),
+    "heavy dense layer": ((1, 66000), lambda x: dense(x, 2, 127), False),
+    "slice of five axes before a pool": ((1, 4, 7, 5, 8), pooled_frames, True),
+    "division by a constant": ((1, 8), lambda x: x / 3, True),
+    "reversal": ((1, 8), lambda x: b.slice_axis(x + x, 1, None, None, -1), False),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_layer_past_a_limit_is_rewritten_or_reported(name, tmp_path):
+    (shape, build, is_taken), codes, soc = LARGE[name], ir.Quant.of("int8", 0.05, 3), load_soc("ethos-u65")
+    x = tensor(*shape, quant=codes)
+
+    def in_codes(node, inputs):
+        return ir.apply_all(node.op, inputs, node.attrs, codes)[0]
+
+    module = module_of(x, *inline(ir.Function("main", [x], [build(x)]), [x], in_codes))
+    parts = partitioned(module, soc, calibrated=False)
+    content = to_tflite(parts.module, soc).content
+    assert any(map(parts.is_work, parts.fallbacks)) == bool(left_on_the_cpu(content, tmp_path)) == (not is_taken)
+    feed = {module.input_names[0]: np.random.default_rng(0).integers(-20, 40, shape, np.int8)}
+    (expected,), (actual,) = ir.evaluate_module(module, feed), run_in_reals(content, feed)
+    np.testing.assert_allclose(actual, codes.decode(expected), atol=1.01 * codes.scale)
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 40), (1, 2, 4, 5, 6)])
+def test_a_change_of_layout_at_a_port_is_made_in_codes(shape, tmp_path):
+    x = tensor(*shape)
+    y = b.move_axis(b.activate(b.dense(b.move_axis(x, 1, -1), ir.constant(np.eye(2), "float32")), ir.RELU), -1, 1)
+    module = module_of(x, y, x)
+    assert not offramp.check(module, soc="ethos-u65", policy="coverage").fallbacks
+    offramp.export(module, tmp_path, soc="ethos-u65", policy="coverage", calibration=noise(module, 4), effort="minmax")
+    assert left_on_the_cpu((tmp_path / "int8.tflite").read_bytes(), tmp_path) == []

@@ -1,6 +1,8 @@
-"""Rewrites of activations."""
+"""Rewrites of arithmetic and activations."""
 
 import math
+
+import numpy as np
 
 from offramp.ir import Node, Value, apply_all, constant
 from offramp.ir.activation import Activation
@@ -17,3 +19,12 @@ def clip_by_arithmetic(node: Node, limits: Limits) -> Value:
         kept, op, bound = Activation("clip", clip.alpha, math.inf), "minimum", clip.beta
     (clipped,) = clone(node, node.inputs, activation=kept)
     return apply_all(op, [clipped, constant(min(bound, clip.beta), "float32")], {}, node.output.quant)[0]
+
+
+def multiply_by_reciprocal(node: Node, limits: Limits) -> Value | None:
+    """A division by a constant is a multiplication."""
+    if node.op != "div" or node.output.dtype != "float32" or not node.inputs[1].is_constant:
+        return None
+    with np.errstate(divide="ignore", over="ignore"):
+        factors = constant(1 / node.inputs[1].array, "float32")
+    return apply_all("mul", [node.inputs[0], factors], node.attrs, node.output.quant)[0]
