@@ -58,7 +58,7 @@ def to_one_width(node: Node) -> Value | None:
             return value
         if value.quant and not value.is_constant:
             return b.convert(value, widened(value.quant))
-        return b.convert(value, result) if builtin.result == "same" else _as_codes(value.array, bits)
+        return b.convert(value, result) if builtin.result == "same" else as_codes(value.array, bits)
 
     return stored_as(result, node.op, *map(fitted, node.inputs), **node.attrs)
 
@@ -67,7 +67,7 @@ def _has_width(value: Value, bits: int) -> bool:
     return value.quant is not None and value.quant.axis is None and value.quant.bits == bits
 
 
-def _as_codes(reals: Array, bits: int) -> Value:
+def as_codes(reals: Array, bits: int) -> Value:
     low, high = float(reals.min(initial=0)), float(reals.max(initial=0))
     if not math.isfinite(high - low):
         return ir.constant(reals)
@@ -86,7 +86,7 @@ def _constant_needs_16_bits(node: Node, result: Quant) -> bool:
     if not (live.quant and constant.is_constant) or _has_width(constant, 8):
         return False
     reach = np.abs(live.quant.decode(np.array(live.quant.limits))).max() if node.op == "mul" else 1
-    return bool(np.abs(_as_codes(constant.array, 8).array - constant.array).max() * reach > result.scale / 2)
+    return bool(np.abs(as_codes(constant.array, 8).array - constant.array).max() * reach > result.scale / 2)
 
 
 def largest_sums(x: Quant, weights: Value, bias: Value) -> Array:

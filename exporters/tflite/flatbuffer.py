@@ -59,10 +59,10 @@ class Subgraph:
         return {tensor: index for index, tensor in enumerate(dict.fromkeys([*self.inputs, *used]))}
 
 
-def serialize(subgraphs: Sequence[Subgraph]) -> bytes:
-    """The first subgraph is the model, and gets a signature with its tensors' names."""
+def serialize(subgraphs: Sequence[Subgraph], output_names: Sequence[str]) -> bytes:
+    """The first subgraph is the model, and gets a signature."""
     try:
-        return _Serializer().model(subgraphs)
+        return _Serializer().model(subgraphs, output_names)
     except flatbuffers.builder.BuilderSizeError:
         raise OfframpError("the model does not fit a TFLite file, which holds 2 GiB; cut it with --outputs") from None
 
@@ -94,7 +94,7 @@ class _Serializer:
             self.builder.PrependUOffsetTRelative(offset)
         return int(self.builder.EndVector())
 
-    def model(self, subgraphs: Sequence[Subgraph]) -> bytes:
+    def model(self, subgraphs: Sequence[Subgraph], output_names: Sequence[str]) -> bytes:
         written = [self.subgraph(subgraph, f"body_{at}" if at else "main") for at, subgraph in enumerate(subgraphs)]
         root = self.table(
             "Model",
@@ -103,7 +103,7 @@ class _Serializer:
             subgraphs=self.tables(written),
             operator_codes=self.tables([self.operator_code(name, version) for name, version in self.codes]),
             buffers=self.tables(self.buffers),
-            signature_defs=self.tables([self.signature(subgraphs[0])]),
+            signature_defs=self.tables([self.signature(subgraphs[0], output_names)]),
         )
         self.builder.Finish(root, _IDENTIFIER)
         return bytes(self.builder.Output())
@@ -119,15 +119,15 @@ class _Serializer:
             operators=self.tables([self.operator(operator, indices) for operator in subgraph.operators]),
         )
 
-    def signature(self, main: Subgraph) -> int:
+    def signature(self, main: Subgraph, output_names: Sequence[str]) -> int:
         indices = main.number_tensors()
 
-        def ports(tensors: Sequence[Tensor]) -> int:
-            maps = [self.table("TensorMap", name=self.string(one.name), tensor_index=indices[one]) for one in tensors]
-            return self.tables(maps)
+        def ports(names: Sequence[str], tensors: Sequence[Tensor]) -> int:
+            named = zip(map(self.string, names), tensors, strict=True)
+            return self.tables([self.table("TensorMap", name=name, tensor_index=indices[one]) for name, one in named])
 
-        key = self.string(SIGNATURE)
-        return self.table("SignatureDef", signature_key=key, inputs=ports(main.inputs), outputs=ports(main.outputs))
+        inputs, outputs = ports([one.name for one in main.inputs], main.inputs), ports(output_names, main.outputs)
+        return self.table("SignatureDef", signature_key=self.string(SIGNATURE), inputs=inputs, outputs=outputs)
 
     def tensor(self, tensor: Tensor) -> int:
         return self.table(

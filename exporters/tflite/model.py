@@ -10,7 +10,7 @@ from offramp.exporters.tflite.flatbuffer import Operator, Subgraph, Tensor, seri
 from offramp.exporters.tflite.legalize import flatten, legalize
 from offramp.exporters.tflite.operands import operands_and_options
 from offramp.exporters.tflite.operators import Builtin, builtin_of, is_symmetric
-from offramp.exporters.tflite.ports import move_ports, with_flags_as_bytes
+from offramp.exporters.tflite.ports import move_ports, with_ports_for_npu
 from offramp.exporters.tflite.rules import LITERT
 from offramp.exporters.tflite.writer import Writer
 from offramp.ir import Function, Module, Node, Origin, Value
@@ -36,13 +36,13 @@ def to_tflite(module: Module, soc: Soc = LITERT) -> Written:
     """A chip whose compiler reads the file sets its limits. For any other, they are LiteRT's."""
     soc = soc if soc.limits.codes_only else LITERT
     main, channels_last = move_ports(replace(module, main=flatten(module.main)))
-    main = legalize(with_flags_as_bytes(main) if soc.has_accelerator else main, soc)
+    main = legalize(with_ports_for_npu(main) if soc.has_accelerator else main, soc)
     input_names, output_names = port_names(module)
-    walker = _Walker(Names([*input_names, *output_names]), _byte_of(main), len(module.outputs))
+    walker = _Walker(Names([*input_names, *output_names]), _byte_of(main), len(module.outputs), soc.has_accelerator)
     walker.subgraph(main, walker.bytes_of(module.main.params), walker.bytes_of(module.main.results))
     walker.refusals.raise_if_any()
     model = walker.subgraphs[0]
-    for tensor, name in zip((*model.inputs, *model.outputs), (*input_names, *output_names), strict=True):
+    for tensor, name in zip((*model.outputs, *model.inputs), (*output_names, *input_names), strict=True):
         tensor.name = name
     kept = {operator for subgraph in walker.subgraphs for operator in subgraph.operators}
     on_cpu = {
@@ -51,7 +51,7 @@ def to_tflite(module: Module, soc: Soc = LITERT) -> Written:
         if (operators := [operator for operator in emitted if operator in kept])
         and not (soc.has_accelerator and live_formats(node) and not violation(node, soc))
     }
-    return Written(serialize(walker.subgraphs), main, walker.subgraphs, on_cpu, channels_last)
+    return Written(serialize(walker.subgraphs, output_names), main, walker.subgraphs, on_cpu, channels_last)
 
 
 def _byte_of(function: Function) -> str:
@@ -61,9 +61,9 @@ def _byte_of(function: Function) -> str:
 
 
 class _Walker:
-    def __init__(self, names: Names, byte: str, outputs: int) -> None:
+    def __init__(self, names: Names, byte: str, outputs: int, for_npu: bool) -> None:
         """`outputs` counts the model's own, which come before its state."""
-        self.names, self.byte, self.outputs = names, byte, outputs
+        self.names, self.byte, self.outputs, self.for_npu = names, byte, outputs, for_npu
         self.subgraphs: list[Subgraph] = []
         self.emitted: dict[Node, list[Operator]] = {}
         self.refusals = Refusals()
@@ -88,7 +88,12 @@ class _Walker:
             self.emitted[node] = w.subgraph.operators[start:]
         for slot, (result, byte) in enumerate(zip(function.results, output_bytes, strict=True)):
             tensor = w.read(result, byte, narrow=not index and slot < self.outputs)
-            is_taken = tensor.data is not None or tensor in (*w.subgraph.inputs, *w.subgraph.outputs)
+            # An NPU cannot copy floats, so there an input that is handed straight back is both ports.
+            shared = self.for_npu and not index and not tensor.quant
+            is_taken = tensor.data is not None or tensor in (
+                *w.subgraph.outputs,
+                *(() if shared else w.subgraph.inputs),
+            )
             w.subgraph.outputs.append(w.copy(tensor, tensor.shape) if is_taken else tensor)
         w.subgraph.prune()
         return index

@@ -1,7 +1,10 @@
 """Moves the file's inputs and outputs inward, past the steps that only lead into and out of the integer network."""
 
+import numpy as np
+
 from offramp import ir
 from offramp.exporters.names import port_names
+from offramp.exporters.tflite.codes import as_codes
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir import builder as b
 from offramp.ir.passes.rearrangements import merge_rearrangements
@@ -73,13 +76,18 @@ def _codes_behind(result: Value) -> Value:
     return step.inputs[0] if step and step.inputs[0].quant and not result.quant else result
 
 
-def with_flags_as_bytes(function: Function) -> Function:
-    """Vela fails on a port of booleans, so each holds 0 or 1 in int8."""
-    if not any(value.dtype == "bool" for value in (*function.params, *function.results)):
-        return function
+def with_ports_for_npu(function: Function) -> Function:
+    """Vela fails on a port of booleans, so each holds 0 or 1 in int8. And an NPU can hand out only codes."""
     params = [ir.parameter(ir.TensorType(old.shape, "int8")) if old.dtype == "bool" else old for old in function.params]
-    flags = [
-        new if new is old else b.cast(new, "float32") > 0 for new, old in zip(params, function.params, strict=True)
-    ]
-    results = [b.cast(value, "int8") if value.dtype == "bool" else value for value in inline(function, flags)]
+    pairs = zip(params, function.params, strict=True)
+    results = inline(function, [new if new is old else b.cast(new, "float32") > 0 for new, old in pairs])
+    results = [b.cast(value, "int8") if value.dtype == "bool" else _constant_as_codes(value) for value in results]
     return Function(function.name, params, results)
+
+
+def _constant_as_codes(value: Value) -> Value:
+    """In 16 bits, if each element then keeps 8 of its own."""
+    if not value.is_constant or value.type.storage != "float32" or not value.size:
+        return value
+    codes = as_codes(value.array, 16)
+    return codes if np.allclose(codes.array, value.array, rtol=2**-9, atol=0) else value

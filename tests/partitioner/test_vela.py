@@ -145,7 +145,7 @@ def test_a_layer_past_a_limit_is_rewritten_or_reported(name, tmp_path):
 def test_a_change_of_layout_at_a_port_is_made_in_codes(shape, tmp_path):
     x = tensor(*shape)
     y = b.move_axis(b.activate(b.dense(b.move_axis(x, 1, -1), ir.constant(np.eye(2), "float32")), ir.RELU), -1, 1)
-    module = module_of(x, y, x)
+    module = module_of([x, idle := tensor(1, 5)], y, x, idle, ir.constant([1.5, 40.0]))
     assert not offramp.check(module, soc="ethos-u65", policy="coverage").fallbacks
     offramp.export(module, tmp_path, soc="ethos-u65", policy="coverage", calibration=noise(module, 4), effort="minmax")
     assert left_on_the_cpu((tmp_path / "int8.tflite").read_bytes(), tmp_path) == []
