@@ -39,6 +39,8 @@ class Partition:
     rewritten: Mapping[Node, Fallback]  # the offloaded nodes that were rewritten, with the limit that they broke
     notices: tuple[str, ...]
     problem: Problem
+    forms: Mapping[Node, LegalForm]  # of the nodes that may be offloaded
+    core: str | None = None  # the CPU that the times are for, where the SoC's description has none
 
     def is_work(self, node: Node) -> bool:
         """Whether the node counts as a layer that computes. What only moves data seldom does.
@@ -84,7 +86,7 @@ def partition(
 
     verdicts = judge(main, soc, refused, calibrated, bits) if offload else dict.fromkeys(main.nodes, NO_OFFLOAD)
     forms = {node: verdict for node, verdict in verdicts.items() if isinstance(verdict, LegalForm)}
-    problem = _priced(main, forms, soc, bits, most)
+    problem = priced(main, forms, soc, bits, most)
     placement = POLICIES[policy](problem)
 
     names = {segment: f"tidl_{index}" for index, segment in enumerate(sorted(placement.subgraphs))}
@@ -103,10 +105,11 @@ def partition(
         rewritten={node: cause for node in subgraph_of if (cause := forms[node].cause)},
         notices=(*notices, *missing_data_notices(fallbacks)),
         problem=problem,
+        forms=forms,
     )
 
 
-def _priced(main: Function, forms: Mapping[Node, LegalForm], soc: Soc, bits: int, max_subgraphs: int) -> Problem:
+def priced(main: Function, forms: Mapping[Node, LegalForm], soc: Soc, bits: int, max_subgraphs: int) -> Problem:
     return Problem(
         main,
         on_cpu={node: timing.arm_ms(node, soc) for node in main.nodes},

@@ -54,14 +54,7 @@ def pad_beforehand(node: Node, limits: Limits) -> Value:
     padded, unpadded = b.pad(x, ((0, 0), *window.pads, (0, 0))), replace(window, pads=NO_PADS)
     (means,) = clone(node, [padded], window=unpadded, counted_pads=NO_PADS)
     factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
-    if (factors == 1).all():
-        return means
-    stored = constant(factors, "float32")
-    if quant:  # with a scale at which 1 is exact
-        stored = b.convert(
-            stored, Quant.of(f"int{quant.bits}", 1 / max((2 ** (quant.bits - 1) - 1) // factors.max(), 1))
-        )
-    return apply_all("mul", [means, stored], {}, quant)[0]
+    return means if (factors == 1).all() else _scaled(means, factors, quant)
 
 
 def average_of_averages(node: Node, limits: Limits) -> Value:
