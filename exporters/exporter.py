@@ -1,12 +1,17 @@
 """What an exporter is, and what all of them ask of a module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from offramp.ir import Function, Module
+from offramp.ir import Array, Function, Module
 from offramp.messages import Notify
 from offramp.quantizer import Quantized, subgraph_of
 from offramp.targets.soc import Soc
+
+# Opens a file in its maker's own tool. What it gives takes the source's inputs by name, and returns its outputs in order.
+OpenRunner = Callable[[Path], AbstractContextManager[Callable[[Mapping[str, Array]], Sequence[Array]]]]
 
 
 @dataclass(frozen=True)
@@ -14,11 +19,16 @@ class Exporter:
     """`files` gives the purpose of each file that `contents` may return. An exporter itself writes nothing to disk.
 
     `rules` are the numerics and limits of a format that has its own. They hold where no accelerator sets any.
+    Each ONNX or TFLite file is read back by our importer and judged, unless it is among the `runners`.
     """
 
     files: Mapping[str, str]
     contents: Callable[[Quantized, Soc, Notify], dict[str, bytes]]
     rules: Soc | None = None
+    runners: Mapping[str, OpenRunner] = field(default_factory=dict)
+    unrounded: tuple[str, ...] = ()  # the files that hold the float model
+    widens: bool = True  # whether the chip's tools take 16-bit layers
+    channels_last: Callable[[Module], Sequence[str]] = lambda module: ()  # the inputs whose layout the files change
 
 
 def subgraphs_of(module: Module) -> list[Function]:

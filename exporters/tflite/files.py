@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from offramp.exporters.exporter import Exporter, name_some, subgraphs_of
 from offramp.exporters.tflite.codes import live_formats
 from offramp.exporters.tflite.micro import micro_lacks
-from offramp.exporters.tflite.model import Written, to_tflite
+from offramp.exporters.tflite.model import Written, to_tflite, with_ports
 from offramp.exporters.tflite.rules import LITERT
 from offramp.ir import Module
 from offramp.ir.traits import computes
@@ -50,4 +50,5 @@ TFLITE = Exporter(
     {MODEL: "the quantized model, for LiteRT and the compilers of NPUs"},
     _contents,
     LITERT,
+    channels_last=lambda module: with_ports(module)[1],
 )

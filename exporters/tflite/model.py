@@ -32,10 +32,15 @@ class Written:
     channels_last: Sequence[str]  # the inputs that the source has channels-first
 
 
+def with_ports(module: Module) -> tuple[Function, list[str]]:
+    """The function that the file computes, and the inputs that it takes channels-last."""
+    return move_ports(replace(module, main=flatten(module.main)))
+
+
 def to_tflite(module: Module, soc: Soc = LITERT) -> Written:
     """A chip whose compiler reads the file sets its limits. For any other, they are LiteRT's."""
     soc = soc if soc.limits.codes_only else LITERT
-    main, channels_last = move_ports(replace(module, main=flatten(module.main)))
+    main, channels_last = with_ports(module)
     main = legalize(with_ports_for_npu(main) if soc.has_accelerator else main, soc)
     input_names, output_names = port_names(module)
     walker = _Walker(Names([*input_names, *output_names]), _byte_of(main), len(module.outputs), soc.has_accelerator)
@@ -82,10 +87,12 @@ class _Walker:
             w.subgraph.inputs.append(w.tensors[param])
         for node in function.nodes:
             label, start = node.outputs[0].label, len(w.subgraph.operators)
-            w.layer = label.name if label else node.name
+            w.layer = f"{node.name}/{node.op}"
             with self._refusing(w, node.origins[0] if node.origins else Origin(node.op, node.op), node.outputs):
                 w.tensors.update(zip(node.outputs, self._emit(w, node), strict=True))
             self.emitted[node] = w.subgraph.operators[start:]
+            if label and self.emitted[node]:
+                w.tensors[node.outputs[0]].name = self.names.fresh(label.name)
         for slot, (result, byte) in enumerate(zip(function.results, output_bytes, strict=True)):
             tensor = w.read(result, byte, narrow=not index and slot < self.outputs)
             # An NPU cannot copy floats, so there an input that is handed straight back is both ports.

@@ -10,6 +10,7 @@ from offramp.ir import builder as b
 from offramp.ir.passes.rearrangements import merge_rearrangements
 from offramp.ir.passes.storage import keep_values_quantized
 from offramp.ir.rewrite import clone, inline, replay
+from offramp.ir.traits import computes
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -20,7 +21,10 @@ def move_ports(module: Module) -> tuple[Function, list[str]]:
     Recurrent state leaves in the layout and the format in which it enters, so that it can be fed back as it is.
     """
     main, names = module.main, port_names(module)[0]
-    steps = {param: _steps_in(main, param) for param in main.params}
+    formats = {node.outputs[0].type.storage for node in main.nodes if computes(node)}
+    # Where a few layers were widened and the CPU works in floats anyway, an input is either bytes or floats.
+    widest = 8 if "float32" in formats and not formats.isdisjoint(("int8", "uint8")) else 16
+    steps = {param: _steps_in(main, param, widest) for param in main.params}
     starts = {param: nodes[-1].output if nodes else param for param, nodes in steps.items()}
     count = len(module.outputs)
     results = [_codes_behind(starts.get(value, value)) for value in main.results[:count]]
@@ -36,7 +40,7 @@ def move_ports(module: Module) -> tuple[Function, list[str]]:
     return merge_rearrangements(keep_values_quantized(moved)) if module.state else moved, transposed
 
 
-def _steps_in(main: Function, param: Value) -> list[Node]:
+def _steps_in(main: Function, param: Value, widest: int) -> list[Node]:
     """The conversion and the change of layout that all of an input goes through first.
 
     An input that is also an output keeps its layout, and leaves as the codes that it came in.
@@ -47,7 +51,12 @@ def _steps_in(main: Function, param: Value) -> list[Node]:
         (user,) = users
         if may_transpose and _makes_channels_last(user):
             may_transpose = False
-        elif not (user.op in ("convert", "bitcast") and user.output.quant and not value.quant):
+        elif (
+            user.op not in ("convert", "bitcast")
+            or value.quant
+            or not (quant := user.output.quant)
+            or (user.op == "convert" and quant.bits > widest)
+        ):
             break
         steps.append(user)
         value = user.output
