@@ -80,7 +80,7 @@ def _global_average(node: Node) -> Value | None:
     if x.quant != quant and height * width <= _LONGEST_MEAN:
         return stored_as(quant, "reduce", x, kind="mean", axes=(1, 2))
     row = b.reshape(x, (batch, 1, -1, channels))  # Vela limits a window's height, and not its width
-    return None if row is x else clone(node, [row], window=Window(row.shape[1:3]))[0]
+    return None if row is x else clone(node, [row], window=Window((1, height * width)))[0]
 
 
 def _from_every_position(x: Value, window: Window, shape: Shape) -> Value | None:
