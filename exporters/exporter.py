@@ -10,7 +10,7 @@ from offramp.messages import Notify
 from offramp.quantizer import Quantized, subgraph_of
 from offramp.targets.soc import Soc
 
-# Opens a file in its maker's own tool. What it gives takes the source's inputs by name, and returns its outputs in order.
+# Opens a file in its maker's own tool, which then takes the source's inputs by name and gives its outputs in order.
 OpenRunner = Callable[[Path], AbstractContextManager[Callable[[Mapping[str, Array]], Sequence[Array]]]]
 
 
