@@ -10,7 +10,7 @@ TYPED ?= build/typed
 demo: $(VENV)/.product
 	$(BIN)/offramp demo
 
-test: $(VENV)/.tests
+test: $(VENV)/.tests $(VENV)/.tflite-runtimes
 	$(BIN)/pytest -n auto $(PYTEST_ARGS)
 
 lint: types
@@ -33,3 +33,8 @@ $(VENV)/.product: pyproject.toml setup.py
 $(VENV)/.tests: $(VENV)/.product
 	$(BIN)/pip install --quiet --editable ".[test,lint]"
 	touch $@
+
+# The runtimes that boards have. The first needs NumPy 1, so they get an environment of their own.
+$(VENV)/.tflite-runtimes: $(VENV)/.product
+	$(PYTHON) -m venv $(VENV)/tflite-runtimes
+	-$(VENV)/tflite-runtimes/bin/pip install --quiet tflite-runtime==2.14.0 "numpy<2" tflite-micro && touch $@

@@ -13,6 +13,8 @@ from offramp.ir import Module
 from offramp.ir.passes import simplify
 from offramp.messages import Notify, silent
 from offramp.options import CompileOptions
+from offramp.partitioner import Partition
+from offramp.partitioner.estimates import Ends, ends_of
 from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Recipe, recipe_for, with_own_normalisation
@@ -33,6 +35,10 @@ class Prepared:
     def whole(self, network: Module) -> Module:
         """From the camera's frame to the task's results. Both ends stay out of calibration."""
         return self.camera.attach(self.task.attach(network, self.camera.recipe, self.camera.size))
+
+    def ends(self, parts: Partition) -> Ends:
+        """What those two add to the estimate."""
+        return ends_of(parts.module, self.camera.attach(parts.module), self.whole(parts.module), parts.soc)
 
 
 def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:

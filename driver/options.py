@@ -54,21 +54,22 @@ class CompileOptions:
         None, instance(str, "the name of a signature"), "NAME",
         "Which of a TFLite model's signatures to compile.", also="check export")
     max_length: int | None = keyword(
-        None, whole(1), "N", "Room for detections, and other results whose length varies.", also="export")
+        None, whole(1), "N", "Room for detections, and other results whose length varies.", also="check export")
 
     # What stands before it and after it
     preprocess: Preprocess | None = keyword(
-        None, instance(Preprocess, "an offramp.Preprocess", Preprocess), "", "", also="export")
+        None, instance(Preprocess, "an offramp.Preprocess", Preprocess), "", "", also="check export")
     frame: Frame | str | None = keyword(
         None, instance(Frame | str, "an offramp.Frame, or text such as 'nv12:1920x1080'"), "FORMAT:WxH",
-        "Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.")
+        "Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.", also="check")
     task: str | None = keyword(
-        None, checked_later(), "TASK", "classify, detect, segment or embed: decode the outputs in the bundle.")
+        None, checked_later(), "TASK", "classify, detect, segment or embed: decode the outputs in the bundle.",
+        also="check")
     head: str | None = keyword(
-        None, checked_later(), "HEAD", "How to decode them, where the model does not show it.")
+        None, checked_later(), "HEAD", "How to decode them, where the model does not show it.", also="check")
     labels: LabelSource | None = keyword(
         None, instance(os.PathLike | Iterable, "a file or a list of names"), "FILE",
-        "Class names, to store in the bundle.")
+        "Class names, to store in the bundle.", also="check")
 
     # The partition
     soc: str | os.PathLike[str] | Soc = keyword(
@@ -106,7 +107,8 @@ class CompileOptions:
 
     # The code
     target: str = keyword(
-        "host", instance(str, "the name of a target"), "CPU", f"What runs the bundle: {', '.join(TARGET_NAMES)}.")
+        "host", instance(str, "the name of a target"), "CPU", f"What runs the bundle: {', '.join(TARGET_NAMES)}.",
+        also="check")
     library_name: str | None = keyword(
         None, Kind("a C identifier that no system library has, such as 'faces'", is_library_name), "NAME",
         "Make it libNAME.so, so that a C program can link several bundles.")

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "partitioner": {"ir", "targets"},
     "quantizer": {"ir", "targets"},
     "deploy": {"ir", "targets"},
-    "exporters": {"ir", "targets", "quantizer"},
+    "exporters": {"ir", "targets", "partitioner", "quantizer"},
     "tasks": {"ir", "frontends", "deploy"},
     "analysis": {"ir", "frontends", "targets", "partitioner", "quantizer", "deploy", "exporters", "tasks"},
 }

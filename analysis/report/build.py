@@ -10,6 +10,7 @@ from offramp.ir import Module, Node, Value
 from offramp.ir.cost import macs
 from offramp.partitioner import Partition
 from offramp.partitioner.advice import best_changes
+from offramp.partitioner.estimates import NO_ENDS, Ends
 from offramp.partitioner.footprint import weight_bytes
 from offramp.targets.mma import timing
 
@@ -20,6 +21,7 @@ def build_report(
     model: str,
     notices: Iterable[str] = (),
     target: str | None = None,
+    ends: Ends = NO_ENDS,
     quantized: Module | None = None,
     widened: Iterable[Widening] = (),
     fidelity: Fidelity | None = None,
@@ -53,11 +55,14 @@ def build_report(
         policy=parts.policy,
         total_macs=sum(map(macs, main.nodes)),
         offloaded_macs=sum(map(macs, parts.subgraph_of)),
-        estimated_ms=shown(estimate.total_ms),
+        estimated_ms=shown(estimate.total_ms + sum(ends)),
         estimated_accelerator_ms=shown(estimate.accelerator_ms),
         estimated_handover_ms=shown(estimate.handover_ms),
-        estimated_arm_ms=shown(estimate.arm_ms),
-        estimated_cpu_only_ms=shown(timing.estimate(source, parts.soc).total_ms),
+        estimated_arm_ms=shown(estimate.arm_ms + sum(ends)),
+        estimated_cpu_only_ms=shown(timing.estimate(source, parts.soc).total_ms + sum(ends)),
+        estimated_frame_ms=shown(ends.frame_ms),
+        estimated_head_ms=shown(ends.head_ms),
+        estimated_for=parts.core,
         estimated_weight_bytes=weight_bytes(parts),
         estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
         on_chip_bytes=parts.soc.on_chip_bytes,

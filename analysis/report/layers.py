@@ -52,7 +52,7 @@ def describe_layers(
             shape=label.shape if label else nodes[-1].outputs[0].shape,
             bits=16 if wide else _bits(main, parts.bits if subgraph else None),
             macs=sum(map(macs, nodes)),
-            computes=computes(main),
+            computes=any(map(parts.is_work, nodes)),
             estimated_ms=slowdown * sum(times[node] for node in nodes) if timed else None,
             estimated_live_bytes=max(live[node] for node in nodes),
             reads=tuple(sorted(read - {index})),

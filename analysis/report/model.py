@@ -134,6 +134,9 @@ class ReportData:
     estimated_handover_ms: float | None
     estimated_arm_ms: float | None
     estimated_cpu_only_ms: float | None
+    estimated_frame_ms: float | None = None  # this and the next are parts of the time on Arm
+    estimated_head_ms: float | None = None
+    estimated_for: str | None = None  # the core and its clock, where the SoC's description has no CPU
     estimated_weight_bytes: int
     estimated_activation_bytes: int
     on_chip_bytes: int

@@ -86,6 +86,9 @@ def _overview(report: ReportData) -> Iterator[Line]:
         yield Line(f"  {heading}        nothing: {counted(len(report.layers), 'layer')} on the CPU", "yellow")
     if report.estimated_ms is not None:
         yield Line(f"  Estimated latency  {milliseconds(report.estimated_ms)}{_shares_of_latency(report)}")
+        ends = {"to prepare the frame": report.estimated_frame_ms, "to decode": report.estimated_head_ms}
+        if steps := [f"{milliseconds(ms)} {step}" for step, ms in ends.items() if ms]:
+            yield Line(f"                     including {' and '.join(steps)}")
     yield Line(
         f"  Estimated memory   {quantity(report.estimated_weight_bytes, 'B')} of weights, "
         f"{quantity(report.estimated_activation_bytes, 'B')} of tensors at the peak"
@@ -98,7 +101,7 @@ def _overview(report: ReportData) -> Iterator[Line]:
 
 def _shares_of_latency(report: ReportData) -> str:
     if not (report.subgraphs and report.has_accelerator):
-        return ", all on Arm"
+        return f", on {report.estimated_for}" if report.estimated_for else ", all on Arm"
     return (
         f": accelerator {report.estimated_accelerator_ms:.2f}, hand-over {report.estimated_handover_ms:.2f}, "
         f"Arm {report.estimated_arm_ms:.2f} (Arm alone: {milliseconds(report.estimated_cpu_only_ms or 0)})"

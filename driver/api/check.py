@@ -7,10 +7,12 @@ from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.ir import Module
 from offramp.ir.cost import macs
-from offramp.loading import load_source, name_of
+from offramp.ir.passes import simplify
+from offramp.loading import import_source, name_of, prepare
 from offramp.messages import Notify
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.partitioner import Partition
+from offramp.partitioner.estimates import NO_ENDS, on_core
 from offramp.partitioner.precision import NEEDS_DATA
 from offramp.pipeline import partition_model
 
@@ -21,11 +23,15 @@ def check(model: Source, *, require_offload: bool = False, **keywords: Any) -> R
 
     With `require_offload`, a layer that computes on the CPU is an error.
     """
-    chosen = options_for("check", keywords)
+    chosen = options_for("check", keywords, target="portable")  # so that the report is the same on every computer
     notices: list[str] = []
-    module = load_source(model, chosen, notices.append)
-    parts = _partition(module, chosen, notices.append)
-    report = build_report(parts, model=name_of(model), notices=notices)
+    has_ends = any(flag is not None for flag in (chosen.task, chosen.head, chosen.frame))
+    prepared = prepare(model, chosen, notices.append) if has_ends else None
+    module = prepared.imported if prepared else import_source(model, chosen, notices.append)
+    parts = on_core(_partition(simplify(module), chosen, notices.append), chosen.cpu)
+    report = build_report(
+        parts, model=name_of(model), notices=notices, ends=prepared.ends(parts) if prepared else NO_ENDS
+    )
     if require_offload:
         demand_offload(report)
     return report

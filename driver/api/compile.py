@@ -23,6 +23,7 @@ from offramp.loading import Prepared, import_options, prepare
 from offramp.max_loss import search_within_loss
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions, listing_keywords, options_for
+from offramp.partitioner.estimates import on_core
 from offramp.pipeline import Lowered
 from offramp.targets.cpu.codegen import generate
 from offramp.tasks.data.ports import input_ports
@@ -117,7 +118,8 @@ class Compilation:
 
         self.progress("writing the report", 0, 1)
         report = build_report(
-            lowered.parts,
+            parts := on_core(lowered.parts, self.options.cpu),
+            ends=model.ends(parts),
             model=model.name,
             notices=self._notices,
             target=self.options.cpu.name,

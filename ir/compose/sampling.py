@@ -90,7 +90,7 @@ def roi_align(
     batch = along(b.gather(iota(x.shape[0]), batch), 0, 3)
     bins = [along(length, 0, 3) / count for length, count in zip(lengths, size, strict=True)]
     counts = [full(bin.shape, samples, x.dtype) if samples else b.elementwise("ceil", bin) for bin in bins]
-    rows, columns = (b.maximum(b.cast(b.reduce("max", count), "int64"), 1) for count in counts)
+    rows, columns = (b.maximum(b.cast(b.reduce("max", count), "int32"), 1) for count in counts)
 
     def add_point(point: Value, pooled: Value) -> list[Value]:
         per_axis, taken = [], constant(True)
@@ -106,6 +106,6 @@ def roi_align(
             updated = b.where(b.equal(point, 0), best, b.maximum(pooled, best))
         return [point + 1, b.where(b.expand_dims(taken, -1), updated, pooled)]
 
-    initial = [constant(0, "int64"), full((batch.shape[0], *size, x.shape[3]), 0, x.dtype)]
+    initial = [constant(0, "int32"), full((batch.shape[0], *size, x.shape[3]), 0, x.dtype)]
     _, pooled = control.while_loop(lambda point, _: point < rows * columns, add_point, initial)
     return pooled / b.expand_dims(b.maximum(counts[0] * counts[1], 1), -1) if mode == "avg" else pooled

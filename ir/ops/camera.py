@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.ir.ops.registry import define, require
+from offramp.ir.ops.registry import Traits, define, require
 from offramp.ir.types import Array, TensorType
 
 PACKINGS = {"rgb": 3, "nv12": 1, "yuyv": 2}  # the bytes of a pixel in a row; "rgb" is any three components
@@ -52,7 +52,7 @@ def _evaluate(frame: Array, *, packing: str, size: Pair, canvas: Pair, **attrs: 
     return planes if attrs["planar"] else planes.transpose(1, 2, 0)
 
 
-@define("resample_frame", "layer", _evaluate)
+@define("resample_frame", "layer", _evaluate, Traits("none", reads="picks"))
 def _resample_frame(
     frame: TensorType,
     *,

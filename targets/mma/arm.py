@@ -37,7 +37,8 @@ def node_ms(node: Node, arm: Arm, code_bytes: int | None = None) -> float:
     streamed = sum(size(value) for value in read if value.is_constant) + max(maps - 1024 * arm.cache_kb, 0)
     memory_ns = (maps / _CACHE_BYTES_PER_CYCLE + streamed / _DDR_BYTES_PER_CYCLE) / arm.clock_ghz
     if count := macs(node):
-        compute_ns = count / arm.gmacs_per_s / (_MAC_SPEEDUP[code_bytes] if code_bytes else 1)
+        known = arm.int8_gmacs_per_s if code_bytes == 1 else None
+        compute_ns = count / (known or arm.gmacs_per_s * (_MAC_SPEEDUP[code_bytes] if code_bytes else 1))
     elif traits.reads == "windows":
         compute_ns = _elements_ns(node.output.size * node.attrs["window"].taps, _SIMPLE_CYCLES, arm)
     else:

@@ -39,6 +39,7 @@ class Arm:
     clock_ghz: Amount
     cache_kb: Count
     gmacs_per_s: Amount
+    int8_gmacs_per_s: Amount | None = None
 
 
 @dataclass(frozen=True)

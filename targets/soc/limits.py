@@ -26,6 +26,7 @@ class Limits:
     only_8_bit: tuple[LayerName, ...] | None = None
     clip_spans_zero: bool = False
     unit_elu: bool = False
+    codes_only: bool = False
 
     equal_strides: bool = False
     conv_kernels: Extents | None = None
@@ -44,6 +45,9 @@ class Limits:
 
     matmul_rank: Count | None = None
     movement_rank: Count | None = None
+    product_depth: Count | None = None
+    weight_sum: Count | None = None
+    softmax_rows: Count | None = None
     axes: Mapping[OperatorName, tuple[Axes, ...]] | None = None
     innermost_axis: tuple[OperatorName, ...] | None = None
     axis_length: Mapping[OperatorName, Count] | None = None
@@ -56,6 +60,7 @@ class Limits:
     slices_are_4d: bool = False
     concat_axes: Count | None = None
     free_transpose_rank: Count | None = None
+    transpose_extent: Count | None = None
     zero_padding: bool = False
     power_of_two_resize: bool = False
     resize_modes: tuple[ResizeMode, ...] | None = None
