@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from offramp.atomic import replacing_file
-from offramp.deploy.loader.feeds import nan_notice
 from offramp.deploy.loader.frames import RAW_SUFFIXES, read_frames
 from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
@@ -72,8 +71,6 @@ def _run_command(arguments: argparse.Namespace) -> None:
     with load(arguments.bundle, arguments.threads) as model:
         inputs = _read_inputs(model, arguments.inputs)
         outputs = model.run(inputs)
-        if notice := nan_notice(model.metadata, inputs):
-            print(f"offramp_run: note: {notice}", file=sys.stderr)
         for index, port in enumerate(model.outputs):
             print(f"output {printable(port.name)}: {port.dtype} {outputs[index].shape}")
         if arguments.output:

@@ -16,19 +16,6 @@ def default_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray[Any, Any]]:
     return {port.name: np.array(port.default, port.dtype).reshape(port.shape) for port in optional}
 
 
-def nan_notice(metadata: Mapping[str, Any], inputs: Mapping[str, Any]) -> str | None:
-    """What a command says if a NaN enters a bundle that has integer layers, where it would vanish."""
-    outputs = (output for node in metadata["nodes"] for layer in node["layers"] for output in layer["outputs"])
-    arrays = {name: np.asarray(given) for name, given in inputs.items()}
-    names = [name for name, array in arrays.items() if array.dtype.kind == "f" and np.isnan(array).any()]
-    if not names or not any("scale" in output for output in outputs):
-        return None
-    return (
-        f"input {names[0]!r} holds NaN, which an integer layer takes as the lowest value of its range, "
-        "so the outputs may look valid; repair the input, or compile with --no-offload"
-    )
-
-
 def checked_inputs(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
     """Contiguous, aligned arrays in the ports' order. Memory is rearranged where it must be, but no value is cast."""
     names = ", ".join(repr(port.name) for port in ports) or "none"

@@ -6,7 +6,6 @@
 #include <errno.h>
 #include <getopt.h>
 #include <limits.h>
-#include <math.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -210,31 +209,8 @@ static void read_inputs(const struct options *options, void *const *buffers) {
     free(paths);
 }
 
-static bool has_integer_layers(void) {
-    for (int node = 0; node < library.entry->node_count; node++)
-        for (int i = 0; i < library.entry->nodes[node].layer_count; i++) {
-            const struct ofr_layer *layer = &library.entry->nodes[node].layers[i];
-            if (layer->output_count && layer->outputs[0].scale) return true;
-        }
-    return false;
-}
-
-static bool holds_nan(offramp_tensor tensor) {
-    for (size_t at = 0; at < tensor.bytes / ofr_dtypes[tensor.dtype].bytes; at++) {
-        if (tensor.dtype == OFFRAMP_FLOAT16 && (((uint16_t *)tensor.data)[at] & 0x7FFF) > 0x7C00) return true;
-        if (tensor.dtype == OFFRAMP_FLOAT32 && isnan(((float *)tensor.data)[at])) return true;
-        if (tensor.dtype == OFFRAMP_FLOAT64 && isnan(((double *)tensor.data)[at])) return true;
-    }
-    return false;
-}
-
-/* The two ways in which a run that succeeds may still mislead. */
 static void print_notes(void *const *buffers) {
     const struct ofr_program *program = library.program;
-    for (int i = 0; i < program->input_count; i++)
-        if (has_integer_layers() && holds_nan(holding(library.entry->ports[i], buffers[i])))
-            fprintf(stderr, "offramp-run: note: input %d holds NaN, which an integer layer takes as its lowest value\n",
-                    i);
     if (program->overflow >= 0 && *(int32_t *)buffers[program->input_count + program->overflow])
         fputs("offramp-run: note: an output was cut at its bound; compile with a larger --max-length\n", stderr);
 }

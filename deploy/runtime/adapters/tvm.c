@@ -9,6 +9,7 @@
 #include "posix/files.h"
 #include "posix/library.h"
 #include "posix/system.h"
+#include "posix/tensor.h"
 
 struct dl_tensor {
     uint8_t *data;
@@ -49,6 +50,15 @@ static int check_call(const char *name, void *const *arguments, int count, int e
     return check_cpu_once() || check_stamp(arguments[0]) ? -1 : 0;
 }
 
+/* Only the inputs that this node reads are at hand. */
+static int blame_input(const struct ofr_node *node, void *const *tensors) {
+    void *ports[ofr_table.input_count + ofr_table.output_count];
+    memset(ports, 0, sizeof ports);
+    for (int i = 0; i < node->input_count; i++)
+        if (node->operands[i].place == OFR_PORT) ports[node->operands[i].at] = tensors[i];
+    return ofr_blame_input(ofr_table.entries->ports, ports, ofr_table.input_count);
+}
+
 /* The arguments are the stamp, the weights, the inputs, the outputs and the scratch. */
 int ofr_call_from_tvm(int index, void *const *arguments, int count) {
     const struct ofr_node *node = &ofr_table.entries->nodes[index];
@@ -66,7 +76,7 @@ int ofr_call_from_tvm(int index, void *const *arguments, int count) {
     uint64_t callers_mode = ofr_enter_float_mode();
     int failure = ofr_call_routine(node, tensors, weights, &executor);
     ofr_set_float_mode(callers_mode);
-    return report_to_tvm(failure);
+    return failure ? report_to_tvm(blame_input(node, tensors)) : 0;
 }
 
 /* The graph's first node, whose outputs keep the state between runs. The arguments are the stamp, the weights, a param

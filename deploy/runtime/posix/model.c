@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "posix/cpu.h"
+#include "posix/tensor.h"
 #include "core/error.h"
 
 #define MOST_THREADS 1024
@@ -126,6 +127,7 @@ int ofr_run_observed(offramp_model *model, void *const *buffers, int entry, stru
         uint64_t callers_mode = ofr_enter_float_mode();
         failure = ofr_run_request(&model->instance, &request, model->executor);
         ofr_set_float_mode(callers_mode);
+        if (failure) ofr_blame_input(request.entry->ports, buffers, ofr_program_of(model)->input_count);
     }
     pthread_mutex_unlock(&model->lock);
     return failure;

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "posix/cpu.h"
 #include "posix/library.h"
+#include "posix/tensor.h"
 
 #define MOST_PENDING 4
 
@@ -88,6 +89,7 @@ static void run_ready_node(struct device *device, struct slot *slot, struct queu
     if (!slot->job->failed) {
         pthread_mutex_unlock(&pipeline->lock);
         int failure = ofr_run_node(node, pipeline->instance, &slot->request, device->executor);
+        if (failure) ofr_blame_input(slot->request.entry->ports, slot->ports, pipeline->program->input_count);
         pthread_mutex_lock(&pipeline->lock);
         if (failure && !slot->job->failed) {
             slot->job->failed = true;

@@ -17,6 +17,10 @@ extern const struct ofr_dtype ofr_dtypes[OFR_DTYPES];
 
 bool ofr_same_shape(const offramp_tensor *a, const offramp_tensor *b);
 
+/* For a run that has failed. If that was for a NaN, adds to the last error which of the inputs holds one. Returns -1.
+ */
+int ofr_blame_input(const offramp_tensor *inputs, void *const *buffers, int count);
+
 struct ofr_text {
     char text[256];
 };

@@ -49,6 +49,17 @@ def _source(tables: str, call: str) -> str:
     return f'#include "sequence.h"\n\n{tables}{routine([f"{call};"])}'
 
 
+def _floats_to_check(kernel: Kernel, operand: Value) -> int:
+    """A NaN must not become a code unnoticed. Conversions look for it as they go, and other kernels get a search first.
+
+    A `where` is left alone, since that is how a model replaces NaN.
+    """
+    if isinstance(kernel, Caller) or kernel.checks_floats or not any(output.quant for output in kernel.outputs):
+        return 0
+    is_live_float = operand.type.storage == "float32" and not operand.is_constant and operand in kernel.inputs
+    return operand.size if is_live_float and all(node.op != "where" for node in kernel.nodes) else 0
+
+
 def sequence_kernel(
     kernels: Sequence[Kernel],
     inputs: Sequence[Value],
@@ -61,7 +72,7 @@ def sequence_kernel(
 
     A value that is no input or output goes into the weights if it is constant, and otherwise into scratch memory.
     """
-    slots = {value: f"{{{slot}, 0}}" for slot, value in enumerate([*inputs, *outputs])}
+    slots = {value: f"{slot}, 0" for slot, value in enumerate([*inputs, *outputs])}
     operands = [[home(value) for value in (*kernel.inputs, *kernel.outputs)] for kernel in kernels]
     constants: dict[Value, bytes] = {}
     lifetimes: dict[Value, tuple[int, int]] = {}
@@ -73,17 +84,18 @@ def sequence_kernel(
                 lifetimes[value] = lifetimes.get(value, (step, step))[0], step
     buffers = [memory.Buffer(kernel.scratch_bytes, step, step) for step, kernel in enumerate(kernels)]
     plan = memory.plan(buffers + [memory.Buffer(value.type.nbytes, *life) for value, life in lifetimes.items()])
-    slots |= {
-        value: f"{{OFR_IN_SCRATCH, {at}}}" for value, at in zip(lifetimes, plan.offsets[len(kernels) :], strict=True)
-    }
+    slots |= {value: f"OFR_IN_SCRATCH, {at}" for value, at in zip(lifetimes, plan.offsets[len(kernels) :], strict=True)}
     offsets, pieces = _place([*kernels, *constants.values()], sources)
-    slots |= {value: f"{{OFR_IN_WEIGHTS, {at}}}" for value, at in zip(constants, offsets[len(kernels) :], strict=True)}
+    slots |= {value: f"OFR_IN_WEIGHTS, {at}" for value, at in zip(constants, offsets[len(kernels) :], strict=True)}
 
     steps = [
         f"{{{{{sources.symbol(k.source)}, {weights}, {at}}}, {len(k.inputs)}, {len(k.outputs)}}}"
         for k, weights, at in zip(kernels, offsets, plan.offsets, strict=False)
     ]
-    tables = _array("struct ofr_slot KERNEL(slots)", (", ".join(map(slots.__getitem__, row)) for row in operands))
+    rows = (
+        ", ".join(f"{{{slots[home(x)]}, {_floats_to_check(k, x)}}}" for x in (*k.inputs, *k.outputs)) for k in kernels
+    )
+    tables = _array("struct ofr_slot KERNEL(slots)", rows)
     tables += _array("struct ofr_step KERNEL(steps)", steps)
     source = _source(tables, f"ofr_run_steps(frame, KERNEL(steps), KERNEL(slots), {int(reports)})")
     nodes, workspace = tuple(n for k in kernels for n in k.nodes), max((k.workspace_bytes for k in kernels), default=0)

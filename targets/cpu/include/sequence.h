@@ -24,6 +24,7 @@ enum { OFR_IN_SCRATCH = -1, OFR_IN_WEIGHTS = -2 };
 struct ofr_slot {
     int tensor;
     size_t offset;
+    size_t checked_floats; /* how many to search for NaN first, for a kernel that would turn one into a code */
 };
 
 /* A value that a loop carries, and the offset in scratch of its second copy, unless the body updates it in place. */
@@ -44,6 +45,12 @@ static inline void ofr_call(const struct ofr_frame *frame, const struct ofr_call
                 ofr_offset(frame->scratch, callee->scratch));
 }
 
+OFR_RUNNER int ofr_any_nan(const float *x, size_t count) {
+    int found = 0;
+    for (size_t i = 0; i < count; i++) found |= x[i] != x[i];
+    return found;
+}
+
 OFR_RUNNER void ofr_run_steps(const struct ofr_frame *frame, const struct ofr_step *steps, const struct ofr_slot *slot,
                               int reports) {
     struct ofr_context *context = frame->context;
@@ -52,6 +59,7 @@ OFR_RUNNER void ofr_run_steps(const struct ofr_frame *frame, const struct ofr_st
         for (int i = 0; i < step->inputs + step->outputs; i++, slot++) {
             const uint8_t *base = slot->tensor == OFR_IN_SCRATCH ? frame->scratch : frame->weights;
             tensors[i] = slot->tensor < 0 ? ofr_offset(base, slot->offset) : frame->tensors[slot->tensor];
+            if (slot->checked_floats && ofr_any_nan(tensors[i], slot->checked_floats)) context->error = OFR_NAN_MESSAGE;
         }
         ofr_call(frame, &step->callee, tensors);
         if (context->error) return;

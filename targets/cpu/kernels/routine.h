@@ -17,7 +17,7 @@
 typedef void (*ofr_task)(const void *closure, int begin, int end, void *workspace);
 
 struct ofr_context {
-    /* Covers [0, count) in equal contiguous shares, and waits. One thread may do several: none may wait for another. */
+    /* Covers [0, count) in contiguous pieces, and waits. One thread may do several: none may wait for another. */
     void (*parallel)(struct ofr_context *context, ofr_task task, const void *closure, int count);
     /* The workspace of the thread that runs the routine, for work too small to share. */
     void *workspace;
@@ -26,6 +26,8 @@ struct ofr_context {
     /* Generated code that meets bad data points this at a static message, stays inside its buffers, and returns. */
     const char *volatile error;
 };
+
+#define OFR_NAN_MESSAGE "NaN reached an integer layer, which has no code for it"
 
 /* `parallel` for a context with one thread. */
 static inline void ofr_run_serially(struct ofr_context *context, ofr_task task, const void *closure, int count) {
