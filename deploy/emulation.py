@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from offramp.deploy.kit.build import baseline_target, build_runner
 from offramp.deploy.loader.bundle import Bundle, Port, read_bundle, trimmed
-from offramp.deploy.loader.feeds import checked_inputs
+from offramp.deploy.loader.feeds import choose_entry
 from offramp.deploy.loader.layers import LayerTensor, read_dump
 from offramp.deploy.loader.model import Model, checked_threads
 from offramp.errors import OfframpError
@@ -62,7 +62,7 @@ class EmulatedModel:
 
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.inputs, self.outputs, self.metadata = bundle.inputs, bundle.visible_outputs, bundle.metadata
-        self._all_outputs = bundle.outputs
+        self._bundle = bundle
         emulator = emulator_command(bundle.metadata["target"])
         self._scratch = tempfile.TemporaryDirectory(prefix="offramp-")
         self._folder = Path(self._scratch.name)
@@ -74,8 +74,8 @@ class EmulatedModel:
 
     def run(self, inputs: Mapping[str, Any]) -> list[NDArray[Any]]:
         """One process serves all frames, which keeps recurrent state and QEMU's translations, until a frame fails."""
-        frame = io.BytesIO()
-        for array in checked_inputs(self.inputs, inputs):
+        (entry, arrays), frame = choose_entry(self._bundle, inputs, exact=False), io.BytesIO()
+        for array in arrays:
             np.save(frame, array)
         with self._lock:
             if self._runner is None:
@@ -86,17 +86,17 @@ class EmulatedModel:
             try:
                 runner.stdin.write(frame.getvalue() or b"\n")
                 runner.stdin.flush()
-                outputs = [_receive(runner.stdout, port) for port in self._all_outputs]
+                outputs = [_receive(runner.stdout, port) for port in entry.outputs]
             except (BrokenPipeError, ValueError):
                 self._runner = None
                 raise _failure(runner.communicate()[1], runner.returncode) from None
-        return trimmed(self._all_outputs, outputs, self.metadata.get("overflow"))
+        return trimmed(entry.outputs, outputs, self.metadata.get("overflow"))
 
     def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
         """Starts from the initial state."""
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             paths = [f"{name}/{index}.npy" for index in range(len(self.inputs))]
-            for path, array in zip(paths, checked_inputs(self.inputs, inputs), strict=True):
+            for path, array in zip(paths, choose_entry(self._bundle, inputs)[1], strict=True):
                 np.save(path, array)
             Path(folder).parent.mkdir(parents=True, exist_ok=True)
             done = subprocess.run([*self._command, *paths, f"--dump={os.fspath(folder)}"], capture_output=True)

@@ -10,7 +10,7 @@ from typing import Literal
 from offramp.ir import Value
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.memory import Buffer, plan
-from offramp.targets.program import Entry, Program
+from offramp.targets.program import Entry, Program, State
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Placed:
     last: int
 
 
-Place = tuple[Literal["port", "arena", "state", "next_state"], int]  # a port's number, or else an offset
+# With a port's number, or else an offset.
+Place = tuple[Literal["port", "arena", "state", "next_state", "state_in_place"], int]
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Layout:
 
 def lay_out(program: Program) -> Layout:
     *state_offsets, state_bytes = accumulate((aligned(state.nbytes) for state in program.states), initial=0)
-    entries = tuple(_lay_out_entry(entry, state_offsets) for entry in program.entries)
+    entries = tuple(_lay_out_entry(entry, program.states, state_offsets) for entry in program.entries)
     routines = [routine for entry in program.entries for routine in entry.routines]
     return Layout(
         entries,
@@ -60,14 +61,19 @@ def lay_out(program: Program) -> Layout:
     )
 
 
-def _lay_out_entry(entry: Entry, state_offsets: Sequence[int]) -> EntryLayout:
+def _lay_out_entry(entry: Entry, states: Sequence[State], state_offsets: Sequence[int]) -> EntryLayout:
     module, routines = entry.module, entry.routines
     params, inputs, outputs = module.main.params, len(module.input_names), len(module.output_names)
     places: dict[Value, Place] = {}
     for number, value in enumerate([*params[:inputs], *entry.results[:outputs]]):
         places[value] = "port", number
-    for current, following, offset in zip(params[inputs:], entry.results[outputs:], state_offsets, strict=True):
-        places[current], places[following] = ("state", offset), ("next_state", offset)
+    for slot, offset in enumerate(state_offsets):
+        current, following = params[inputs + slot], entry.results[outputs + slot]
+        if states[slot].in_place:
+            places[current] = places[following] = "state_in_place", offset
+        else:
+            places[current], places[following] = ("state", offset), ("next_state", offset)
+    journals = {journal for slot, journal in entry.journals.items() if states[slot].in_place}
 
     users = {value: [index] for index, routine in enumerate(routines) for value in routine.outputs}  # the writer first
     for index, routine in enumerate(routines):
@@ -75,7 +81,9 @@ def _lay_out_entry(entry: Entry, state_offsets: Sequence[int]) -> EntryLayout:
             if value in users:
                 users[value].append(index)
     inside = [value for value in users if value not in places]
-    buffers = [Buffer(value.type.nbytes, users[value][0], users[value][-1]) for value in inside]
+    # Any later routine may fail, so a journal is kept to the end of the run.
+    last_uses = {value: len(routines) - 1 if value in journals else users[value][-1] for value in inside}
+    buffers = [Buffer(value.type.nbytes, users[value][0], last_uses[value]) for value in inside]
     planned = plan(buffers)
     arena = tuple(
         Placed(value, offset, buffer.first, buffer.last)

@@ -30,6 +30,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
     return {key: metadata.get(key) for key in _COPIED} | {
         "inputs": list(map(_port, bundle.inputs)),
         "outputs": list(map(_port, bundle.outputs)),
+        "shapes": [{port.name: list(port.shape) for port in entry.inputs} for entry in bundle.entries],
         "subgraphs": subgraphs,
         "cpu_nodes": len(metadata["nodes"]) - len(subgraphs),
         **{f"{part}_bytes": metadata["memory"][f"{part}_bytes"] for part in MEMORY_PARTS},

@@ -1,7 +1,8 @@
 """A compiled module: entries, their routines, and one pool of weights. It knows no operating system."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -34,6 +35,15 @@ class Routine:
     workspace_bytes: int
     steps: tuple[Step, ...]
 
+    @property
+    def has_journal(self) -> bool:
+        """Whether it replaces rows of its first input, and has a second output that can undo that."""
+        return (
+            self.device == "cpu"
+            and len(self.outputs) == 2
+            and [node.op for step in self.steps for node in step.nodes] == ["scatter"]
+        )
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -48,6 +58,17 @@ class Entry:
     routines: tuple[Routine, ...]
     results: tuple[Value, ...]  # where each of `module.main.results` is left
 
+    @cached_property
+    def journals(self) -> dict[int, Value]:
+        """For each item of state that a routine can update in place, where that routine saves the rows it replaces."""
+        inputs, outputs = len(self.module.input_names), len(self.module.output_names)
+        slots = {
+            pair: at
+            for at, pair in enumerate(zip(self.module.main.params[inputs:], self.results[outputs:], strict=True))
+        }
+        ends = {(r.inputs[0], r.outputs[0]): r.outputs[1] for r in self.routines if r.has_journal}
+        return {slot: ends[pair] for pair, slot in slots.items() if pair in ends}
+
 
 @dataclass(frozen=True)
 class State:
@@ -55,6 +76,7 @@ class State:
 
     nbytes: int
     initial_offset: int | None  # in `Program.weights`; None if it starts as zeros
+    in_place: bool  # runs change some rows of its one copy, and do not write a second
 
 
 @dataclass(frozen=True)
@@ -68,7 +90,13 @@ class Program:
     sources: Mapping[str, str]  # C files by name
 
 
-def store_states(module: Module, pool: Weights) -> tuple[State, ...]:
+def store_states(entries: Sequence[Entry], pool: Weights) -> tuple[State, ...]:
+    module = entries[0].module
     values = module.main.params[len(module.input_names) :]
     initial = [np.asarray(a, value.type.storage).tobytes() for a, value in zip(module.state, values, strict=True)]
-    return tuple(State(len(data), pool.add(data) if data.strip(b"\0") else None) for data in initial)
+    return tuple(
+        State(
+            len(data), pool.add(data) if data.strip(b"\0") else None, all(slot in entry.journals for entry in entries)
+        )
+        for slot, data in enumerate(initial)
+    )

@@ -40,6 +40,7 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
         state_bytes=layout.state_bytes,
         scratch_bytes=layout.scratch_bytes,
         workspace_bytes=layout.workspace_bytes,
+        context=description.get("context", 0),
         **_meaning_of_ports(description),
     )
     symbols = dict.fromkeys(routine.symbol for entry in program.entries for routine in entry.routines)

@@ -10,6 +10,7 @@ import warnings
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,34 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Entry:
+    """The model at one set of shapes."""
+
+    number: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    metadata: Mapping[str, Any]  # its `nodes` among them
+
+    @staticmethod
+    def from_json(number: int, metadata: Mapping[str, Any]) -> Entry:
+        inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))
+        return Entry(number, inputs, outputs, metadata)
+
+
+@dataclass(frozen=True)
 class Bundle:
     """A key of `metadata` that the first release did not write is optional."""
 
     folder: Path
     graph: bytes  # the file, as it was read
     metadata: dict[str, Any]
-    inputs: tuple[Port, ...]
+    inputs: tuple[Port, ...]  # of the first entry
     outputs: tuple[Port, ...]
+
+    @cached_property
+    def entries(self) -> tuple[Entry, ...]:
+        others = enumerate(self.metadata.get("other_entries", ()), 1)
+        return (Entry(0, self.inputs, self.outputs, self.metadata), *(Entry.from_json(*other) for other in others))
 
     @property
     def build_id(self) -> str:
@@ -165,8 +186,8 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
         raise OfframpError(f"{path} {problem}; a bundle is the folder that `offramp compile -o` writes")
     graph = _read_file(path / GRAPH_FILE)
     metadata = _checked_metadata(path / GRAPH_FILE, graph)
-    inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))
-    return Bundle(path.absolute(), graph, metadata, inputs, outputs)
+    first = Entry.from_json(0, metadata)
+    return Bundle(path.absolute(), graph, metadata, first.inputs, first.outputs)
 
 
 def _checked_metadata(path: Path, content: bytes) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from offramp.deploy.loader.bundle import Port
+from offramp.deploy.loader.bundle import Bundle, Entry, Port
 from offramp.errors import OfframpError
 
 
@@ -16,7 +16,32 @@ def default_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray[Any, Any]]:
     return {port.name: np.array(port.default, port.dtype).reshape(port.shape) for port in optional}
 
 
-def checked_inputs(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
+def choose_entry(
+    bundle: Bundle, inputs: Mapping[str, Any], exact: bool = True
+) -> tuple[Entry, list[np.ndarray[Any, Any]]]:
+    """The entry for the inputs' shapes, and their arrays. A decoder takes any number of tokens unless it is `exact`."""
+    arrays = _checked_inputs(bundle.inputs, inputs)
+    shapes = [array.shape for array in arrays]
+    for entry in bundle.entries:
+        if shapes == [port.shape for port in entry.inputs]:
+            return entry, arrays
+    if bundle.metadata.get("context") and not exact:
+        if len(shapes[0]) == 2 and shapes[0][0] == 1 and 0 < shapes[0][1] < 2**31:
+            return bundle.entries[0], arrays
+        name = bundle.inputs[0].name
+        raise OfframpError(f"input {name!r} has shape {shapes[0]}, and the model needs (1, n) for n tokens")
+    if len(bundle.entries) == 1:
+        port, shape = next((port, shapes[at]) for at, port in enumerate(bundle.inputs) if port.shape != shapes[at])
+        raise OfframpError(f"input {port.name!r} has shape {shape}, and the model needs {port.shape}")
+
+    def listed(shapes: Sequence[tuple[int, ...]]) -> str:
+        return ", ".join(f"{port.name!r} {shapes[at]}" for at, port in enumerate(bundle.inputs))
+
+    known = "; or ".join(listed([port.shape for port in entry.inputs]) for entry in bundle.entries)
+    raise OfframpError(f"the inputs have the shapes {listed(shapes)}, and the bundle was compiled for {known}")
+
+
+def _checked_inputs(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
     """Contiguous, aligned arrays in the ports' order. Memory is rearranged where it must be, but no value is cast."""
     names = ", ".join(repr(port.name) for port in ports) or "none"
     if not isinstance(inputs, Mapping):
@@ -44,6 +69,4 @@ def _checked_array(port: Port, given: Any) -> np.ndarray[Any, Any]:
         if port.scale is not None:
             remedy = f"it is quantized, so pass round(real / {port.scale:.9g}) + {port.zero_point}"
         raise OfframpError(f"input {port.name!r} has dtype {array.dtype}, and the model needs {port.dtype}; {remedy}")
-    if array.shape != port.shape:
-        raise OfframpError(f"input {port.name!r} has shape {array.shape}, and the model needs {port.shape}")
     return np.require(array, port.dtype, ["C", "A"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -154,7 +155,14 @@ def read_dump(folder: str | os.PathLike[str]) -> list[LayerTensor]:
     """Reads what `Model.dump` or `offramp-run --dump` wrote: an .npy for each tensor, and a copy of the graph."""
     if not Path(folder, GRAPH_FILE).is_file():
         raise OfframpError(f"{folder} is not a dump of layer tensors; write one with `offramp-run --dump`")
-    metadata = read_bundle(folder).metadata
+    *earlier, last = read_bundle(folder).entries
+    for entry in earlier:  # the tensors' shapes tell which entry ran
+        with contextlib.suppress(OfframpError):
+            return _read_entry(folder, entry.metadata)
+    return _read_entry(folder, last.metadata)
+
+
+def _read_entry(folder: str | os.PathLike[str], metadata: Mapping[str, Any]) -> list[LayerTensor]:
     arrays = {}
     for node_index, node in enumerate(metadata["nodes"]):
         for layer_index, layer in enumerate(node["layers"]):

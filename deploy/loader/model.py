@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offramp.atomic import replacing_folder
-from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Port, read_bundle, trimmed
-from offramp.deploy.loader.feeds import checked_inputs, default_inputs
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Entry, Port, read_bundle, trimmed
+from offramp.deploy.loader.feeds import choose_entry, default_inputs
 from offramp.deploy.loader.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
 from offramp.deploy.loader.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
@@ -37,12 +37,13 @@ class Model:
     def __init__(self, bundle: Bundle, threads: int) -> None:
         self.inputs = bundle.inputs
         self.outputs = bundle.visible_outputs
+        self.shapes = [{port.name: port.shape for port in entry.inputs} for entry in bundle.entries]
         self.metadata = bundle.metadata
         self._bundle = bundle
         self._defaults = default_inputs(bundle.inputs)
         self._trims = self.outputs != bundle.outputs
-        self._input_layouts = [(port.name, port.shape, port.dtype) for port in self.inputs]
-        self._output_layouts = [(port.shape, port.dtype) for port in bundle.outputs]
+        self._layouts = [(entry, [(p.name, p.shape, p.dtype) for p in entry.inputs]) for entry in bundle.entries]
+        self._is_decoder = bool(bundle.metadata.get("context"))
         self._pack = struct.Struct(f"{len(self.inputs) + len(bundle.outputs)}P").pack
         self._collectors: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork leaves threads behind
         self._collecting = threading.local()
@@ -55,9 +56,10 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """Fresh arrays, in the source model's order. One whose length depends on the data has its valid length."""
-        outputs = self._fresh_outputs()
-        arrays = self._arrays(inputs) + outputs
-        if self._library.run(self._handle, self._pointers(arrays), 0):
+        entry, arrays = self._arrays(inputs, exact=False)
+        outputs = _fresh_outputs(entry)
+        call, number = (self._library.decode, arrays[0].size) if self._is_decoder else (self._library.run, entry.number)
+        if call(self._handle, self._pointers(arrays + outputs), number):
             raise self._library.error()
         return self._trimmed(outputs) if self._trims else outputs
 
@@ -71,7 +73,7 @@ class Model:
         future: Future[Arrays] = Future()
         future.set_running_or_notify_cancel()
         try:
-            arrays = [array.copy() for array in self._arrays(inputs)] + self._fresh_outputs()
+            entry, given = self._arrays(inputs)
         except OfframpError as error:
             future.set_exception(error)
             return future
@@ -79,13 +81,13 @@ class Model:
         collector = self._collectors.get(process) or self._collectors.setdefault(
             process, ThreadPoolExecutor(1, "offramp", setattr, (self._collecting, "here", True))
         )
-        self._hand_over(collector, arrays, future)
+        self._hand_over(collector, entry, [array.copy() for array in given] + _fresh_outputs(entry), future)
         return future
 
-    def _hand_over(self, collector: ThreadPoolExecutor, arrays: Arrays, future: Future[Arrays]) -> None:
+    def _hand_over(self, collector: ThreadPoolExecutor, entry: Entry, arrays: Arrays, future: Future[Arrays]) -> None:
         # An interrupt that arrives during the call must not free buffers that the frame is using.
         _pending_buffers[future] = arrays
-        job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays), 0))
+        job = ctypes.c_void_p(self._library.submit(self._handle, self._pointers(arrays), entry.number))
         if not job:
             del _pending_buffers[future]
             raise self._library.error()
@@ -110,32 +112,33 @@ class Model:
         """The time of each node and layer on this CPU, in the run whose total is the median of `runs`."""
         if runs < 1:
             raise OfframpError(f"runs must be at least 1, not {runs}")
-        arrays = self._arrays(inputs) + self._fresh_outputs()
-        span_count = sum(1 + len(node["layers"]) for node in self.metadata["nodes"])
+        entry, arrays = self._arrays(inputs)
+        arrays += _fresh_outputs(entry)
+        span_count = sum(1 + len(node["layers"]) for node in entry.metadata["nodes"])
         timings = np.zeros((runs, span_count, 2))
         for spans in timings:
-            if self._library.profile(self._handle, self._pointers(arrays), spans.ctypes, 0):
+            if self._library.profile(self._handle, self._pointers(arrays), spans.ctypes, entry.number):
                 raise self._library.error()
         ends = timings.sum(axis=2).max(axis=1, initial=0)
-        return make_profile(self.metadata, timings[np.argsort(ends)[runs // 2]].tolist())
+        return make_profile(entry.metadata, timings[np.argsort(ends)[runs // 2]].tolist())
 
     def tap(self, inputs: Mapping[str, Any]) -> list[LayerTensor]:
         """Runs once, and returns the outputs of every layer in order."""
-        copies = {}
-        for node_index, node in enumerate(self.metadata["nodes"]):
+        (entry, arrays), copies = self._arrays(inputs), {}
+        for node_index, node in enumerate(entry.metadata["nodes"]):
             for layer_index, layer in enumerate(node["layers"]):
                 for slot, port in enumerate(map(Port.from_json, layer["outputs"])):
                     copies[node_index, layer_index, slot] = np.zeros(port.shape, port.dtype)
 
         def copy_outputs(_: None, node: int, layer: int, pointers: Any) -> None:
-            for slot in range(len(self.metadata["nodes"][node]["layers"][layer]["outputs"])):
+            for slot in range(len(entry.metadata["nodes"][node]["layers"][layer]["outputs"])):
                 copy = copies[node, layer, slot]
                 ctypes.memmove(copy.ctypes.data, pointers[slot], copy.nbytes)
 
-        arrays = self._arrays(inputs) + self._fresh_outputs()
-        if self._library.tap(self._handle, self._pointers(arrays), TapFunction(copy_outputs), None, 0):
+        arrays += _fresh_outputs(entry)
+        if self._library.tap(self._handle, self._pointers(arrays), TapFunction(copy_outputs), None, entry.number):
             raise self._library.error()
-        return layer_tensors(self.metadata, copies)
+        return layer_tensors(entry.metadata, copies)
 
     def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
         """Writes what `tap` returns as `offramp-run --dump` does, for `offramp compare`."""
@@ -167,12 +170,12 @@ class Model:
     def __reduce__(self) -> str:
         raise OfframpError("a loaded model cannot be copied or pickled; load the bundle again where it is needed")
 
-    def _arrays(self, inputs: Mapping[str, Any]) -> Arrays:
+    def _arrays(self, inputs: Mapping[str, Any], exact: bool = True) -> tuple[Entry, Arrays]:
         """The usual case needs nothing done to it, and is recognised quickly."""
         given = {**self._defaults, **inputs} if self._defaults and type(inputs) is dict else inputs
-        if type(given) is dict and len(given) == len(self._input_layouts):
+        for entry, layouts in self._layouts if type(given) is dict and len(given) == len(self.inputs) else ():
             arrays = []
-            for name, shape, dtype in self._input_layouts:
+            for name, shape, dtype in layouts:
                 array = given.get(name)
                 if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
                     break
@@ -181,14 +184,11 @@ class Model:
                     break
                 arrays.append(array)
             else:
-                return arrays
-        return checked_inputs(self.inputs, inputs)
+                return entry, arrays
+        return choose_entry(self._bundle, inputs, exact)
 
     def _trimmed(self, outputs: Arrays) -> Arrays:
         return trimmed(self._bundle.outputs, outputs, self.metadata.get("overflow"))
-
-    def _fresh_outputs(self) -> Arrays:
-        return [np.empty(shape, dtype) for shape, dtype in self._output_layouts]
 
     def _pointers(self, arrays: Arrays) -> bytes:
         """A C array of the arrays' addresses. The caller keeps the arrays alive."""
@@ -196,6 +196,10 @@ class Model:
 
 
 _pending_buffers: dict[Future[Arrays], Arrays] = {}
+
+
+def _fresh_outputs(entry: Entry) -> Arrays:
+    return [np.empty(port.shape, port.dtype) for port in entry.outputs]
 
 
 def _free(library: Library, handle: ctypes.c_void_p) -> None:

@@ -52,7 +52,10 @@ OFFRAMP_API int offramp_abi_version(void);
 /* Checks this CPU and the files in `folder`, maps the weights and starts `threads` - 1 threads. NULL on failure. */
 OFFRAMP_API offramp_model *offramp_open(const char *folder, int threads);
 
-/* Descriptions in the source model's order, with null `data`. NULL past the end. */
+/* The 32 hexadecimal digits that `offramp inspect` shows as the build. They differ whenever the bundle does. */
+OFFRAMP_API const char *offramp_build_id(const offramp_model *model);
+
+/* Descriptions in the source model's order, with null `data`, at the bundle's first shapes. NULL past the end. */
 OFFRAMP_API int offramp_input_count(const offramp_model *model);
 OFFRAMP_API int offramp_output_count(const offramp_model *model);
 OFFRAMP_API const offramp_tensor *offramp_input(const offramp_model *model, int index);
@@ -67,7 +70,7 @@ OFFRAMP_API offramp_tensor *offramp_new_outputs(const offramp_model *model);
 /* Runs directly on the caller's buffers, and returns 0 on success.
  *
  * Inputs are matched by name, in any order; an optional one may be left out, or have null `data`.
- * Outputs are in the model's order, and overlap no other buffer.
+ * Outputs are in the model's order, and overlap no other buffer. One that is not wanted may have null `data`.
  * Calls on one model take turns; separate models run concurrently. A model stays usable in a forked child. */
 OFFRAMP_API int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_count,
                             const offramp_tensor *outputs, int output_count);
@@ -80,6 +83,21 @@ OFFRAMP_API const char *offramp_last_error(void);
 
 /* Stops the model's threads and frees it. NULL is allowed. */
 OFFRAMP_API void offramp_close(offramp_model *model);
+
+/* ---- Several shapes. A run picks among them by the shapes of its inputs; a decoder takes [1, n] for any n. */
+
+OFFRAMP_API int offramp_shape_count(const offramp_model *model);
+
+/* The descriptions of all the inputs, at one set of shapes. */
+OFFRAMP_API const offramp_tensor *offramp_inputs_of_shape(const offramp_model *model, int index);
+
+/* The descriptions of all the outputs that a run on these inputs gives. The inputs need no `data` yet. */
+OFFRAMP_API const offramp_tensor *offramp_outputs_for(const offramp_model *model, const offramp_tensor *inputs,
+                                                      int input_count);
+
+/* The same with buffers, as `offramp_new_outputs` gives them. */
+OFFRAMP_API offramp_tensor *offramp_new_outputs_for(const offramp_model *model, const offramp_tensor *inputs,
+                                                    int input_count);
 
 /* ---- Running in the background */
 

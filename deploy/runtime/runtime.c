@@ -4,10 +4,12 @@
 #define _FILE_OFFSET_BITS 64
 
 #include "adapters/tvm.c"
+#include "core/decoder.c"
 #include "core/executor.c"
 #include "core/results.c"
 #include "posix/api.c"
 #include "posix/cpu.c"
+#include "posix/entries.c"
 #include "posix/error.c"
 #include "posix/files.c"
 #include "posix/model.c"

@@ -80,6 +80,12 @@ static void check_refusals(offramp_model *model) {
     expect_error(!offramp_open(folder, 0), "threads must be");
     expect_error(!offramp_open("absent", 1), "cannot read absent/deploy_graph.json");
 
+    REFUSED(outputs[0].data = wrong.outputs[1].data = NULL, "every output has null data");
+
+    /* An output that is not wanted is left out. */
+    frame.outputs[1].data = NULL;
+    assert(!offramp_wait(offramp_submit(model, frame.inputs, 2, frame.outputs, 2)));
+    assert(strlen(offramp_build_id(model)) == 32);
     offramp_tensor reordered[] = {frame.inputs[1], frame.inputs[0]};
     assert(!offramp_run(model, reordered, 2, frame.outputs, 2));
     check_and_free(&frame);

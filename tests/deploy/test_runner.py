@@ -65,7 +65,8 @@ def test_it_reads_transposed_scalar_and_empty_arrays(run, tmp_path):
         ("x.npy x=y.npy", "'x' is given twice"),
         ("x.npy absent.npy", "cannot read absent.npy"),
         ("x.npy double.npy", "dtype float64, and input 'y' needs float32"),
-        ("x.npy short.npy", "shape (2,), and input 'y' needs (1001,)"),
+        ("x.npy short.npy", "input 'y' has shape (2,), and the model needs (1001,)"),
+        ("x.npy long.npy", "shape (1002,), which is more than input 'y' takes"),
         ("x.npy cut.npy", "cut.npy is truncated"),
         ("x.npy text.npy", "text.npy is not an .npy file"),
         ("x.npy y.npy -t 0", "--threads takes a positive whole number"),
@@ -75,6 +76,7 @@ def test_it_reads_transposed_scalar_and_empty_arrays(run, tmp_path):
 def test_wrong_arguments_are_named(run, bundle, tmp_path, arguments, message):
     np.save(tmp_path / "double.npy", np.zeros(1001))
     np.save(tmp_path / "short.npy", np.zeros(2, np.float32))
+    np.save(tmp_path / "long.npy", np.zeros(1002, np.float32))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "y.npy").read_bytes()[:-1])
     (tmp_path / "text.npy").write_text("1, 2, 3")
     done = run(bundle, *arguments.split())

@@ -52,8 +52,8 @@ class Assembler:
         main = ir.Function("main", [*self.inputs.values(), *self.states], results)
         module = ir.Module(main, tuple(self.inputs), tuple(outputs), tuple(self.states.values()), **meaning)
         sources = {"routines.c": Path(__file__).with_name("routines.c").read_text()}
-        entry, states = Entry(module, tuple(self.routines), results), store_states(module, self.pool)
-        return Program(find_target(target), (entry,), states, self.pool.pack(), sources)
+        entries = (Entry(module, tuple(self.routines), results),)
+        return Program(find_target(target), entries, store_states(entries, self.pool), self.pool.pack(), sources)
 
 
 def split_program(factors=FACTORS, target="host"):

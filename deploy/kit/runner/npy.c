@@ -8,14 +8,14 @@
 #include "posix/tensor.h"
 
 #define MAGIC "\x93NUMPY"
-#define MOST_AXES 32
+#define NPY_MOST_AXES 32
 #define MOST_HEADER_BYTES 4096
 
 struct header {
     char descr[16];
     bool column_major;
     int rank;
-    int64_t shape[MOST_AXES];
+    int64_t shape[NPY_MOST_AXES];
 };
 
 static const char *value_of(const char *text, const char *key) {
@@ -36,7 +36,7 @@ static bool read_header(FILE *file, struct header *header) {
     if (*at++ != '(') return false;
     for (header->rank = 0; *at != ')'; at += strspn(at, ", ")) {
         char *end;
-        if (header->rank == MOST_AXES) return false;
+        if (header->rank == NPY_MOST_AXES) return false;
         header->shape[header->rank++] = strtoll(at, &end, 10);
         if (end == at) return false;
         at = end;
@@ -63,18 +63,20 @@ static bool read_column_major(FILE *file, const offramp_tensor *tensor) {
     return true;
 }
 
-/* Fills `tensor->data` from a file of the tensor's own dtype and shape. `path` is for messages. */
-int npy_read(FILE *file, const char *path, const offramp_tensor *tensor) {
+/* Reads a file of the tensor's dtype into its data, which has room for `capacity` bytes. The tensor takes the file's
+ * shape, which is kept in `shape`. `path` is for messages. */
+int npy_read(FILE *file, const char *path, offramp_tensor *tensor, size_t capacity, int64_t shape[NPY_MOST_AXES]) {
     struct header header = {0};
     if (!read_header(file, &header))
         return ofr_fail("%s is not an .npy file of numbers; write it with numpy.save", path);
     const char *found = dtype_name(header.descr), *wanted = ofr_dtypes[tensor->dtype].name;
     if (strcmp(found, wanted))
         return ofr_fail("%s has dtype %s, and input '%s' needs %s", path, found, tensor->name, wanted);
-    offramp_tensor stored = {.rank = header.rank, .shape = header.shape};
-    if (!ofr_same_shape(&stored, tensor))
-        return ofr_fail("%s has shape %s, and input '%s' needs %s", path, ofr_shape_text(&stored).text, tensor->name,
-                        ofr_shape_text(tensor).text);
+    tensor->rank = header.rank;
+    tensor->shape = memcpy(shape, header.shape, sizeof header.shape);
+    if ((tensor->bytes = ofr_bytes_of(tensor)) > capacity)
+        return ofr_fail("%s has shape %s, which is more than input '%s' takes; run with no inputs to list them", path,
+                        ofr_shape_text(tensor).text, tensor->name);
     bool whole = header.column_major ? read_column_major(file, tensor)
                                      : fread(tensor->data, 1, tensor->bytes, file) == tensor->bytes;
     return whole ? 0 : ofr_fail("%s is truncated", path);

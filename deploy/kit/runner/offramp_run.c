@@ -12,6 +12,7 @@
 #include <string.h>
 
 /* The parts of the runtime that are needed before a library can be trusted. */
+#include "posix/entries.c"
 #include "posix/error.c"
 #include "posix/files.c"
 #include "posix/library.h"
@@ -50,9 +51,15 @@ static struct {
     __typeof__(offramp_close) *close;
     __typeof__(offramp_last_error) *last_error;
     __typeof__(ofr_run) *run;
+    __typeof__(ofr_decode) *decode;
     __typeof__(ofr_profile) *profile;
     __typeof__(ofr_tap) *tap;
 } library;
+
+/* Each buffer has room for its port at any shape. */
+static void **buffers;
+static offramp_tensor *given; /* the inputs, as they were read */
+static int64_t (*given_shapes)[NPY_MOST_AXES];
 
 static struct new_folder outputs_folder, dump_folder;
 
@@ -138,6 +145,7 @@ static void load_library(const char *folder) {
     library.close = find_symbol(handle, "offramp_close");
     library.last_error = find_symbol(handle, "offramp_last_error");
     library.run = find_symbol(handle, "ofr_run");
+    library.decode = dlsym(handle, "ofr_decode");
     library.profile = find_symbol(handle, "ofr_profile");
     library.tap = find_symbol(handle, "ofr_tap");
 }
@@ -151,7 +159,20 @@ static int port_count(void) { return library.program->input_count + library.prog
 
 static int entry_number(void) { return (int)(library.entry - library.program->entries); }
 
+static void choose_entry(bool exact) {
+    int entry = ofr_choose_entry(library.program, given, exact);
+    check(entry < 0);
+    library.entry = &library.program->entries[entry];
+}
+
+static void run_once(offramp_model *model) {
+    if (library.program->context) check_library(library.decode(model, buffers, (int)given->shape[1]));
+    else check_library(library.run(model, buffers, entry_number()));
+}
+
 static void list_ports(void) {
+    if (library.program->entry_count > 1)
+        printf("shapes %d of %d:\n", entry_number() + 1, library.program->entry_count);
     for (int i = 0; i < port_count(); i++) {
         const offramp_tensor *port = &library.entry->ports[i];
         bool is_input = i < library.program->input_count;
@@ -175,19 +196,23 @@ static int named_input(const char *argument) {
     return best;
 }
 
-static void read_input(const char *path, int input, void *buffer) {
-    offramp_tensor tensor = holding(library.entry->ports[input], buffer);
+static void read_array(FILE *file, const char *path, int input) {
+    check(npy_read(file, path, &given[input], ofr_largest_port(library.program, input), given_shapes[input]));
+}
+
+static void read_input(const char *path, int input) {
+    const size_t bytes = given[input].bytes;
     FILE *file = fopen(path, "rb");
     if (!file) check(ofr_fail("cannot read %s: %s", path, strerror(errno)));
     const char *suffix = strrchr(path, '.');
     bool raw = input == 0 && library.program->frame && !(suffix && !strcmp(suffix, ".npy"));
-    if (!raw) check(npy_read(file, path, &tensor));
-    else if (fread(buffer, 1, tensor.bytes, file) != tensor.bytes || fgetc(file) != EOF)
-        check(ofr_fail("%s is not one frame of the bundle's format and size, which has %zu bytes", path, tensor.bytes));
+    if (!raw) read_array(file, path, input);
+    else if (fread(buffers[input], 1, bytes, file) != bytes || fgetc(file) != EOF)
+        check(ofr_fail("%s is not one frame of the bundle's format and size, which has %zu bytes", path, bytes));
     fclose(file);
 }
 
-static void read_inputs(const struct options *options, void *const *buffers) {
+static void read_inputs(const struct options *options) {
     const offramp_tensor *ports = library.entry->ports;
     int count = library.program->input_count;
     const char **paths = allocate(count * sizeof *paths);
@@ -202,14 +227,15 @@ static void read_inputs(const struct options *options, void *const *buffers) {
         paths[input] = named < 0 ? argument : argument + strlen(ports[input].name) + 1;
     }
     for (int i = 0; i < count; i++) {
-        if (paths[i]) read_input(paths[i], i, buffers[i]);
+        if (paths[i]) read_input(paths[i], i);
         else if (library.program->defaults[i]) memcpy(buffers[i], library.program->defaults[i], ports[i].bytes);
         else check(ofr_fail("input '%s' is missing", ports[i].name));
     }
     free(paths);
+    choose_entry(options->dump || options->profile);
 }
 
-static void print_notes(void *const *buffers) {
+static void print_notes(void) {
     const struct ofr_program *program = library.program;
     if (program->overflow >= 0 && *(int32_t *)buffers[program->input_count + program->overflow])
         fputs("offramp-run: note: an output was cut at its bound; compile with a larger --max-length\n", stderr);
@@ -222,7 +248,7 @@ static void save(struct new_folder *folder, const char *name, offramp_tensor ten
     check(folder_close_file(folder, name, file));
 }
 
-static void save_outputs(struct new_folder *folder, void *const *buffers) {
+static void save_outputs(struct new_folder *folder) {
     for (int i = library.program->input_count; i < port_count(); i++) {
         char name[32];
         snprintf(name, sizeof name, "output_%d.npy", i - library.program->input_count);
@@ -254,15 +280,16 @@ static void copy_graph(const char *bundle, struct new_folder *folder) {
     ofr_unmap_file(&graph);
 }
 
-static void stream(offramp_model *model, void *const *buffers) {
+static void stream(offramp_model *model) {
     for (int next; (next = getchar()) != EOF;) {
         /* A model with no inputs runs once for each byte. */
         if (library.program->input_count) ungetc(next, stdin);
-        for (int i = 0; i < port_count(); i++) {
-            offramp_tensor tensor = holding(library.entry->ports[i], buffers[i]);
-            if (i == library.program->input_count) check_library(library.run(model, buffers, entry_number()));
-            if (i < library.program->input_count) check(npy_read(stdin, "standard input", &tensor));
-            else npy_write(stdout, &tensor);
+        for (int i = 0; i < library.program->input_count; i++) read_array(stdin, "standard input", i);
+        choose_entry(false);
+        run_once(model);
+        for (int i = library.program->input_count; i < port_count(); i++) {
+            offramp_tensor output = holding(library.entry->ports[i], buffers[i]);
+            npy_write(stdout, &output);
         }
         if (fflush(stdout) || ferror(stdout)) check(ofr_fail("cannot write standard output: %s", strerror(errno)));
     }
@@ -272,11 +299,11 @@ static int ascending(const void *a, const void *b) {
     return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
 }
 
-static void print_timing(offramp_model *model, void *const *buffers, int runs) {
+static void print_timing(offramp_model *model, int runs) {
     double *ms = allocate(runs * sizeof *ms);
     for (int run = 0; run < runs; run++) {
         int64_t start = ofr_nanoseconds();
-        check_library(library.run(model, buffers, entry_number()));
+        run_once(model);
         ms[run] = (ofr_nanoseconds() - start) / 1e6;
     }
     qsort(ms, runs, sizeof *ms, ascending);
@@ -295,7 +322,7 @@ static void print_peak_memory(void) {
     fclose(status);
 }
 
-static void print_profile(offramp_model *model, void *const *buffers) {
+static void print_profile(offramp_model *model) {
     const struct ofr_node *first = library.entry->nodes;
     int span_count = 0;
     for (int i = 0; i < library.entry->node_count; i++) span_count += 1 + first[i].layer_count;
@@ -312,22 +339,22 @@ static void print_profile(offramp_model *model, void *const *buffers) {
     free(spans);
 }
 
-static void run_files(offramp_model *model, const struct options *options, void *const *buffers, double load_ms) {
-    read_inputs(options, buffers);
+static void run_files(offramp_model *model, const struct options *options, double load_ms) {
+    read_inputs(options);
     outputs_folder.destination = options->output;
     dump_folder.destination = options->dump;
     if (options->dump) copy_graph(options->bundle, &dump_folder);
     int64_t start = ofr_nanoseconds();
-    check_library(options->dump ? library.tap(model, buffers, save_layer, &dump_folder, entry_number())
-                                : library.run(model, buffers, entry_number()));
+    if (options->dump) check_library(library.tap(model, buffers, save_layer, &dump_folder, entry_number()));
+    else run_once(model);
     double first_ms = (ofr_nanoseconds() - start) / 1e6;
-    if (options->output) save_outputs(&outputs_folder, buffers);
+    if (options->output) save_outputs(&outputs_folder);
     check(folder_finish(&dump_folder, true) || folder_finish(&outputs_folder, true));
-    print_notes(buffers);
+    print_notes();
     printf("Times are of this CPU or emulator; the accelerator is simulated on it.\n");
     printf("load: %.3f ms, first run: %.3f ms\n", load_ms, first_ms);
-    if (options->repeat) print_timing(model, buffers, options->repeat);
-    if (options->profile) print_profile(model, buffers);
+    if (options->repeat) print_timing(model, options->repeat);
+    if (options->profile) print_profile(model);
     print_peak_memory();
 }
 
@@ -340,14 +367,18 @@ int main(int argc, char **argv) {
     check_library(!model);
     double load_ms = (ofr_nanoseconds() - start) / 1e6;
 
-    void **buffers = allocate(port_count() * sizeof *buffers);
-    for (int i = 0; i < port_count(); i++) buffers[i] = allocate(library.entry->ports[i].bytes);
+    buffers = allocate(port_count() * sizeof *buffers);
+    given = allocate(port_count() * sizeof *given);
+    given_shapes = allocate(port_count() * sizeof *given_shapes);
+    for (int i = 0; i < port_count(); i++) {
+        buffers[i] = allocate(ofr_largest_port(library.program, i));
+        given[i] = holding(library.entry->ports[i], buffers[i]);
+    }
     bool wants_a_run = options.input_count || options.output || options.dump || options.repeat || options.profile;
-    if (options.stream) stream(model, buffers);
-    else if (wants_a_run) run_files(model, &options, buffers, load_ms);
-    else list_ports();
-    for (int i = 0; i < port_count(); i++) free(buffers[i]);
-    free(buffers);
+    if (options.stream) stream(model);
+    else if (wants_a_run) run_files(model, &options, load_ms);
+    else
+        for (; entry_number() < library.program->entry_count; library.entry++) list_ports();
     library.close(model);
     return 0;
 }

@@ -1,6 +1,7 @@
 #include "core/executor.h"
 
 #include "core/error.h"
+#include "rows_in_place.h"
 
 void ofr_start_state(const struct ofr_state *state, const uint8_t *weights, void *data) {
     if (state->initial_offset == OFR_ZEROS) __builtin_memset(data, 0, state->bytes);
@@ -29,7 +30,8 @@ static void *locate(struct ofr_operand operand, const struct ofr_instance *insta
     case OFR_PORT: return request->ports[operand.at];
     case OFR_ARENA: return request->arena + operand.at;
     case OFR_STATE: return instance->state[instance->current_state] + operand.at;
-    default: return instance->state[!instance->current_state] + operand.at;
+    case OFR_NEXT_STATE: return instance->state[!instance->current_state] + operand.at;
+    default: return instance->state[0] + operand.at;
     }
 }
 
@@ -39,6 +41,13 @@ int ofr_run_node(const struct ofr_node *node, const struct ofr_instance *instanc
     for (int i = 0; i < node->input_count + node->output_count; i++)
         tensors[i] = locate(node->operands[i], instance, request);
     return ofr_call_routine(node, tensors, instance->weights, executor);
+}
+
+void ofr_undo_node(const struct ofr_node *node, const struct ofr_instance *instance,
+                   const struct ofr_request *request) {
+    const struct ofr_operand *outputs = node->operands + node->input_count;
+    if (node->output_count && outputs[0].place == OFR_STATE_IN_PLACE)
+        ofr_undo_rows(locate(outputs[0], instance, request), locate(outputs[1], instance, request));
 }
 
 static void report_layer(struct ofr_context *context, int layer, void *const *outputs) {
@@ -51,7 +60,10 @@ int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *req
     executor->context.step_done = observer ? report_layer : NULL;
     for (int i = 0; i < request->entry->node_count; i++) {
         if (observer) observer->node_starts(observer, request->entry, i);
-        if (ofr_run_node(&request->entry->nodes[i], instance, request, executor)) return -1;
+        if (ofr_run_node(&request->entry->nodes[i], instance, request, executor)) {
+            while (i--) ofr_undo_node(&request->entry->nodes[i], instance, request);
+            return -1;
+        }
         if (observer && observer->node_done) observer->node_done(observer);
     }
     instance->current_state ^= 1;

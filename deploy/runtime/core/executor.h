@@ -48,9 +48,16 @@ OFR_INTERNAL void ofr_reset_instance(struct ofr_instance *instance);
 OFR_INTERNAL int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *request,
                                  struct ofr_executor *executor);
 
-/* The parts of that, for a layer that chooses the order of the nodes, or the places of their tensors. */
+/* The same for a decoder, whose one input holds `count` tokens. It chooses the entries itself. */
+OFR_INTERNAL int ofr_run_tokens(struct ofr_instance *instance, const struct ofr_request *request,
+                                struct ofr_executor *executor, int count);
+
+/* The parts of a run, for a layer that chooses the order of the nodes, or the places of their tensors. */
 OFR_INTERNAL int ofr_run_node(const struct ofr_node *node, const struct ofr_instance *instance,
                               const struct ofr_request *request, struct ofr_executor *executor);
+/* After a failure, takes back what a node that succeeded did to the state. */
+OFR_INTERNAL void ofr_undo_node(const struct ofr_node *node, const struct ofr_instance *instance,
+                                const struct ofr_request *request);
 OFR_INTERNAL int ofr_call_routine(const struct ofr_node *node, void *const *tensors, const uint8_t *weights,
                                   struct ofr_executor *executor);
 

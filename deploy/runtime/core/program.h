@@ -8,9 +8,12 @@
 
 enum ofr_device { OFR_CPU, OFR_ACCELERATOR, OFR_DEVICES };
 
-/* Where a node finds a tensor. `at` is the number of a port, and otherwise an offset in bytes. */
+/* Where a node finds a tensor. `at` is the number of a port, and otherwise an offset in bytes.
+ *
+ * State that is updated in place has one copy. The node that does so has it as its first output, and a journal of the
+ * rows that it replaced as its second. */
 struct ofr_operand {
-    enum { OFR_PORT, OFR_ARENA, OFR_STATE, OFR_NEXT_STATE } place;
+    enum { OFR_PORT, OFR_ARENA, OFR_STATE, OFR_NEXT_STATE, OFR_STATE_IN_PLACE } place;
     size_t at;
 };
 
@@ -78,6 +81,7 @@ struct ofr_program {
     const char *const *labels;
     const struct ofr_role *task_inputs, *task_outputs;
     const offramp_frame_format *frame;
+    int context; /* the tokens that a decoder's cache can hold; 0 for any other model */
 };
 
 OFFRAMP_API extern const struct ofr_program ofr_table;

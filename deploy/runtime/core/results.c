@@ -19,6 +19,13 @@ const offramp_tensor *offramp_output(const offramp_model *model, int index) {
     return ofr_fail("there is no output %d", index), NULL;
 }
 
+int offramp_shape_count(const offramp_model *model) { return model ? ofr_program_of(model)->entry_count : 0; }
+
+const offramp_tensor *offramp_inputs_of_shape(const offramp_model *model, int index) {
+    if (index >= 0 && index < offramp_shape_count(model)) return ofr_program_of(model)->entries[index].ports;
+    return ofr_fail("there is no set of shapes %d", index), NULL;
+}
+
 const void *offramp_default(const offramp_model *model, int index) {
     return offramp_input(model, index) ? ofr_program_of(model)->defaults[index] : NULL;
 }
@@ -67,10 +74,11 @@ int64_t offramp_valid_length(const offramp_model *model, const offramp_tensor *o
     const offramp_tensor *port = offramp_output(model, index);
     if (!port) return -1;
     const struct ofr_length *length = &ofr_program_of(model)->lengths[index];
-    if (length->axis < 0) return port->rank ? port->shape[0] : 1;
+    const int64_t *shape = outputs && outputs[index].shape ? outputs[index].shape : port->shape;
+    if (length->axis < 0) return port->rank ? shape[0] : 1;
     const int32_t *valid = output_data(outputs, length->output);
     if (!valid) return -1;
-    if (*valid >= 0 && *valid <= port->shape[length->axis]) return *valid;
+    if (*valid >= 0 && *valid <= shape[length->axis]) return *valid;
     return ofr_fail("output '%s' has no valid length; give the outputs of a run that succeeded", port->name);
 }
 

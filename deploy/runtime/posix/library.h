@@ -36,6 +36,7 @@ typedef void ofr_tap_function(void *user, int node, int layer, void *const *outp
 /* `buffers` holds the inputs and then the outputs, which are not checked. */
 OFFRAMP_API int ofr_abi_version(void);
 OFFRAMP_API int ofr_run(offramp_model *model, void *const *buffers, int entry);
+OFFRAMP_API int ofr_decode(offramp_model *model, void *const *buffers, int tokens);
 /* Fills a span for each node, followed by one for each of its layers. */
 OFFRAMP_API int ofr_profile(offramp_model *model, void *const *buffers, struct ofr_span *spans, int entry);
 OFFRAMP_API int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_function *tap, void *user, int entry);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "posix/cpu.h"
+#include "posix/entries.h"
 #include "posix/tensor.h"
 #include "core/error.h"
 
@@ -65,7 +66,7 @@ static int prepare(offramp_model *model, const char *folder) {
                         "load the library of that folder or, if several are linked, use offramp_open_bundle",
                         folder);
     if (ofr_map_params(folder, &seal, &model->params)) return -1;
-    if (ofr_reserve(&model->arena, program->arena_bytes) || ofr_reserve(&model->state, 2 * program->state_bytes))
+    if (ofr_reserve(&model->arena, ofr_request_bytes(program)) || ofr_reserve(&model->state, 2 * program->state_bytes))
         return -1;
     /* The weights end the params file. */
     model->instance.weights = model->params.data + model->params.bytes - program->weight_bytes;
@@ -117,24 +118,38 @@ static int take_turn_at_entry(offramp_model *model, int entry) {
     return take_turn(model);
 }
 
-int ofr_run_observed(offramp_model *model, void *const *buffers, int entry, struct ofr_observer *observer) {
+/* With `tokens`, a decoder takes that many. */
+static int run_in_turn(offramp_model *model, void *const *buffers, int entry, int tokens,
+                       struct ofr_observer *observer) {
     if (take_turn_at_entry(model, entry)) return -1;
     settle_state(model);
     int failure = start_executor(model);
     if (!failure) {
-        const struct ofr_request request = {&ofr_program_of(model)->entries[entry], buffers, model->arena.data};
+        const struct ofr_program *program = ofr_program_of(model);
+        void *ports[program->input_count + program->output_count + 1];
+        const struct ofr_request request = {&program->entries[entry], ports, model->arena.data};
+        ofr_place_ports(program, request.entry, buffers, request.arena, ports);
         model->executor->observer = observer;
         uint64_t callers_mode = ofr_enter_float_mode();
-        failure = ofr_run_request(&model->instance, &request, model->executor);
+        failure = tokens ? ofr_run_tokens(&model->instance, &request, model->executor, tokens)
+                         : ofr_run_request(&model->instance, &request, model->executor);
         ofr_set_float_mode(callers_mode);
-        if (failure) ofr_blame_input(request.entry->ports, buffers, ofr_program_of(model)->input_count);
+        if (failure) ofr_blame_input(request.entry->ports, buffers, program->input_count);
     }
     pthread_mutex_unlock(&model->lock);
     return failure;
 }
 
+int ofr_run_observed(offramp_model *model, void *const *buffers, int entry, struct ofr_observer *observer) {
+    return run_in_turn(model, buffers, entry, 0, observer);
+}
+
 int ofr_run(offramp_model *model, void *const *buffers, int entry) {
-    return ofr_run_observed(model, buffers, entry, NULL);
+    return run_in_turn(model, buffers, entry, 0, NULL);
+}
+
+int ofr_decode(offramp_model *model, void *const *buffers, int tokens) {
+    return run_in_turn(model, buffers, 0, tokens, NULL);
 }
 
 offramp_job *ofr_submit(offramp_model *model, void *const *buffers, int entry) {

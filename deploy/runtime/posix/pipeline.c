@@ -7,10 +7,12 @@
 
 #include "core/error.h"
 #include "posix/cpu.h"
+#include "posix/entries.h"
 #include "posix/library.h"
 #include "posix/tensor.h"
 
 #define MOST_PENDING 4
+#define SUCCEEDED -1
 
 struct offramp_job {
     atomic_int done;
@@ -29,7 +31,7 @@ struct slot {
     struct ofr_region arena;
     void **ports;
     offramp_job *job;
-    int *waiting_for; /* per node, its unfinished predecessors */
+    int *waiting_for; /* per node, its unfinished predecessors, or SUCCEEDED */
     struct queue ready[OFR_DEVICES];
     int unfinished;
 };
@@ -52,10 +54,6 @@ struct ofr_pipeline {
     struct device devices[OFR_DEVICES];
 };
 
-static size_t ports_bytes(const struct ofr_program *program) {
-    return (program->input_count + program->output_count) * sizeof(void *);
-}
-
 static struct slot *slot_of(struct ofr_pipeline *pipeline, uint64_t number) {
     return &pipeline->slots[number % MOST_PENDING];
 }
@@ -72,6 +70,9 @@ static void start_request(struct ofr_pipeline *pipeline, struct slot *slot) {
 }
 
 static void finish_request(struct ofr_pipeline *pipeline, struct slot *slot) {
+    for (int node = 0; slot->job->failed && node < slot->request.entry->node_count; node++)
+        if (slot->waiting_for[node] == SUCCEEDED)
+            ofr_undo_node(&slot->request.entry->nodes[node], pipeline->instance, &slot->request);
     if (pipeline->program->state_count && !slot->job->failed) pipeline->instance->current_state ^= 1;
     atomic_int *done = &slot->job->done;
     *done = true;
@@ -91,6 +92,7 @@ static void run_ready_node(struct device *device, struct slot *slot, struct queu
         int failure = ofr_run_node(node, pipeline->instance, &slot->request, device->executor);
         if (failure) ofr_blame_input(slot->request.entry->ports, slot->ports, pipeline->program->input_count);
         pthread_mutex_lock(&pipeline->lock);
+        if (!failure) slot->waiting_for[node - slot->request.entry->nodes] = SUCCEEDED;
         if (failure && !slot->job->failed) {
             slot->job->failed = true;
             strcpy(slot->job->error, offramp_last_error());
@@ -132,7 +134,7 @@ offramp_job *ofr_enqueue(struct ofr_pipeline *pipeline, const struct ofr_entry *
     slot->unfinished = entry->node_count;
     for (int node = 0; node < entry->node_count; node++) slot->waiting_for[node] = entry->nodes[node].predecessor_count;
     for (int device = 0; device < OFR_DEVICES; device++) slot->ready[device].head = slot->ready[device].tail = 0;
-    memcpy(slot->ports, ports, ports_bytes(pipeline->program));
+    ofr_place_ports(pipeline->program, entry, ports, slot->arena.data, slot->ports);
     slot->request = (struct ofr_request){entry, slot->ports, slot->arena.data};
     if (!slot->unfinished) finish_request(pipeline, slot);
     else if (first_in_line || !pipeline->program->state_count) start_request(pipeline, slot);
@@ -162,10 +164,12 @@ static int make_slot(struct slot *slot, const struct ofr_program *program) {
     for (int i = 0; i < program->entry_count; i++)
         if (program->entries[i].node_count > most_nodes) most_nodes = program->entries[i].node_count;
     slot->waiting_for = ofr_allocate((1 + OFR_DEVICES) * most_nodes * sizeof(int));
-    if (!slot->waiting_for || !(slot->ports = ofr_allocate(ports_bytes(program)))) return -1;
+    if (!slot->waiting_for ||
+        !(slot->ports = ofr_allocate((program->input_count + program->output_count) * sizeof(void *))))
+        return -1;
     for (int device = 0; device < OFR_DEVICES; device++)
         slot->ready[device].nodes = slot->waiting_for + (1 + device) * most_nodes;
-    return ofr_reserve(&slot->arena, program->arena_bytes);
+    return ofr_reserve(&slot->arena, ofr_request_bytes(program));
 }
 
 static int start_devices(struct ofr_pipeline *pipeline, int threads) {

@@ -16,6 +16,13 @@ const struct ofr_dtype ofr_dtypes[OFR_DTYPES] = {
     [OFFRAMP_INT64] = {"int64", 'i', 8},     [OFFRAMP_UINT64] = {"uint64", 'u', 8},
 };
 
+size_t ofr_bytes_of(const offramp_tensor *tensor) {
+    size_t bytes = ofr_dtypes[tensor->dtype].bytes;
+    for (int axis = 0; axis < tensor->rank; axis++)
+        if (__builtin_mul_overflow(bytes, tensor->shape[axis], &bytes)) return SIZE_MAX;
+    return bytes;
+}
+
 bool ofr_same_shape(const offramp_tensor *a, const offramp_tensor *b) {
     return a->rank == b->rank && (!a->rank || !memcmp(a->shape, b->shape, a->rank * sizeof *a->shape));
 }

@@ -15,6 +15,8 @@ struct ofr_dtype {
 
 extern const struct ofr_dtype ofr_dtypes[OFR_DTYPES];
 
+/* By its dtype and shape. SIZE_MAX if that is more than memory can hold. */
+size_t ofr_bytes_of(const offramp_tensor *tensor);
 bool ofr_same_shape(const offramp_tensor *a, const offramp_tensor *b);
 
 /* For a run that has failed. If that was for a NaN, adds to the last error which of the inputs holds one. Returns -1.

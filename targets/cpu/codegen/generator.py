@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.loops.fusion import fuse
 from offramp.ir.ops.control import Device
-from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel
+from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel, replaces_rows, rows_kernel
 from offramp.targets.cpu.codegen.sequence import Caller, first_offset, if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel, aligned
@@ -24,8 +24,8 @@ Choose = Callable[[Function, Target, KernelOptions | None], Sequence[Kernel]]
 
 def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
     generator = Generator(target, options)
-    entries = tuple(Entry(entry, *generator.routines(entry.main)) for entry in module.entries)
-    states = store_states(module, generator.sources.weights)
+    entries = tuple(Entry(entry, *generator.routines(entry.main, _row_updates(entry))) for entry in module.entries)
+    states = store_states(entries, generator.sources.weights)
     return Program(target, entries, states, generator.sources.weights.pack(), generator.sources.files())
 
 
@@ -48,9 +48,11 @@ class Generator:
         self.sources, self._options, self._choose = Sources(target), options, choose or tuned_kernels
         self._subgraphs: dict[Node, Sequence[Kernel]] = {}  # the steps of main's calls to the accelerator
 
-    def routines(self, main: Function) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
+    def routines(
+        self, main: Function, row_updates: Sequence[Node] = ()
+    ) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
         self._subgraphs = {node: () for node in main.nodes if node.attrs.get("device") == "accelerator"}
-        order, names = self.order_kernels(main), _subgraph_names(list(self._subgraphs))
+        order, names = self.order_kernels(main, row_updates=row_updates), _subgraph_names(list(self._subgraphs))
         routines = []
         for number, kernel in enumerate(order.kernels):
             inputs, outputs = (tuple(map(order.home, values)) for values in (kernel.inputs, kernel.outputs))
@@ -76,11 +78,15 @@ class Generator:
             sum(aligned(size) for _, size in whole.pieces),
             whole.scratch_bytes,
             whole.workspace_bytes,
-            tuple(Step(step.nodes, step.outputs) for step in steps),
+            tuple(Step(step.nodes, _shown_outputs(step)) for step in steps),
         )
 
     def order_kernels(
-        self, function: Function, constants: dict[Value, Value] | None = None, in_place: Container[Value] = ()
+        self,
+        function: Function,
+        constants: dict[Value, Value] | None = None,
+        in_place: Container[Value] = (),
+        row_updates: Sequence[Node] = (),
     ) -> KernelOrder:
         """`constants` stand in for some of the parameters. An `in_place` result already holds its old value.
 
@@ -88,6 +94,7 @@ class Generator:
         another gets a kernel that copies it.
         """
         kernels = list(self._choose(function, self.sources.target, self._options))
+        kernels += map(rows_kernel, row_updates)
         kernels += [self._control(node) for node in function.nodes if node.bodies]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
         kernels += [group_kernel(group, group.nodes[-1].output in in_place) for group in groups]
@@ -134,6 +141,23 @@ class Generator:
             self._subgraphs[node] = order.kernels
         kernel = sequence_kernel(order.kernels, list(live), order.results, order.home, self.sources, reports)
         return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
+
+
+def _row_updates(module: Module) -> list[Node]:
+    """The nodes that make a next state by replacing rows of the state, where nothing else reads the old rows."""
+    main = module.main
+    pairs = zip(main.params[len(module.input_names) :], main.results[len(module.output_names) :], strict=True)
+    return [
+        node
+        for state, following in pairs
+        if (node := following.node) and replaces_rows(node) and main.sole_user(state) is node
+        if [value is state for value in node.inputs] == [True, False, False]
+    ]
+
+
+def _shown_outputs(step: Kernel) -> tuple[Value, ...]:
+    """A journal is no tensor of the model."""
+    return step.outputs[:1] if step.nodes and step.nodes[-1].op == "scatter" else step.outputs
 
 
 def _scan_outputs(body: Function) -> set[Value]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from offramp.ir import Node, Value
+from offramp.ir import Node, TensorType, Value
 from offramp.ir.loops.autoschedule import stages_of
 from offramp.ir.loops.fusion import Group
 from offramp.ir.te.affine import ravel
@@ -72,6 +72,25 @@ def _argsort_kernel(node: Node) -> Kernel:
         '#include "argsort.inc"\n'
     )
     return Kernel((node,), node.inputs, node.outputs, source, workspace_bytes=aligned(16 * length))
+
+
+def replaces_rows(node: Node) -> bool:
+    """Whether `rows_kernel` can compute the node: a scatter that moves stored rows unchanged."""
+    if node.op != "scatter" or node.attrs["reduction"] != "replace":
+        return False
+    state, indices, rows = node.inputs
+    alike = state.type == node.output.type and rows.type == state.type.with_shape(rows.shape)
+    return alike and indices.dtype in ("int32", "int64") and rows.size > 0
+
+
+def rows_kernel(node: Node) -> Kernel:
+    """Its second output is the `ofr_journal`."""
+    state, indices, rows = node.inputs
+    journal = Value(TensorType((2 + indices.size + -(-rows.type.nbytes // 4),), "uint32"))
+    sizes = state.shape[0], indices.size, rows.type.nbytes // indices.size, indices.type.nbytes // indices.size
+    body = f"    ofr_write_rows(context, tensors, {', '.join(map(str, sizes))});"
+    source = f'#include "rows_in_place.h"\n\nOFR_DEFINE_ROUTINE(KERNEL(run)) {{\n{body}\n}}\n'
+    return Kernel((node,), node.inputs, (node.output, journal), source)
 
 
 def copy_kernel(source: Value, copy: Value) -> Kernel:

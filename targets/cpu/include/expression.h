@@ -20,7 +20,7 @@
 #endif
 
 OFR_SCALAR void ofr_report(const struct ofr_frame *frame, int failed) {
-    if (failed) frame->context->error = "an index is out of range for the tensor that it addresses";
+    if (failed) frame->context->error = OFR_INDEX_MESSAGE;
 }
 
 OFR_SCALAR void ofr_share(const struct ofr_frame *frame, ofr_task task, int64_t count) {

@@ -27,6 +27,7 @@ struct ofr_context {
     const char *volatile error;
 };
 
+#define OFR_INDEX_MESSAGE "an index is out of range for the tensor that it addresses"
 #define OFR_NAN_MESSAGE "NaN reached an integer layer, which has no code for it"
 
 /* `parallel` for a context with one thread. */
@@ -34,7 +35,8 @@ static inline void ofr_run_serially(struct ofr_context *context, ofr_task task, 
     if (count > 0) task(closure, 0, count, context->workspace);
 }
 
-/* `tensors` holds the inputs and then the outputs. Nothing is read or written outside them, and none overlap. */
+/* `tensors` holds the inputs and then the outputs. Nothing is read or written outside them, and none overlap,
+ * but for the state of rows_in_place.h. */
 typedef void ofr_routine(struct ofr_context *context, void *const *tensors, const uint8_t *weights, uint8_t *scratch);
 
 /* A routine's arguments as one value, which generated code hands to its tasks and helpers. */

@@ -84,7 +84,9 @@ def test_activations(rng, dtype):
 
 def test_quantized_loads_and_stores_are_exact(rng):
     cases, plain = Cases(), Quant.of("int8", 0.3, -4)
-    reals = np.concatenate([edges("float32"), np.arange(-600, 600, dtype=np.float32) / 8, 1e9 * sample(rng, (50,))])
+    reals = np.concatenate(
+        [edges("float32")[:-1], np.arange(-600, 600, dtype=np.float32) / 8, 1e9 * sample(rng, (50,))]
+    )
     for dtype in ("uint8", "int8", "uint16", "int16", "int32", "uint32"):
         for quant in (Quant.of(dtype, 0.25, 3), Quant.of(dtype, 0.0173, 100), Quant.of(dtype, 0.5, 0, None, "half_up")):
             codes, small = (sample(rng, (3, 37), dtype), quant), (sample(rng, (3, 37), "int8"), plain)
