@@ -45,3 +45,9 @@ def test_the_runner_on_mutated_files(bundle_copy, tmp_path):
             harmless = path == array_file and done.returncode == 0
             assert harmless or (done.returncode == 1 and done.stderr.startswith(b"offramp-run: error: ")), done.stderr
         path.write_bytes(whole)
+
+
+def test_a_slow_thread_comes_to_do_less(tmp_path):
+    program = build_sanitized([Path(__file__).with_name("pool_checks.c")], tmp_path)
+    items = list(map(int, subprocess.check_output([program], timeout=120).split()))
+    assert items[0] == 42 and max(items[-5:]) <= 21

@@ -75,7 +75,25 @@ static const struct feature {
 #endif
 };
 
-static bool is_present(const struct feature *feature) { return getauxval(feature->word) >> feature->bit & 1; }
+#if defined(__riscv)
+/* Vendors' kernels also report V for the draft 0.7.1, whose instructions differ. The draft has no tail or mask policy,
+ * so it cannot set the bits of vtype that ask for them. This file is built without V, hence the encoding. */
+static bool is_ratified(void) {
+    long vtype;
+    __asm__ volatile(".4byte 0x0C0072D7\n" /* vsetvli t0, zero, e8, m1, ta, ma */
+                     "csrr %0, 0xC21"
+                     : "=r"(vtype)
+                     :
+                     : "t0");
+    return vtype == 0xC0;
+}
+#else
+static bool is_ratified(void) { return true; }
+#endif
+
+static bool is_present(const struct feature *feature) {
+    return (getauxval(feature->word) >> feature->bit & 1) && is_ratified();
+}
 
 static int ask_for_registers(const char *needed) { return 0; }
 #endif
@@ -95,6 +113,7 @@ int ofr_check_cpu(const char *target, const char *needed) {
         name += length;
     }
     if (!*missing) return ask_for_registers(needed);
+    if (!strcmp(missing, "v")) strcpy(missing, "version 1.0 of the vector extension, v");
     return ofr_fail("the model was compiled for the target %s, and this CPU lacks %s; "
                     "compile it again with a target that this CPU runs",
                     target, missing);
