@@ -43,7 +43,7 @@ def _build(program: Program, folder: Path, metadata: Json) -> None:
     source_folder = folder / TEMP_DIR / "src"
     source_folder.mkdir(parents=True)
     sources = write_sources(program.sources, source_folder)
-    table = generate_table(program, layout, metadata, stamp) + generate_exports(program, library_name)
+    table = generate_table(program, layout, metadata, stamp) + generate_exports(program, metadata)
     (source_folder / "table.c").write_text(table)
     sources += map(runtime_source, [source_folder / "table.c", RUNTIME_FOLDER / "runtime.c"])
     # Binding symbols at link time lets one process hold several bundles, even when it links against one of them.

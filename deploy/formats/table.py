@@ -48,13 +48,36 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
     return f'#include "core/program.h"\n\n{declarations}\nconst struct ofr_program ofr_table = {table};\n'
 
 
-def generate_exports(program: Program, library_name: str | None) -> str:
-    """A function for each node that TVM calls, and one for the bundle if it has a name."""
+def generate_exports(program: Program, description: Json) -> str:
+    """A function for each node that TVM calls, one for the bundle if it has a name, and its source model."""
     lines = ['#include "posix/library.h"', ""]
     lines += [f"OFR_EXPORT_NODE({exported_name(r)}, {index})" for index, r in enumerate(program.entries[0].routines)]
-    if library_name:
+    if "source" in description:
+        lines.append(f"const struct ofr_source ofr_source = {_source(description)};")
+    if library_name := description.get("library_name"):
         lines.append(f"OFR_EXPORT_BUNDLE({library_name})")
     return "\n".join(["", *lines, ""])
+
+
+def _source(description: Json) -> str:
+    source = description["source"]
+    files = [f"{{{_string(name)}, {size}, {crc}u}}" for name, size, crc in source["files"]]
+    fields = {
+        "format": _string(source["format"]),
+        "file_count": len(files),
+        "files": c_array("struct ofr_source_file", files),
+    }
+    if "subgraph" not in source:
+        return c_struct(**fields)
+    tensors = [source[side].get(port["name"], -1) for side in ("inputs", "outputs") for port in description[side]]
+    return c_struct(
+        **fields,
+        **{f"anchor_{key}": int(number) for key, number in source["anchor"].items()},
+        subgraph=source["subgraph"],
+        subgraph_count=len(source["wirings"]),
+        wirings=c_array("uint32_t", source["wirings"]),
+        port_tensors=c_array("int", tensors),
+    )
 
 
 def initial_offset_text(offset: int | None) -> object:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from offramp.atomic import replacing_folder
 from offramp.deploy.formats.destination import replacing_bundle
-from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, build_example, build_runner
+from offramp.deploy.kit.build import EXAMPLES_FOLDER, KIT_FOLDER, build_adapter, build_example, build_runner
 from offramp.deploy.kit.scripts import ARCHIVE, write_scripts
 from offramp.deploy.loader.bundle import LIBRARY_FILE, Bundle, read_bundle, soname
 from offramp.deploy.runtime import RUNTIME_FOLDER
@@ -20,6 +20,8 @@ _FILES = {
     "offramp_run.py": "the same from Python, as a command or a module; needs only NumPy",
     "run_images.py": "classifies, detects, segments or embeds images; needs NumPy and Pillow",
     ARCHIVE: "the code of those two scripts",
+    "libofframp_onnxruntime.so": "an execution provider that runs the bundle in ONNX Runtime",
+    "libofframp_litert.so": "a delegate that runs it in LiteRT",
     "offramp.h": "the C API",
     "printable.h": "prints names safely, for the examples",
     "CMakeLists.txt": "a CMake target for each bundle, and the examples' build",
@@ -88,6 +90,8 @@ def _link_libraries(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
 
 def _write_tools(bundles: Sequence[Bundle], kit: Path) -> None:
     build_runner(bundles[0], kit / "offramp-run")
+    for host in ("onnxruntime", "litert"):
+        build_adapter(host, bundles[0], kit / f"libofframp_{host}.so")
     write_scripts(_SCRIPTS, kit)
     for header in (RUNTIME_FOLDER / "offramp.h", EXAMPLES_FOLDER / "printable.h"):
         (kit / header.name).write_bytes(header.read_bytes())

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from offramp.deploy.loader.bundle import LIBRARY_FILE, Bundle
-from offramp.deploy.runtime import runtime_source
+from offramp.deploy.runtime import RUNTIME_FOLDER, runtime_source
 from offramp.errors import OfframpError
 from offramp.targets.cpu.target import TARGETS, Target
-from offramp.targets.toolchain import build_executable
+from offramp.targets.toolchain import build_executable, build_library
 
 KIT_FOLDER = Path(__file__).resolve().parent
 EXAMPLES_FOLDER = KIT_FOLDER / "examples"
@@ -16,6 +16,12 @@ EXAMPLES_FOLDER = KIT_FOLDER / "examples"
 def build_runner(bundle: Bundle, output: Path) -> None:
     """`offramp-run`, for any CPU of the bundle's architecture."""
     build_executable([runtime_source(KIT_FOLDER / "runner" / "offramp_run.c")], baseline_target(bundle.machine), output)
+
+
+def build_adapter(host: str, bundle: Bundle, output: Path) -> None:
+    """The library that another runtime loads, for any bundle of this one's architecture."""
+    source = runtime_source(RUNTIME_FOLDER / "adapters" / f"{host}.c")
+    build_library([source], baseline_target(bundle.machine), output, ["-Wl,-Bsymbolic"])
 
 
 def build_example(name: str, bundles: Sequence[Bundle], output: Path, library_folder: str) -> None:

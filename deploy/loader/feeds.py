@@ -25,14 +25,15 @@ def choose_entry(
     for entry in bundle.entries:
         if shapes == [port.shape for port in entry.inputs]:
             return entry, arrays
-    if bundle.metadata.get("context") and not exact:
-        if len(shapes[0]) == 2 and shapes[0][0] == 1 and 0 < shapes[0][1] < 2**31:
-            return bundle.entries[0], arrays
+    any_width = bool(bundle.metadata.get("context")) and not exact
+    if any_width and not (len(shapes[0]) == 2 and shapes[0][0] == 1 and 0 < shapes[0][1] < 2**31):
         name = bundle.inputs[0].name
         raise OfframpError(f"input {name!r} has shape {shapes[0]}, and the model needs (1, n) for n tokens")
-    if len(bundle.entries) == 1:
-        port, shape = next((port, shapes[at]) for at, port in enumerate(bundle.inputs) if port.shape != shapes[at])
-        raise OfframpError(f"input {port.name!r} has shape {shape}, and the model needs {port.shape}")
+    if any_width or len(bundle.entries) == 1:
+        for at, port in enumerate(bundle.inputs[any_width:], any_width):
+            if port.shape != shapes[at]:
+                raise OfframpError(f"input {port.name!r} has shape {shapes[at]}, and the model needs {port.shape}")
+        return bundle.entries[0], arrays
 
     def listed(shapes: Sequence[tuple[int, ...]]) -> str:
         return ", ".join(f"{port.name!r} {shapes[at]}" for at, port in enumerate(bundle.inputs))

@@ -4,7 +4,6 @@
  * own code. Then come the shape of each output, and the arguments. */
 #define _GNU_SOURCE
 
-#include <dlfcn.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -18,6 +17,7 @@ typedef struct TF_ShapeInferenceContext TF_ShapeInferenceContext;
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
 
+#include "adapters/code.c"
 #include "posix/cpu.c"
 #include "posix/error.c"
 #include "posix/files.c"
@@ -44,25 +44,16 @@ struct kernel {
     char target[64], features[256];
     int32_t argument_count, *is_output;
     pthread_mutex_t loading;
-    int descriptor;
-    void *library;
+    struct code code;
     offramp_model *model; /* null for an exported function */
 };
-
-#define SYMBOL(kernel, name) ((__typeof__(name) *)dlsym((kernel)->library, #name))
 
 static int check_status(TF_Status *status) {
     return TF_GetCode(status) == TF_OK ? 0 : ofr_fail("%s", TF_Message(status));
 }
 
-static int write_all(int descriptor, const TF_Tensor *file) {
-    const char *data = TF_TensorData(file);
-    for (size_t left = TF_TensorByteSize(file); left;) {
-        ssize_t written = write(descriptor, data, left);
-        if (written < 0) return ofr_fail("cannot unpack the compiled model: %s", strerror(errno));
-        data += written, left -= written;
-    }
-    return 0;
+static struct ofr_file bytes_of(const TF_Tensor *file) {
+    return (struct ofr_file){TF_TensorData(file), TF_TensorByteSize(file)};
 }
 
 /* The weights stay mapped after their file is gone. */
@@ -73,11 +64,11 @@ static int open_bundle(struct kernel *kernel, TF_Tensor *const *files) {
     int directory = open(folder, O_RDONLY | O_CLOEXEC), failure = 0;
     for (int i = 0; i < FILES && !failure; i++) {
         int descriptor = openat(directory, file_names[i], O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-        failure = write_all(descriptor, files[i]);
+        failure = write_all(descriptor, bytes_of(files[i]));
         close(descriptor);
     }
-    if (!failure && !(kernel->model = SYMBOL(kernel, offramp_open)(folder, (int)kernel->threads)))
-        failure = ofr_fail("%s", SYMBOL(kernel, offramp_last_error)());
+    if (!failure && !(kernel->model = SYMBOL(kernel->code, offramp_open)(folder, (int)kernel->threads)))
+        failure = ofr_fail("%s", SYMBOL(kernel->code, offramp_last_error)());
     for (int i = 0; i < FILES; i++) unlinkat(directory, file_names[i], 0);
     close(directory);
     rmdir(folder);
@@ -85,29 +76,23 @@ static int open_bundle(struct kernel *kernel, TF_Tensor *const *files) {
 }
 
 static void unload(struct kernel *kernel) {
-    if (kernel->model) SYMBOL(kernel, offramp_close)(kernel->model);
-    if (kernel->library) dlclose(kernel->library);
-    if (kernel->descriptor >= 0) close(kernel->descriptor);
-    kernel->model = NULL, kernel->library = NULL, kernel->descriptor = -1;
+    if (kernel->model) SYMBOL(kernel->code, offramp_close)(kernel->model);
+    kernel->model = NULL;
+    unload_code(&kernel->code);
 }
 
 static int load(struct kernel *kernel, TF_Tensor *const *files) {
     if (kernel->version > OP_VERSION) return ofr_fail("this graph was saved by a newer Offramp; use that to run it");
     if (checksum(TF_TensorData(files[LIBRARY]), TF_TensorByteSize(files[LIBRARY])) != kernel->checksum)
         return ofr_fail("the compiled code in this graph was altered: its checksum is wrong");
-    if (ofr_check_cpu(kernel->target, kernel->features)) return -1;
-    kernel->descriptor = memfd_create(OFR_LIBRARY_FILE, MFD_CLOEXEC);
-    if (write_all(kernel->descriptor, files[LIBRARY])) return -1;
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", kernel->descriptor);
-    if (!(kernel->library = dlopen(path, RTLD_NOW)))
-        return ofr_fail("cannot load the compiled code; is it for another architecture? (%s)", dlerror());
-    return SYMBOL(kernel, offramp_te_call) ? 0 : open_bundle(kernel, files);
+    if (ofr_check_cpu(kernel->target, kernel->features) || load_code(&kernel->code, bytes_of(files[LIBRARY])))
+        return -1;
+    return SYMBOL(kernel->code, offramp_te_call) ? 0 : open_bundle(kernel, files);
 }
 
 static int load_once(struct kernel *kernel, TF_Tensor *const *files) {
     pthread_mutex_lock(&kernel->loading);
-    int failure = kernel->library ? 0 : load(kernel, files);
+    int failure = kernel->code.handle ? 0 : load(kernel, files);
     if (failure) unload(kernel);
     pthread_mutex_unlock(&kernel->loading);
     return failure;
@@ -140,12 +125,12 @@ static int describe(const TF_Tensor *tensor, int64_t shape[MOST_AXES], offramp_t
 static int call_bundle(const struct kernel *kernel, offramp_tensor *arguments, int output_count) {
     int input_count = kernel->argument_count - output_count;
     for (int i = 0; i < input_count; i++) {
-        const offramp_tensor *port = SYMBOL(kernel, offramp_input)(kernel->model, i);
+        const offramp_tensor *port = SYMBOL(kernel->code, offramp_input)(kernel->model, i);
         arguments[i].name = port ? port->name : NULL;
     }
     int failure =
-        SYMBOL(kernel, offramp_run)(kernel->model, arguments, input_count, arguments + input_count, output_count);
-    return failure ? ofr_fail("%s", SYMBOL(kernel, offramp_last_error)()) : 0;
+        SYMBOL(kernel->code, offramp_run)(kernel->model, arguments, input_count, arguments + input_count, output_count);
+    return failure ? ofr_fail("%s", SYMBOL(kernel->code, offramp_last_error)()) : 0;
 }
 
 static int call_function(const struct kernel *kernel, const offramp_tensor *arguments) {
@@ -154,8 +139,8 @@ static int call_function(const struct kernel *kernel, const offramp_tensor *argu
         tensors[i] = (struct offramp_te_tensor){arguments[i].data, ofr_dtypes[arguments[i].dtype].name,
                                                 arguments[i].rank, arguments[i].shape};
     char message[OFR_ERROR_BYTES];
-    int failure =
-        SYMBOL(kernel, offramp_te_call)(tensors, kernel->argument_count, (int)kernel->threads, message, sizeof message);
+    int failure = SYMBOL(kernel->code, offramp_te_call)(tensors, kernel->argument_count, (int)kernel->threads, message,
+                                                        sizeof message);
     return failure ? ofr_fail("%s", message) : 0;
 }
 
@@ -202,10 +187,8 @@ static void *create(TF_OpKernelConstruction *construction) {
     TF_OpKernelConstruction_GetAttrSize(construction, "is_output", &count, &unused, status);
     struct kernel *kernel = malloc(sizeof *kernel + count * sizeof(int32_t));
     if (kernel) {
-        *kernel = (struct kernel){.argument_count = count,
-                                  .is_output = (int32_t *)(kernel + 1),
-                                  .loading = PTHREAD_MUTEX_INITIALIZER,
-                                  .descriptor = -1};
+        *kernel = (struct kernel){
+            .argument_count = count, .is_output = (int32_t *)(kernel + 1), .loading = PTHREAD_MUTEX_INITIALIZER};
         TF_OpKernelConstruction_GetAttrInt32List(construction, "is_output", kernel->is_output, count, status);
         TF_OpKernelConstruction_GetAttrInt64(construction, "version", &kernel->version, status);
         TF_OpKernelConstruction_GetAttrInt64(construction, "threads", &kernel->threads, status);

@@ -25,7 +25,8 @@ int ofr_run_tokens(struct ofr_instance *instance, const struct ofr_request *requ
         return ofr_fail("the cache holds %d of %d tokens, and %d more do not fit; call reset() or compile with a "
                         "larger --context",
                         (int)held, program->context, count);
-    void *ports[] = {request->ports[0], request->ports[1]};
+    void *ports[program->input_count + program->output_count];
+    __builtin_memcpy(ports, request->ports, sizeof ports);
     for (struct ofr_request part = {NULL, ports, request->arena}; count; count -= width_of(part.entry)) {
         part.entry = widest_entry(program, count);
         if (ofr_run_request(instance, &part, executor)) {

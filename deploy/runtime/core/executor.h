@@ -48,7 +48,7 @@ OFR_INTERNAL void ofr_reset_instance(struct ofr_instance *instance);
 OFR_INTERNAL int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *request,
                                  struct ofr_executor *executor);
 
-/* The same for a decoder, whose one input holds `count` tokens. It chooses the entries itself. */
+/* The same for a decoder, whose first input holds `count` tokens. It chooses the entries itself. */
 OFR_INTERNAL int ofr_run_tokens(struct ofr_instance *instance, const struct ofr_request *request,
                                 struct ofr_executor *executor, int count);
 

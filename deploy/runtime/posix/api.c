@@ -154,8 +154,9 @@ int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_co
     void *buffers[offramp_input_count(model) + offramp_output_count(model) + 1];
     int entry = gather(model, inputs, input_count, outputs, output_count, false, buffers);
     if (entry < 0) return -1;
-    return ofr_program_of(model)->context ? ofr_decode(model, buffers, (int)inputs->shape[1])
-                                          : ofr_run(model, buffers, entry);
+    if (!ofr_program_of(model)->context) return ofr_run(model, buffers, entry);
+    const offramp_tensor *tokens = &inputs[find_named(inputs, input_count, offramp_input(model, 0)->name)];
+    return ofr_decode(model, buffers, (int)tokens->shape[1]);
 }
 
 offramp_job *offramp_submit(offramp_model *model, const offramp_tensor *inputs, int input_count,

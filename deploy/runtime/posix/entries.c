@@ -8,9 +8,9 @@
 #include "posix/system.h"
 #include "posix/tensor.h"
 
-static int first_misfit(const struct ofr_program *program, const struct ofr_entry *entry,
-                        const offramp_tensor *inputs) {
-    for (int i = 0; i < program->input_count; i++)
+static int first_misfit(const struct ofr_program *program, const struct ofr_entry *entry, const offramp_tensor *inputs,
+                        int from) {
+    for (int i = from; i < program->input_count; i++)
         if (!ofr_same_shape(&inputs[i], &entry->ports[i])) return i;
     return -1;
 }
@@ -29,15 +29,14 @@ static void append_shapes(char *text, size_t size, const struct ofr_program *pro
 int ofr_choose_entry(const struct ofr_program *program, const offramp_tensor *inputs, int exact) {
     const offramp_tensor *ports = program->entries->ports;
     for (int entry = 0; entry < program->entry_count; entry++)
-        if (first_misfit(program, &program->entries[entry], inputs) < 0) return entry;
-    if (program->context && !exact) {
-        if (inputs->rank == 2 && inputs->shape[0] == 1 && inputs->shape[1] > 0 && inputs->shape[1] <= INT_MAX / 8)
-            return 0;
+        if (first_misfit(program, &program->entries[entry], inputs, 0) < 0) return entry;
+    const int any_width = program->context && !exact;
+    if (any_width && (inputs->rank != 2 || inputs->shape[0] != 1 || inputs->shape[1] < 1 || inputs->shape[1] > INT_MAX))
         return ofr_fail("input '%s' has shape %s, and the model needs (1, n) for n tokens", ports->name,
                         ofr_shape_text(inputs).text);
-    }
-    if (program->entry_count == 1) {
-        int wrong = first_misfit(program, program->entries, inputs);
+    if (any_width || program->entry_count == 1) {
+        int wrong = first_misfit(program, program->entries, inputs, any_width);
+        if (wrong < 0) return 0;
         return ofr_fail("input '%s' has shape %s, and the model needs %s", ports[wrong].name,
                         ofr_shape_text(&inputs[wrong]).text, ofr_shape_text(&ports[wrong]).text);
     }

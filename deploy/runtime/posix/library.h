@@ -28,6 +28,27 @@ int ofr_call_from_tvm(int index, void *const *arguments, int count);
         return ofr_call_from_tvm(index, arguments, count);                                                             \
     }
 
+struct ofr_source_file {
+    const char *name; /* relative to the model's folder */
+    uint64_t bytes;
+    unsigned crc;
+};
+
+/* The model that a bundle was compiled from, for the adapters that stand in for it. A library may lack this. */
+struct ofr_source {
+    const char *format; /* "ONNX" or "TFLite" */
+    int file_count;
+    const struct ofr_source_file *files; /* the model, and then its external data */
+    /* For TFLite: see adapters/litert.c. */
+    int subgraph, subgraph_count;
+    const uint32_t *wirings;
+    int anchor_tensor, anchor_is_name;
+    size_t anchor_offset;
+    const int *port_tensors; /* the subgraph's tensor for each port, or -1 */
+};
+
+OFFRAMP_API extern const struct ofr_source ofr_source;
+
 struct ofr_span {
     double start_ms, ms;
 };
@@ -43,6 +64,8 @@ OFFRAMP_API int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_func
 /* Queues a request, waiting while too many are pending. Each job is passed to `ofr_wait` once, which frees it. */
 OFFRAMP_API offramp_job *ofr_submit(offramp_model *model, void *const *buffers, int entry);
 OFFRAMP_API int ofr_wait(offramp_job *job);
+/* For an adapter that replaces `parallel`, to run on the threads of its host. */
+OFFRAMP_API struct ofr_context *ofr_context_of(offramp_model *model);
 /* Finishes pending work and releases everything but the handle, so that calls racing with it fail cleanly. */
 OFFRAMP_API void ofr_shut_down(offramp_model *model);
 

@@ -161,6 +161,8 @@ offramp_job *ofr_submit(offramp_model *model, void *const *buffers, int entry) {
     return job;
 }
 
+struct ofr_context *ofr_context_of(offramp_model *model) { return &model->executor->context; }
+
 void ofr_shut_down(offramp_model *model) {
     lock_model(model);
     if (!model->closed) {
