@@ -7,6 +7,7 @@ from typing import Any
 
 from offramp import __version__, frontends
 from offramp.frontends import ImportOptions, Source
+from offramp.frontends.fingerprint import fingerprint
 from offramp.frontends.identity import identify
 from offramp.frontends.metadata import read_metadata
 from offramp.ir import Module
@@ -94,6 +95,8 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     camera, name = plan_camera(options.camera_frame, imported, recipe, notify), name_of(source)
     metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
     metadata |= {key: value for key, value in (("library_name", options.library_name), ("preprocess", recipe)) if value}
+    if not isinstance(source, Module) and (found := fingerprint(Path(source), imported, import_options(options))):
+        metadata["source"] = found
     return Prepared(name, imported, task, camera, samples, recipe, metadata | task.metadata | camera.metadata)
 
 

@@ -42,14 +42,14 @@ def _file_digest(path: Path, imported: Module, options: ImportOptions) -> str:
     data = path.read_bytes()
     digest = hashlib.sha256(ascii(choices).encode())
     digest.update(data)
-    for location in _external_files(data):
+    for location in external_files(data):
         if (path.parent / location).is_file():  # the importer has refused a missing file that the model needs
             with (path.parent / location).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return f"file:{digest.hexdigest()[:32]}"
 
 
-def _external_files(data: bytes) -> list[str]:
+def external_files(data: bytes) -> list[str]:
     """Where an ONNX model keeps the weights that are not in it."""
     if b"location" not in data:  # the key of each such reference
         return []

@@ -39,7 +39,8 @@ class OutputComparison:
         }
         if is_embedding is None:
             is_embedding = _is_normalized(main.results[0])
-        self._classes = None if is_embedding or 0 in self._probes else class_count(self.ports)
+        is_list = 0 in self._probes or self.ports[0].length  # of results, and not of scores
+        self._classes = None if is_embedding or is_list else class_count(self.ports)
         self._agreed: list[bool] = []
         self._saw_layers = False
 

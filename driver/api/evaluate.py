@@ -13,7 +13,6 @@ from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.provenance import find_source
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
-from offramp.deploy.loader.feeds import nan_notice
 from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent
@@ -131,8 +130,6 @@ def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Pr
             reference = stack.enter_context(source_runner(attached, len(dataset.samples), given.threads, progress))
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
-            if notice := nan_notice(stored.metadata, feed):
-                notify(notice)
             name = dataset.samples.items[at].name
             got = run_noting_bounds(runner, feed, name, notify)
             found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)

@@ -12,7 +12,6 @@ from PIL import Image
 from offramp.atomic import check_folder, replacing_file, replacing_folder
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
-from offramp.deploy.loader.feeds import nan_notice
 from offramp.deploy.vision.results import Display
 from offramp.errors import OfframpError
 from offramp.ir import Array
@@ -55,8 +54,6 @@ def run_bundle(folder: str, inputs: Sequence[str], options: RunOptions, show: Sh
     with load_anywhere(folder, options.threads, notify) as model, _pictures(options.draw, samples) as save_picture:
         runner = model_runner(model, keep_state=True)
         for at, (item, feed) in enumerate(zip(samples.items, samples, strict=True)):
-            if notice := nan_notice(bundle.metadata, feed):
-                notify(notice)
             outputs = run_noting_bounds(runner, feed | settings, item.name, notify)
             prediction = task.read(outputs, task.view(item, samples.recipe))
             if notice := task.caveat(prediction):

@@ -34,6 +34,7 @@ def command(folder: str, as_json: bool) -> None:
         ("Simulates", facts["soc"] if facts["subgraphs"] else "nothing: every layer is on the CPU"),
         *(("Input", describe(port)) for port in bundle.inputs),
         *(("Output", describe(port)) for port in bundle.outputs),
+        *(("Also takes", ", ".join(f"{name} {shape}" for name, shape in one.items())) for one in facts["shapes"][1:]),
         ("Task", facts["task"] and facts["task"]["name"]),
         ("Frames", bundle.frame),
         ("Library", facts["library_name"]),

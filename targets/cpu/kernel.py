@@ -44,3 +44,4 @@ class Kernel:
     weights: bytes = b""
     scratch_bytes: int = 0  # shared by the threads, and lost after the step
     workspace_bytes: int = 0  # for each thread
+    checks_floats: bool = False  # it fails the run itself where a NaN would become a code

@@ -115,9 +115,9 @@ def test_mistakes_are_explained(words, message):
     assert result.exit_code in (1, 2) and message in result.stderr
 
 
-def test_a_nan_that_integer_layers_hide_gets_a_notice():
+def test_a_nan_that_reaches_integer_layers_is_an_error():
     np.save("nan.npy", np.full((1, 3, 160, 160), np.nan, np.float32))
-    assert all("holds NaN" in command(name, "out", "nan.npy").stderr for name in ("run", "eval"))
+    assert all("holds NaN" in command(name, "out", "nan.npy", status=1).stderr for name in ("run", "eval"))
 
 
 def test_class_maps_and_embeddings():

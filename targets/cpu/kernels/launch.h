@@ -11,6 +11,7 @@ struct job {
     const uint8_t *weights;
     int begin, end;
     uint8_t *workspace;
+    struct ofr_context *context; /* for its `error` */
 };
 
 struct range {
@@ -25,10 +26,10 @@ INLINE struct range share_of(const struct job *job, int is_split, int count) {
 #define DEFINE_KERNEL(kernel, items, threaded)                                                                         \
     static __attribute__((noinline)) void KERNEL(task)(const void *closure, int begin, int end, void *workspace) {     \
         const struct job *whole = closure;                                                                             \
-        kernel(&KERNEL(shape), &(struct job){whole->tensors, whole->weights, begin, end, workspace});                  \
+        kernel(&KERNEL(shape), &(struct job){whole->tensors, whole->weights, begin, end, workspace, whole->context});  \
     }                                                                                                                  \
     void KERNEL(run)(struct ofr_context * context, void *const *tensors, const uint8_t *weights, uint8_t *scratch) {   \
-        const struct job whole = {(uint8_t *const *)tensors, weights, 0, items, context->workspace};                   \
+        const struct job whole = {(uint8_t *const *)tensors, weights, 0, items, context->workspace, context};          \
         if (threaded) context->parallel(context, KERNEL(task), &whole, items);                                         \
         else KERNEL(task)(&whole, 0, items, context->workspace);                                                       \
     }

@@ -45,7 +45,8 @@ struct map_part {
     enum arithmetic steps[MAX_OPERANDS - 1];
     int table; /* in bytes */
     float divisor, multiplier, offset, scales[MAX_OPERANDS];
-    int may_be_nan;
+    int may_be_nan;  /* codes can make one too, as 0 / 0, and that is the lowest code */
+    int rejects_nan; /* it turns floats into codes */
 };
 
 struct map {
@@ -79,7 +80,7 @@ INLINE f32v map_scaled(const struct map_part *part, int operand, u32v lanes) {
     return centre(&part->inputs[operand].operand.encoding, lanes) * part->scales[operand];
 }
 
-INLINE f32v map_value(const struct map *s, const struct map_part *part, u32v a, u32v b, u32v c) {
+INLINE f32v map_value(const struct map *s, const struct map_part *part, u32v a, u32v b, u32v c, i32v *nan) {
     if (part->method == AFFINE) {
         const f32v second = vfma(to_float(b), splat(part->scales[1]), splat(part->offset));
         return rescale(&s->output, vfma(to_float(a), splat(part->scales[0]), second), splat(1));
@@ -87,26 +88,27 @@ INLINE f32v map_value(const struct map *s, const struct map_part *part, u32v a, 
     f32v x = map_scaled(part, 0, a);
     if (part->operands > 1) x = map_step(part->steps[0], x, map_scaled(part, 1, b));
     if (part->operands > 2) x = map_step(part->steps[1], x, map_scaled(part, 2, c));
+    if (part->rejects_nan) *nan |= x != x;
     if (part->method == CONVERT && s->output.type != FLOAT32)
         x = s->output.floors ? round_down(x / part->divisor + 0.5f) : round_to_whole(x / part->divisor);
     x = finish(&s->output, x, splat(part->multiplier));
-    return part->may_be_nan ? choose(x >= s->output.low, x, splat(s->output.low)) : x; /* NaN is the lowest code */
+    return part->may_be_nan ? choose(x >= s->output.low, x, splat(s->output.low)) : x;
 }
 
 INLINE void map_block(const struct map *s, const struct map_part *part, const uint8_t *const *inputs, uint8_t *output,
-                      int at) {
+                      int at, i32v *nan) {
     uint8_t *to = output + at * size_of(s->output.type);
     u32v a[BLOCK_VECTORS], b[BLOCK_VECTORS] = {0}, c[BLOCK_VECTORS] = {0};
     f32v values[BLOCK_VECTORS];
     map_load(&part->inputs[0], inputs[0], at, part->columns, a);
     if (part->operands > 1) map_load(&part->inputs[1], inputs[1], at, part->columns, b);
     if (part->operands > 2) map_load(&part->inputs[2], inputs[2], at, part->columns, c);
-    EACH_VECTOR(part->columns) values[vector] = map_value(s, part, a[vector], b[vector], c[vector]);
+    EACH_VECTOR(part->columns) values[vector] = map_value(s, part, a[vector], b[vector], c[vector], nan);
     store_rows(s->output.type, values, 1, part->columns, &to);
 }
 
 INLINE void map_run(const struct map *s, const struct map_part *part, const uint8_t *weights,
-                    const uint8_t *const *inputs, uint8_t *restrict output) {
+                    const uint8_t *const *inputs, uint8_t *restrict output, i32v *nan) {
     const ptrdiff_t size = size_of(s->output.type), along = part->inputs[0].along;
     if (part->method == COPY && along == 1) copy_bytes(output, inputs[0], (size_t)(part->run * size));
     else if (part->method == COPY) {
@@ -126,7 +128,7 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
     } else {
         ROLLED for (int block = 0; block < part->run; block += part->columns)
             map_block(s, part, inputs, output,
-                      part->run % part->columns ? min(block, part->run - part->columns) : block);
+                      part->run % part->columns ? min(block, part->run - part->columns) : block, nan);
     }
 }
 
@@ -137,13 +139,13 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
     }
 
 INLINE void map_interleaved(const struct map *s, const struct map_part *part, const uint8_t *weights,
-                            const uint8_t **inputs, uint8_t *restrict output) {
+                            const uint8_t **inputs, uint8_t *restrict output, i32v *nan) {
     u32v planes[MAX_INTERLEAVED][INTERLEAVED_RUN / LANES];
     ROLLED for (int plane = 0; plane < part->across; plane++) {
         const uint8_t *moved[MAX_OPERANDS];
         UNROLL for (int i = 0; i < part->operands; i++)
             moved[i] = inputs[i] + plane * part->inputs[i].across * size_of(part->inputs[i].operand.encoding.type);
-        map_run(s, part, weights, moved, (uint8_t *)planes[plane]);
+        map_run(s, part, weights, moved, (uint8_t *)planes[plane], nan);
     }
     switch (size_of(s->output.type)) {
     case 1: INTERLEAVE(uint8_t); break;
@@ -184,6 +186,7 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
     int64_t runs = ceil_div(part->length, part->run);
     UNROLL for (int axis = 0; axis < part->axes; axis++)
         runs *= part->outer[axis];
+    i32v nan = {0};
     const unsigned end = (unsigned)(runs * job->end / s->items);
     ROLLED for (unsigned index = (unsigned)(runs * job->begin / s->items); index < end; index++) {
         const uint8_t *inputs[MAX_OPERANDS];
@@ -191,9 +194,11 @@ INLINE void map_part(const struct map *s, const struct map_part *part, const str
             inputs[i] = map_locate(part, &part->inputs[i], job, index);
         uint8_t *output = map_locate(part, &part->to, job, index);
         if (part->method == TRANSPOSE) map_transposed(s, part, inputs[0], output);
-        else if (part->across > 1) map_interleaved(s, part, job->weights, inputs, output);
-        else map_run(s, part, job->weights, inputs, output);
+        else if (part->across > 1) map_interleaved(s, part, job->weights, inputs, output, &nan);
+        else map_run(s, part, job->weights, inputs, output, &nan);
     }
+    for (int lane = 0; lane < LANES; lane++)
+        if (nan[lane]) job->context->error = OFR_NAN_MESSAGE;
 }
 
 /* Spelled out, not a loop, so that each part is a constant where it is inlined. */

@@ -136,7 +136,8 @@ def _plan(
     copies = all(part["method"] == "COPY" for part in parts)
     cycles = result.type.nbytes / 16 if copies else result.size * 3 / target.lanes
     plan = KernelPlan("map", shape, _ITEMS, cycles)
-    return operands.kernel(plan, [*applied, *(node for reading in readings for node in reading.absorbed)])
+    kernel = operands.kernel(plan, [*applied, *(node for reading in readings for node in reading.absorbed)])
+    return replace(kernel, checks_floats=True)
 
 
 def _look_up(table: Table, operands: Operands) -> Fields:
@@ -153,7 +154,8 @@ def _plan_rearrangement(function: Function, node: Node, target: Target) -> Kerne
         if source.quant and quant and source.quant.bits == quant.bits == 8:
             return _look_up(Table(source, quant.encode(source.quant.decode(all_codes(source.quant)))), operands)
         scaling = {"scales": [scale_of(source)], "divisor": scale_of(stage.type), "multiplier": 1.0}
-        return {"method": "CONVERT", **scaling, "may_be_nan": quant is not None and not source.quant}
+        rounds_floats = quant is not None and not source.quant
+        return {"method": "CONVERT", **scaling, "may_be_nan": rounds_floats, "rejects_nan": rounds_floats}
 
     reading = views.rearranged(function, node)
     output = {**output_fields(stage), "offset": stage.zero_point}
@@ -194,6 +196,7 @@ def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target:
             "scales": [1.0 if unit else scale_of(source) for source in sources],
             "multiplier": float(stage.multiplier(unit or 1)),
             "may_be_nan": stage.type.quant is not None and not unit,
+            "rejects_nan": stage.type.quant is not None and not all(source.quant for source in sources),
         }
 
     steps = math.prod(largest_step(type.quant) for type in layer.inputs if type.quant)
