@@ -158,6 +158,11 @@ def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
     return apply("gather", x, *_values(indices), axis=axis_of(x, axis))
 
 
+def require(x: Value, condition: Value, failure: str) -> Value:
+    """`x`, which should be small. Where the scalar `condition` is false, the run fails with that message."""
+    return apply("gather", expand_dims(x, 0), cast(~reshape(condition, ()), "int32"), axis=0, failure=failure)
+
+
 def scatter(x: Value, indices: Operand, updates: Value, reduction: str = "replace") -> Value:
     return apply("scatter", x, *_values(indices), updates, reduction=reduction)
 

@@ -6,6 +6,6 @@ on the side while the model is imported. Nothing of that is left afterwards but 
 
 from offramp.frontends.bounded.extents import Extent
 from offramp.frontends.bounded.propagation import follow
-from offramp.frontends.bounded.table import DEFAULT_MAX_LENGTH, Bounds
+from offramp.frontends.bounded.table import Bounds
 
-__all__ = ["DEFAULT_MAX_LENGTH", "Bounds", "Extent", "follow"]
+__all__ = ["Bounds", "Extent", "follow"]

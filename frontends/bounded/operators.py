@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from offramp.frontends.bounded.extents import Extent
 from offramp.frontends.bounded.propagation import neutral
-from offramp.frontends.bounded.table import Bounds, fitted, refusal, room_for
+from offramp.frontends.bounded.table import Bounds, broadcast_length, fitted, refusal, room_for
 from offramp.ir import Value, constant, control
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
@@ -75,11 +75,10 @@ def broadcast(bounds: Bounds, x: Value, wanted: Sequence[Extent]) -> Value | Non
     pairs = zip(*([Extent(1)] * (rank - len(s)) + list(s) for s in (bounds.shape(x), wanted)), strict=True)
     result, lengths = b.reshape(bounds.plain(x), (1,) * (rank - x.rank) + x.shape), []
     for axis, (old, new) in enumerate(pairs):
-        lengths.append(old if new == Extent(1) or (old.is_fixed and old.offset != 1 and not new.is_fixed) else new)
+        lengths.append(broadcast_length([old, new]))
         if math.isinf(lengths[-1].high):
             return None
-        if not old.is_fixed and lengths[-1] != old:  # the run will show it to be as long already, or 1
-            result = b.gather(result, b.minimum(iota(room_for(new)), (old - 1).at_least(0).value), axis)
+        result = bounds.stretched(result, axis, old, lengths[-1])
     result = b.broadcast(result, [room_for(length) for length in lengths])
     return bounds.shaped(result, lengths)
 
@@ -139,7 +138,7 @@ def _slice(x: Value, axis: int, size: Extent, part: Range) -> tuple[Value, Exten
 def pad(bounds: Bounds, x: Value, pads: Sequence[tuple[Extent, Extent]], fill: Value | None) -> Value | None:
     """With a constant. A negative count crops."""
     sizes = bounds.shape(x)
-    lengths = [before + size + after for size, (before, after) in zip(sizes, pads, strict=True)]
+    lengths = [(before + size + after).at_least(0) for size, (before, after) in zip(sizes, pads, strict=True)]
     if any(math.isinf(length.high) for length in lengths):
         return None
     result, filler = bounds.plain(x), b.reshape(fill, ()) if fill and fill.size else constant(0, x.dtype)
@@ -151,7 +150,7 @@ def pad(bounds: Bounds, x: Value, pads: Sequence[tuple[Extent, Extent]], fill: V
             sources = iota(room_for(length)) - before.value
             inside = (sources >= 0) & (sources < size.value)
             result = b.where(along(inside, axis, x.rank), b.gather(result, b.where(inside, sources, 0), axis), filler)
-    return bounds.shaped(result, [length.at_least(0) for length in lengths])
+    return bounds.shaped(result, lengths)
 
 
 def top_k(bounds: Bounds, x: Value, k: Extent, axis: int, largest: bool) -> list[Value]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from offramp.errors import GraphError
 from offramp.frontends.bounded.extents import Extent
-from offramp.frontends.bounded.table import Bound, Bounds, refusal, valid
+from offramp.frontends.bounded.table import Bound, Bounds, broadcast_length, refusal, same_length, valid
 from offramp.ir import Node, Value
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import iota
@@ -45,14 +45,22 @@ def follow(bounds: Bounds, convert: Callable[[], Sequence[Any]], operands: Seque
             bounds.require_fixed(operands, "it takes only the shape of")
         return results
 
+    stand_ins = _stand_ins(bounds, nodes, operands)
+
     def rule(node: Node, inputs: Operands) -> Value | None:
         if not any(map(bounds.get, inputs)):
             return None
-        return _RULES.get(node.op, _elementwise if OPS[node.op].kind == "elementwise" else _refuse)(
-            bounds, node, inputs
-        )
+        is_stand_in = [old in stand_ins and not bounds.get(x) for old, x in zip(node.inputs, inputs, strict=True)]
+        if any(is_stand_in) and _pairs_with_padding(bounds, node, inputs):
+            raise _mixes()
+        if OPS[node.op].kind == "elementwise" or node.op == "matmul":
+            inputs = _broadcast_together(bounds, node, inputs, is_stand_in)
+        general = _elementwise if OPS[node.op].kind == "elementwise" else _refuse
+        return _RULES.get(node.op, general)(bounds, node, inputs)
 
     new = replay(nodes, {}, rule)
+    if any(value in new and value in stand_ins and not bounds.get(new[value]) for value in values):
+        bounds.require_fixed(operands, "its shape follows that of")
     bounds.settle()
 
     def rebuilt(item: Any) -> Any:
@@ -61,6 +69,29 @@ def follow(bounds: Bounds, convert: Callable[[], Sequence[Any]], operands: Seque
         return new.get(item, item) if isinstance(item, Value) else item
 
     return list(map(rebuilt, results))
+
+
+def _stand_ins(bounds: Bounds, nodes: Sequence[Node], operands: Sequence[Any]) -> set[Value]:
+    """What a converter made to fit an operand's shape, such as a table of positions. Its extents may count padding."""
+    # A constant operand may be as long as the padded axis. What was folded from it then cannot be told from a stand-in.
+    rooms = {x.shape[bound.axis] for x in operands if (bound := bounds.get(x))}
+    stated = any(isinstance(x, Value) and x.is_constant and rooms & set(x.shape) for x in operands)
+    found = {x for node in nodes for x in node.inputs if x.is_constant and x.size > 1 and not (stated or x in operands)}
+    for node in nodes:
+        shaping = node.inputs[1:] if node.op in ("gather", "gather_elements") else node.inputs
+        follows = OPS[node.op].kind in ("elementwise", "movement") and not found.isdisjoint(shaping)
+        if follows or node.op == "broadcast":
+            found.update(node.outputs)
+    return found
+
+
+def _pairs_with_padding(bounds: Bounds, node: Node, inputs: Operands) -> bool:
+    """Whether the other operand decides which elements of the padded axis are read, or how they are weighed."""
+    first, second = (_aligned(bounds, x, 0) for x in (inputs[0], inputs[-1]))
+    if node.op == "matmul":
+        return (first is not None and first.axis == -1) or (second is not None and second.axis == -2)
+    along = first is not None and first.axis + inputs[0].rank == node.attrs.get("axis")
+    return (node.op == "gather" and along) or (node.op == "gather_elements" and first is not None)
 
 
 def _values_in(item: Any) -> list[Value]:
@@ -90,18 +121,41 @@ def _bound(bounds: Bounds, x: Value) -> Bound:
 
 
 def _rebuilt(bounds: Bounds, node: Node, inputs: Sequence[Value], *found: Bound | None) -> Value:
-    """`found` is where each operand's padding ends up. Lengths on one axis are equal, or the source would fail."""
+    """`found` is where each operand's padding ends up."""
     padded = [bound for bound in found if bound]
     if len({bound.axis for bound in padded}) > 1:
         raise refusal("its result has two axes")
     (result,) = clone(node, inputs)
-    return bounds.record(result, padded[0]) if padded else result
+    return (
+        bounds.record(result, Bound(padded[0].axis, same_length(bound.length for bound in padded)))
+        if padded
+        else result
+    )
 
 
 def _aligned(bounds: Bounds, x: Value, rank: int) -> Bound | None:
     """Where broadcasting to `rank` puts the padded axis."""
     bound = bounds.get(x)
     return bound and Bound(bound.axis + rank - x.rank, bound.length)
+
+
+def _broadcast_together(bounds: Bounds, node: Node, inputs: Operands, is_stand_in: Sequence[bool]) -> Operands:
+    """A padded axis whose length turns out to be 1 broadcasts, as any axis of 1 does."""
+    rank = node.output.rank
+    axes = {bound.axis for x in inputs if (bound := _aligned(bounds, x, rank))}
+    if len(axes) > 1 or (node.op == "matmul" and min(axes) >= rank - 2):
+        return inputs
+    axis = min(axes) - rank
+    lengths = {
+        x: bounds.shape(x)[axis] for x, skip in zip(inputs, is_stand_in, strict=True) if x.rank >= -axis and not skip
+    }
+    common = broadcast_length(lengths.values())
+    return tuple(
+        bounds.sized(bounds.stretched(x, x.rank + axis, lengths[x], common), x.rank + axis, common)
+        if bounds.get(x) and lengths[x] != common
+        else x
+        for x in inputs
+    )
 
 
 @_rule("broadcast")
@@ -171,7 +225,9 @@ def _reduce(bounds: Bounds, node: Node, inputs: Operands) -> Value:
     if bound.axis not in axes:
         return _rebuilt(bounds, node, inputs, bound)
     result = _rebuilt(bounds, node, [bounds.masked(x, neutral(kind, x.dtype))])
-    return result * (x.shape[bound.axis] / b.cast(bound.length.value, x.dtype)) if kind == "mean" else result
+    return (
+        result * (x.shape[bound.axis] / b.cast(bound.length.at_least(1).value, x.dtype)) if kind == "mean" else result
+    )
 
 
 @_rule("softmax", "argsort", "cumulate")

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from offramp.frontends.bounded.extents import Extent, Extents
-from offramp.ir import Function, Module, Origin, ValidLength, Value, apply, originating_from, set_label
+from offramp.ir import Function, Module, Origin, ValidLength, Value, apply, constant, originating_from, set_label
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, iota
-from offramp.ir.graph import next_serial
+from offramp.ir.graph import next_serial, nodes_behind
 from offramp.ir.refusals import CUT_HINT, Unsupported
 
-DEFAULT_MAX_LENGTH = 10_000
+_NO_BROADCAST = "two lengths do not broadcast"
 _LEAST_ROOM = 2  # an axis of 1 would broadcast, and could be told from no other by a reshape
 
 
@@ -39,7 +39,7 @@ class Bounds:
         self.settled = next_serial()  # values made before this are in the table if they belong there
         self._max_length = max_length
         self._bounds: dict[Value, Bound] = {}
-        self._overflows: list[Value] = []
+        self._overflows: dict[Value, Value] = {}  # for each length that was cut to its room, whether that lost any
         self._bodies = 0
 
     def __bool__(self) -> bool:
@@ -93,19 +93,23 @@ class Bounds:
         """Of fixed shape, with `fill` for padding."""
         return b.where(valid(x, bound), x, fill) if (bound := self.get(x)) else x
 
-    def room(self, worst: int, stated: bool = False) -> int:
-        """For a result of up to `worst` elements; `stated` says that the model itself set that limit.
-
-        Nothing is cut inside a branch or a loop, since no flag could say so from there.
-        """
-        limit = math.inf if self._bodies else self._max_length or (math.inf if stated else DEFAULT_MAX_LENGTH)
-        return int(min(worst, limit))
+    def room(self, worst: int) -> int:
+        """For a result of up to `worst` elements. No flag could tell of a cut inside a branch or a loop."""
+        return worst if self._bodies else min(worst, self._max_length or worst)
 
     def counted(self, count: Value, worst: int, room: int) -> Extent:
         """The length of a result for which `count` elements were found."""
+        length = b.cast(b.minimum(count, room), "int64")
         if room < worst:
-            self._overflows.append(count > room)
-        return Extent.between(0, room, lambda: b.minimum(count, room))
+            self._overflows[length] = count > room
+        return Extent.between(0, room, lambda: length)
+
+    def stretched(self, x: Value, axis: int, old: Extent, new: Extent) -> Value:
+        """Of fixed shape: `x` broadcast along an axis whose length is `new` already, or else is 1."""
+        if old == new or old.is_fixed:
+            return self.plain(x)
+        length = b.require(old.value, b.equal(old.value, 1) | b.equal(old.value, new.value), _NO_BROADCAST)
+        return b.gather(self.plain(x), b.minimum(iota(room_for(new)), b.maximum(length - 1, 0)), axis)
 
     @contextlib.contextmanager
     def inside_body(self) -> Iterator[None]:
@@ -136,9 +140,27 @@ class Bounds:
                         counts.append((bound.length, add(f"{name}_length", bound.length.value)))
                     count = next(count for length, count in counts if length == bound.length)
                     lengths[name] = ValidLength(bound.axis, count)
-            overflow = add("overflow", functools.reduce(operator.or_, self._overflows)) if self._overflows else None
+            overflow = add("overflow", self._overflow(module)) if self._overflows else None
         main = Function(module.main.name, module.main.params, results)
         return replace(module, main=main, output_names=tuple(names), lengths=lengths, overflow=overflow)
+
+    def _overflow(self, module: Module) -> Value:
+        """The first rows of a selection are still right where they only go to outputs, so those are flagged.
+
+        Whatever was computed from a selection that was cut would be wrong, so that fails the run.
+        """
+        read = {value for node in nodes_behind(module.outputs) for value in node.inputs}
+        outer, inner = (
+            functools.reduce(
+                operator.or_,
+                [lost for length, lost in self._overflows.items() if (length in read) == is_read],
+                constant(False),
+            )
+            for is_read in (False, True)
+        )
+        return b.require(
+            outer, ~inner, "a step inside the model found more than --max-length allows; raise it or leave it out"
+        )
 
 
 def room_for(length: Extent) -> int:
@@ -157,3 +179,31 @@ def fitted(x: Value, axis: int, size: int) -> Value:
     if size <= x.shape[axis]:
         return b.slice_axis(x, axis, 0, size)
     return b.pad(x, [(0, size - extent if other == axis else 0) for other, extent in enumerate(x.shape)])
+
+
+def broadcast_length(lengths: Iterable[Extent]) -> Extent:
+    """What lengths broadcast to. Where they cannot, the run fails, as the source's would."""
+
+    def join(one: Extent, other: Extent) -> Extent:
+        if other in (one, Extent(1)) or one.is_fixed:
+            return other if one == Extent(1) else one
+        if other.is_fixed:
+            return other
+
+        def checked() -> Value:
+            first, second = one.value, other.value
+            fits = b.equal(first, second) | b.equal(first, 1) | b.equal(second, 1)
+            return b.require(b.where(b.equal(first, 1), second, first), fits, _NO_BROADCAST)
+
+        return Extent.between(min(one.low, other.low), max(one.high, other.high), checked)
+
+    return functools.reduce(join, lengths, Extent(1))
+
+
+def same_length(lengths: Iterable[Extent]) -> Extent:
+    """One of lengths that must be equal. Where they are not, the run fails, as the source's would."""
+    first, *others = lengths
+    if all(other == first for other in others):
+        return first
+    equal = functools.reduce(operator.and_, (b.equal(first.value, other.value) for other in others))
+    return Extent.between(first.low, first.high, lambda: b.require(first.value, equal, "two lengths differ"))

@@ -87,8 +87,9 @@ def _contract(left: Term, right: Term, needed: set[str], extents: dict[str, int]
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
 
     def matrices(term: Term, *groups: Labels) -> Value:
-        shape = [math.prod(extents[label] for label in group) for group in (batch, *groups)]
-        return b.reshape(_arranged(term, [*batch, *groups[0], *groups[1]]), shape if batch else shape[1:])
+        leading = [batch] if inner and batch else [[label] for label in batch]
+        shape = [math.prod(extents[label] for label in group) for group in (*leading, *groups)]
+        return b.reshape(_arranged(term, [*batch, *groups[0], *groups[1]]), shape)
 
     first, second = matrices(left, rows, inner), matrices(right, inner, columns)
     labels = [*batch, *rows, *columns]

@@ -72,7 +72,7 @@ def _operand_access(user: Node, value: Value, access: _Access) -> _Access | None
 
 
 def _joins(node: Node, access: _Access) -> bool:
-    if len(access.group.nodes) >= MAX_NODES or node.op in _ALONE:
+    if len(access.group.nodes) >= MAX_NODES or node.op in _ALONE or "failure" in node.attrs:
         return False
     if node.op in _VIEWS:
         return True

@@ -1,6 +1,7 @@
 """Operators that rearrange elements without computing new ones."""
 
 import math
+import re
 
 import numpy as np
 
@@ -79,11 +80,11 @@ def _pad(x: TensorType, *, pads: tuple[tuple[int, int], ...], value: float) -> T
     return TensorType(tuple(extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)), x.dtype)
 
 
-def _checked(indices: Array, extent: int) -> Array:
+def _checked(indices: Array, extent: int, failure: str = "") -> Array:
     """A negative index counts from the end. One that is still out of range fails the run."""
     wide = indices.astype(np.int64)
     if (outside := wide[(wide < -extent) | (wide >= extent)]).size:
-        raise GraphError(f"the index {outside[0]} is out of range for an axis of {extent} elements")
+        raise GraphError(failure or f"the index {outside[0]} is out of range for an axis of {extent} elements")
     return wide
 
 
@@ -91,11 +92,14 @@ def _require_indices(indices: TensorType) -> None:
     require(indices.dtype in INTEGERS, f"indices must be integers, not {indices.dtype}")
 
 
-@define(
-    "gather", "movement", lambda x, at, *, axis: x.take(_checked(at, x.shape[axis]), axis), _GATHER, keeps_quant=True
-)
-def _gather(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
-    """`numpy.take`."""
+def _evaluate_gather(x: Array, indices: Array, *, axis: int, failure: str = "") -> Array:
+    return np.asarray(x.take(_checked(indices, x.shape[axis], failure), axis))
+
+
+@define("gather", "movement", _evaluate_gather, _GATHER, keeps_quant=True)
+def _gather(x: TensorType, indices: TensorType, *, axis: int, failure: str = "") -> TensorType:
+    """`numpy.take`. `failure` says what an index out of range means, in words that are safe in generated code."""
+    require(re.fullmatch(r"[\w ,.:;()=-]*", failure, re.ASCII), "a failure is told in plain words")
     require_axes(x, axis)
     _require_indices(indices)
     return TensorType((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)

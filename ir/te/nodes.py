@@ -13,7 +13,7 @@ from offramp.ir.te.storage import decode, encode
 from offramp.ir.te.tensor import Tensor, View, mapped, reshaped
 from offramp.ir.types import FLOATS
 
-_FOR_LAYERS = ("rounding", "expanded")  # attributes that leave the real result as it is
+_REMARKS = ("rounding", "expanded", "failure")  # attributes that leave the real result as it is
 
 
 def moves_codes(node: Node) -> bool:
@@ -36,7 +36,7 @@ def _precision(node: Node) -> str:
 
 
 def express(node: Node, operands: Sequence[Tensor]) -> Tensor:
-    type, attrs = node.output.type, dict(node.attrs)
+    type, attrs = node.output.type, {name: attr for name, attr in node.attrs.items() if name not in _REMARKS}
     if node.op == "bitcast":
         return mapped(operands[0], type.storage, lambda element: bitcast(element, type.storage))
     if is_alias(node):
@@ -52,5 +52,5 @@ def express(node: Node, operands: Sequence[Tensor]) -> Tensor:
         for operand, value in zip(operands, node.inputs, strict=True)
     ]
     activation = attrs.pop("activation", None)
-    element = rule(*operands, **{name: attr for name, attr in attrs.items() if name not in _FOR_LAYERS})
+    element = rule(*operands, **attrs)
     return View(type.shape, type.storage, lambda *at: encode(activate(element(*at), activation), type))

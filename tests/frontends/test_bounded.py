@@ -157,13 +157,13 @@ def test_onnx_suppression(seed):
     per_class = [[2], [END], net.input("most", (1,), "int64") if seed % 4 == 2 else None, [0]][seed % 4]
     operands = net.input("boxes", (images, 20, 4)), net.input("scores", (images, classes, 20)), per_class
     thresholds = net.input("overlap", (1,)), net.input("floor", (1,)) if seed < 6 else None
-    model = net.model(net.NonMaxSuppression(*operands, *thresholds, center_point_box=int(seed == 4)))
-    boxes = np.abs(random_boxes(net.rng, images, 20))
+    model = net.model(net.NonMaxSuppression(*operands, *thresholds, center_point_box=int(seed in (4, 5))))
+    boxes = random_boxes(net.rng, images, 20)
     feeds = [net.feed() | {"boxes": boxes, "overlap": np.float32([overlap])} for overlap in (0, 0.1, 0.5, 1)]
     assert_matches(import_onnx(model, ImportOptions()), feeds, lambda feed: run_onnxruntime(model, feed))
 
 
-def test_a_bundle_trims_its_outputs_and_warns_at_its_bound(tmp_path):
+def test_a_bundle_trims_its_outputs_and_fails_where_a_step_passes_its_bound(tmp_path):
     """As Ultralytics exports it: a threshold, suppression among what is left, and the first few of that."""
     net = Net()
     boxes, scores = net.input("boxes", (40, 4)), net.input("scores", (40,))
@@ -180,8 +180,30 @@ def test_a_bundle_trims_its_outputs_and_warns_at_its_bound(tmp_path):
         for shift in (-9, -1, -0.2):
             shifted = feed | {"scores": feed["scores"] + np.float32(shift)}
             assert_same(model.run(shifted), run_onnxruntime(path, shifted))
-        with pytest.warns(BoundReached, match="--max-length"):
+        with pytest.raises(offramp.OfframpError, match="more than --max-length"):
             model.run(feed | {"scores": feed["scores"] + 9})
+
+
+def test_nothing_is_cut_unless_asked_and_then_only_an_output_is():
+    net = Net(opset=18)
+    places, full = net.NonZero(net.input("x", (120, 120))), {"x": np.ones((120, 120), "float32")}
+    centre = net.model(net.ReduceMean(net.Cast(places, to=1), [1], keepdims=0))
+    assert_same(list(module_runner(import_onnx(centre, ImportOptions()))(full).values()), [np.float32([59.5, 59.5])])
+    with pytest.raises(offramp.OfframpError, match="more than --max-length"):
+        module_runner(import_onnx(centre, ImportOptions(max_length=7)))(full)
+    with pytest.warns(BoundReached):
+        (first,) = module_runner(import_onnx(net.model(places), ImportOptions(max_length=7)))(full).values()
+    assert first.tolist() == [[0] * 7, list(range(7))]
+
+
+@pytest.mark.parametrize("join", [lambda n, a, b: n.Sub(a, b), lambda n, a, b: n.Concat(a, b, axis=1)])
+def test_lengths_that_the_source_could_not_pair_fail_the_run(join):
+    net = Net()
+    x = net.input("x", (6, 1))
+    parts = [net.Compress(x, net.Squeeze(test(x, 2.5), [1]), axis=0) for test in (net.Less, net.Greater)]
+    run = module_runner(import_onnx(net.model(join(net, *parts)), ImportOptions()))
+    with pytest.raises(offramp.OfframpError, match="two lengths"):
+        run({"x": np.arange(1, 7, dtype="float32")[:, None]})
 
 
 @pytest.mark.parametrize("sigma", [None, 0.0, 0.3])

@@ -82,6 +82,10 @@ class Net:
 
 
 def run_onnxruntime(model, feed):
+    return onnxruntime_session(model).run(None, feed)
+
+
+def onnxruntime_session(model):
     """`model` is a path or a ModelProto. Graph optimizations are off, so each node means what the standard says.
 
     Without VNNI its uint8 x int8 kernels saturate, so keep int8 weights within 7 bits.
@@ -94,7 +98,7 @@ def run_onnxruntime(model, feed):
     options.intra_op_num_threads = 1
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feed)
+    return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def sqnr_db(expected, actual):

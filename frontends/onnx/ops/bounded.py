@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from offramp.frontends.bounded import Bounds, Extent, operators
+from offramp.frontends.bounded import Bounds, Extent, follow, operators
 from offramp.frontends.bounded.operators import is_ordinary
 from offramp.frontends.bounded.table import refusal
-from offramp.frontends.onnx.registry import Integers, NodeInfo, converts, integers, when_live
+from offramp.frontends.onnx.registry import CONVERTERS, Integers, NodeInfo, converts, integers, when_live
 from offramp.ir import Value, constant
 from offramp.ir import builder as b
 from offramp.ir.compose import indexing
@@ -43,12 +43,12 @@ def non_max_suppression(
     overlap, floor = (
         b.reshape(x, ()) if x and x.size else constant(y) for x, y in ((max_overlap, 0.0), (min_score, OUT))
     )
-    if center_point_box:
-        centres, sizes = indexing.split(boxes, (2, 2), 2)
-        boxes = b.concat([centres - sizes / 2, centres + sizes / 2], 2)
-    keys = b.convert(bounds.masked(scores, OUT), None)
-    room = bounds.room(worst, stated=limit.high < scores.shape[2])
     corners = ordered_corners(b.convert(boxes, None))
+    if center_point_box:  # a negative size is not turned round, so such a box overlaps nothing
+        centres, sizes = indexing.split(boxes, (2, 2), 2)
+        corners = indexing.unstack(b.concat([centres - sizes / 2, centres + sizes / 2], 2), 2)
+    keys = b.convert(bounds.masked(scores, OUT), None)
+    room = bounds.room(worst)
     rows, count = suppress_in_turn(corners, b.where(keys > floor, keys, OUT), limit.value, most, overlap, room)
     return bounds.done(bounds.sized(rows, 0, bounds.counted(count, worst, room)))
 
@@ -62,11 +62,37 @@ def non_zero(x: Value, *, node: NodeInfo) -> Value:
 
 @converts("Compress", note="the result is bounded")
 def compress(x: Value, condition: Value, *, node: NodeInfo, axis: int | None = None) -> Value:
-    if condition.is_constant:
-        kept = constant(np.flatnonzero(condition.array))
+    bounds = node.bounds
+    length = operators.size_of(bounds.shape(x)) if axis is None else bounds.shape(x)[axis]
+    if length.is_fixed and condition.is_constant:
+        kept = constant(np.flatnonzero(condition.array[: length.offset]))
     else:
-        kept = node.bounds.done(operators.true_positions(node.bounds, condition))
+        within = operators.slices(bounds, condition, {0: (Extent(0), length, 1)})
+        kept = bounds.done(operators.true_positions(bounds, within))
     return b.gather(b.reshape(x, (x.size,)), kept) if axis is None else b.gather(x, kept, axis)
+
+
+def _from_the_start(bounds: Bounds, x: Value, indices: Value, first_axis: int = 0) -> Value:
+    """A negative coordinate counts from the valid end, which the ordinary converters do not know."""
+    lengths = bounds.extents.pack(bounds.shape(x)[first_axis : first_axis + indices.shape[-1]])
+    at = b.cast(bounds.plain(indices), "int64")
+    return bounds.shaped(b.where(at < 0, at + lengths, at), bounds.shape(indices))
+
+
+@when_live("GatherND")
+def gather_nd(bounds: Bounds, x: Value, indices: Value, *, batch_dims: int = 0) -> list[Value] | None:
+    if not bounds.get(x):
+        return None
+    at = _from_the_start(bounds, x, indices, batch_dims)
+    return follow(bounds, lambda: [indexing.gather_nd(x, at, batch_dims)], [x, at])
+
+
+@when_live("ScatterND")
+def scatter_nd(bounds: Bounds, x: Value, indices: Value, updates: Value, **attributes: str) -> list[Value] | None:
+    if not bounds.get(x):
+        return None
+    operands = [x, _from_the_start(bounds, x, indices), updates]
+    return follow(bounds, lambda: [CONVERTERS["", "ScatterND"].convert(*operands, **attributes)], operands)
 
 
 @when_live("Shape")

@@ -17,6 +17,8 @@ from offramp.ir import builder as b
 from offramp.ir.compose.detection import OUT, Overlaps, ordered_corners, pick_greedily
 from offramp.ir.types import FLOATS
 
+_MOST_PICKS = 10_000  # room for a live output size, which may exceed the number of boxes
+
 
 @converts("WHERE", note="the result is bounded")
 def where(condition: Value, *, op: Context) -> Value:
@@ -43,8 +45,9 @@ def non_max_suppression(
         raise GraphError(f"it takes boxes [N, 4] and scores [N], not {boxes.shape} and {scores.shape}")
     (length,) = bounds.extents.of(size)
     if not length.is_fixed:
-        worst = int(min(length.high, 2**31))
-        length = bounds.counted(length.at_least(0).value, worst, bounds.room(worst, stated=worst < 2**31))
+        asked, worst = length.at_least(0).value, int(min(length.high, max(scores.size, _MOST_PICKS)))
+        asked = b.require(asked, asked <= worst, f"at most {worst} picks can be asked for")
+        length = bounds.counted(asked, worst, bounds.room(worst))
     overlaps = Overlaps(ordered_corners(b.convert(boxes, None)))
     limit, floor = (b.convert(b.reshape(x, ()), None) for x in (max_overlap, min_score))
 
