@@ -108,9 +108,11 @@ def multi_head_attention(
         biases = split(bias, [query.shape[2], query.shape[2], bias.size - 2 * query.shape[2]], 0)
         operands = [x + own if x.rank == 3 else x for x, own in zip(operands, biases, strict=True)]
     query, key, value = (_heads(x, num_heads) if x.rank == 3 else x for x in operands)
+    new_keys = key.shape[2]
     if past_key is not None and past_value is not None:
         key, value = b.concat([past_key, key], 2), b.concat([past_value, value], 2)
-    return [_attend(query, key, value, mask, score_bias, scale, unidirectional, mask_filter_value), key, value]
+    past = key.shape[2] - new_keys if unidirectional else None
+    return [_attend(query, key, value, mask, score_bias, scale, past, mask_filter_value), key, value]
 
 
 def _self_attention(
@@ -133,7 +135,8 @@ def _self_attention(
     query, key, value = (_heads(x, num_heads) for x in projected)
     if past is not None:
         key, value = (b.concat(pair, 2) for pair in zip(unstack(past, 0), (key, value), strict=True))
-    result = _attend(query, key, value, mask, score_bias, scale, unidirectional, mask_filter_value)
+    before = key.shape[2] - query.shape[2] if unidirectional else None
+    result = _attend(query, key, value, mask, score_bias, scale, before, mask_filter_value)
     return [result, stack([key, value], 0)] if key.shape == value.shape else [result]
 
 
@@ -149,18 +152,20 @@ def _attend(
     mask: Value | None,
     score_bias: Value | None,
     scale: float,
-    causal: int,
+    past: int | None,
     masked: float,
 ) -> Value:
+    """With `past`, it is causal: the first query sees that many keys and one more, and the last sees them all."""
     (batch, heads, queries, depth), keys = query.shape, key.shape[2]
     scores = b.matmul(query, b.transpose(key, (0, 1, 3, 2))) * (scale or depth**-0.5)
     if score_bias is not None:
         scores = scores + score_bias
     if mask is not None:
         scores = scores + b.where(_kept(mask, batch, keys), constant(0, "float32"), masked)
-    if causal and queries > 1:
-        future = np.full((queries, keys), np.finfo(np.float32).min)
-        scores = scores + constant(np.triu(future, 1 + keys - queries), "float32")
+    if past is not None and queries > 1:
+        future = np.triu(np.full((queries, keys), np.finfo(np.float32).min), 1 + past)
+        future[-1] = 0
+        scores = scores + constant(future, "float32")
     blended = b.transpose(b.matmul(b.softmax(scores), value), (0, 2, 1, 3))
     return b.reshape(blended, (batch, queries, heads * value.shape[3]))
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import offramp
+from offramp import ir
 from offramp.errors import UnsupportedError
 from offramp.frontends import ImportOptions
 from offramp.frontends.onnx import import_onnx
-from support.onnx_models import Net, run_onnxruntime
+from support.onnx_models import Net, run_onnxruntime, sqnr_db
 
 BATCH, TOKENS, WIDTH, HEADS = 2, 5, 12, 3
 MASKS = {
@@ -102,3 +103,13 @@ def test_a_cache_of_length_zero(tmp_path):
     assert offramp.compile(path, tmp_path / "out", calibration=feeds, **options).subgraphs
     for got, wanted in zip(offramp.load(tmp_path / "out").run(feeds[0]), run_onnxruntime(path, feeds[0]), strict=True):
         np.testing.assert_allclose(got, wanted, atol=0.01)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(4, 6), (6, 4), (1, 3)])
+def test_causal_attention_starts_its_diagonal_after_the_past(queries, keys):
+    net = Net()
+    operands = [net.input(name, (1, count, 8)) for name, count in (("q", queries), ("k", keys), ("v", keys))]
+    model = net.model(net.MultiHeadAttention(*operands, domain="com.microsoft", num_heads=2, unidirectional=1))
+    feed = net.feed()
+    got = ir.evaluate_module(import_onnx(model, ImportOptions()), feed)
+    assert sqnr_db(run_onnxruntime(model, feed), got) > 90
