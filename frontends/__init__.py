@@ -6,6 +6,7 @@ from pathlib import Path
 from offramp.errors import OfframpError
 from offramp.frontends.limits import MAX_FILE_BYTES
 from offramp.frontends.options import ImportOptions
+from offramp.frontends.streams.ports import with_constants, with_state
 from offramp.ir import Module, verify
 from offramp.ir.text import is_module_text, parse_module
 
@@ -27,6 +28,13 @@ _MISTAKEN_FOR_MODELS = {
 
 def import_source(source: Source, options: ImportOptions) -> Module:
     """The model as its author wrote it: from ONNX, TFLite, the IR's text form, or a builder."""
+    module = _import_any(source, options)
+    if options.context and module.context != options.context:
+        raise OfframpError("context is for a decoder in ONNX; other models keep their state with --state")
+    return Module.join([with_state(entry, options.state) for entry in module.entries])
+
+
+def _import_any(source: Source, options: ImportOptions) -> Module:
     if not isinstance(source, str | os.PathLike | Module):
         raise OfframpError(f"the model must be a file's path or what a Builder built, not {type(source).__name__}")
     if not isinstance(source, Module):
@@ -38,7 +46,7 @@ def import_source(source: Source, options: ImportOptions) -> Module:
     options.bind_shapes({name: value.shape for name, value in source.inputs.items()})
     if options.outputs is not None:
         raise OfframpError("outputs cuts an ONNX or TFLite model; a built or parsed module returns what it says")
-    return source
+    return Module.join([with_constants(entry, options.constants) for entry in source.entries])
 
 
 def import_model(path: str | os.PathLike[str], options: ImportOptions | None = None) -> Module:
@@ -49,7 +57,7 @@ def import_model(path: str | os.PathLike[str], options: ImportOptions | None = N
     if data[4:8] == b"TFL3":
         from offramp.frontends.tflite import import_tflite
 
-        return import_tflite(data, options, path)
+        return with_constants(import_tflite(data, options, path), options.constants)
     from offramp.frontends.onnx import import_onnx, parse_model
 
     model = parse_model(data)

@@ -3,7 +3,10 @@
 import difflib
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from offramp.errors import OfframpError
 from offramp.ir.types import Shape
@@ -22,12 +25,20 @@ class ImportOptions:
     notify: Notify = silent
     signature: str | None = None  # which of a TFLite model's entry points
     max_length: int | None = None  # the bound of results whose length depends on the data
+    constants: Mapping[str, ArrayLike] = field(default_factory=dict)  # inputs that are fixed
+    state: Mapping[str, str] = field(default_factory=dict)  # for an output, the input that it feeds in the next run
+    context: int | None = None  # the tokens that a decoder's cache has room for
 
     def bind_shapes(self, declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
         """A static shape for each input. A symbol bound on one input holds for the rest, and an open batch is 1."""
         given = self.input_shapes or {}
         require_known(given, declared, "input_shapes", "an input")
         shapes = {name: _checked(name, shape, declared[name]) for name, shape in given.items()}
+        for name, value in self.constants.items():
+            if name in declared and name not in shapes and not _is_fixed(declared[name]):
+                array = np.asarray(value, object)
+                if declared[name] is None or array.ndim == len(declared[name] or ()):
+                    shapes[name] = _checked(name, array.shape, declared[name])
         symbols = {
             symbol: extent
             for name, shape in shapes.items()
@@ -45,6 +56,11 @@ class ImportOptions:
             shapes[name] = tuple(1 if extent is None else extent for extent in extents)
             if shape and not isinstance(shape[0], int) and shape[0] not in symbols:
                 self.notify(f"input {name!r} {_format(shape)} has an open batch size; using {_format(shapes[name])}")
+        if not self.context and any(name.startswith("'past_key_values.") for name in unbound):
+            raise OfframpError(
+                "the model is a decoder whose cache has an open length; say how many tokens it must hold with "
+                "--context (context=)"
+            )
         if unbound:
             raise OfframpError(
                 f"the model leaves the shape of {' and '.join(unbound)} open; "
@@ -72,6 +88,10 @@ def require_known(names: Collection[str], known: Collection[str], option: str, w
             listed = ", ".join(map(repr, known if few else difflib.get_close_matches(str(name), list(known))))
             hint = f"; {'it has' if few else 'the nearest names are'} {listed}" if listed else ""
             raise OfframpError(f"{option} names {name!r}, which is not {what} of the model{hint}")
+
+
+def _is_fixed(shape: DeclaredShape) -> bool:
+    return shape is not None and all(isinstance(extent, int) for extent in shape)
 
 
 def _format(shape: DeclaredShape) -> str:

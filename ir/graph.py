@@ -231,6 +231,7 @@ class Module:
     aliases: Mapping[str, str] = field(default_factory=dict, hash=False)  # from other names of inputs to their own
     digests: tuple[str, ...] = field(default=(), compare=False)  # of the source model, for a saved calibration
     others: tuple[Function, ...] = ()
+    context: int = 0  # the tokens that a decoder's cache has room for; its first state says how many it holds
 
     @property
     def entries(self) -> tuple[Module, ...]:

@@ -59,6 +59,12 @@ def _verify_entry(module: Module) -> None:
         port = module.inputs.get(name)
         fits = port is not None and (default.shape, default.dtype.name) == (port.shape, port.type.storage)
         require(fits, f"the default of {name!r} does not fit an input of that name")
+    if module.context:
+        counts = bool(module.state) and main.params[inputs].type == TensorType((1,), "int32")
+        require(
+            counts and inputs and main.params[0].rank == 2,
+            "a decoder takes [1, n] tokens, and counts them in its first state",
+        )
     _verify_bookkeeping(module)
 
 

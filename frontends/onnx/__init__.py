@@ -16,6 +16,8 @@ from offramp.frontends.onnx.registry import Item
 from offramp.frontends.onnx.scope import Importer, Scope
 from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, check_total_size, computed
 from offramp.frontends.options import DeclaredShape, ImportOptions
+from offramp.frontends.streams.decoder import Decoder
+from offramp.frontends.streams.ports import constant_for, with_constants
 from offramp.ir import Function, Module, Origin, TensorType, Value, parameter
 from offramp.ir import builder as b
 from offramp.ir.compose.loops import plain
@@ -27,6 +29,17 @@ __all__ = ["import_onnx", "parse_model"]
 def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | None = None) -> Module:
     """`path` is the model's file, beside which its external data lies."""
     check_model(model)
+    if not options.context:
+        return _import_graph(model, path, options)
+    graph = model.graph
+    inputs = {port.name: _declared_shape(port) for port in graph.input}
+    in_place = any(node.op_type == "GroupQueryAttention" for node in graph.node)
+    outputs = tuple(port.name for port in graph.output)
+    decoder = Decoder(partial(_import_graph, model, path), inputs, outputs, in_place, options)
+    return Module.join(decoder.entries(options.context))
+
+
+def _import_graph(model: onnx.ModelProto, path: Path | None, options: ImportOptions) -> Module:
     graph, refusals = model.graph, Refusals()
     functions, bounds = {(f.domain, f.name, f.overload): f for f in model.functions}, Bounds(options.max_length)
     importer = Importer(TensorReader(path), functions, options.notify, bounds)
@@ -48,7 +61,8 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
     params = {name: _parameter(name, shapes[name], dtype) for name, dtype in dtypes.items()}
     for name, param in params.items():
         with refusals.converting(Origin(name, "input")):
-            scope.tensors[name] = computed(param)
+            fixed = options.constants.get(name)  # bound now, since it may decide a branch or a shape
+            scope.tensors[name] = computed(param if fixed is None else constant_for(name, param, fixed))
             scope.refused.remove(name)
 
     items = scope.run(graph.node, names)
@@ -58,7 +72,8 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
         with refusals.converting(Origin(name, "output")):
             results += follow(bounds, partial(_result, item, declared.get(name)))
     refusals.raise_if_any()
-    return bounds.finish(Module(Function("main", list(params.values()), results), tuple(params), tuple(names)))
+    module = bounds.finish(Module(Function("main", list(params.values()), results), tuple(params), tuple(names)))
+    return with_constants(module, options.constants)
 
 
 def _input_dtype(port: onnx.ValueInfoProto) -> str:

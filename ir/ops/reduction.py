@@ -121,3 +121,15 @@ def _normalize(x: TensorType, *, axes: tuple[int, ...], epsilon: float) -> Tenso
     require_float(x)
     _reduced(x, axes)
     return TensorType(x.shape, x.dtype)
+
+
+def _evaluate_rms_normalize(x: Array, *, axes: tuple[int, ...], epsilon: float) -> Array:
+    return np.asarray(x / np.sqrt(_mean(np.square(x), axes) + epsilon))
+
+
+@define("rms_normalize", "reduction", _evaluate_rms_normalize, Traits("none", rigid=True, light=True))
+def _rms_normalize(x: TensorType, *, axes: tuple[int, ...], epsilon: float) -> TensorType:
+    """A mean square of one over `axes`. It is one operator so that no scale has to hold the squares."""
+    require_float(x)
+    _reduced(x, axes)
+    return TensorType(x.shape, x.dtype)

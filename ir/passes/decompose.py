@@ -1,4 +1,4 @@
-"""Spells the element-wise gathers and scatters, and grid sampling, in simpler primitives.
+"""Spells the element-wise gathers and scatters, grid sampling and RMSNorm in simpler primitives.
 
 `simplify` does not run this. It serves an export to a format that lacks them.
 """
@@ -24,6 +24,10 @@ def _decomposed(node: Node, inputs: tuple[Value, ...]) -> Value | None:
         case "grid_sample":
             x, grid = inputs
             result = sampling.grid_sample(x, grid, "linear", "zeros", node.attrs["align_corners"])
+        case "rms_normalize":
+            x = b.convert(inputs[0], None)
+            power = b.reduce("mean", x * x, node.attrs["axes"], keepdims=True)
+            result = x / b.elementwise("sqrt", power + node.attrs["epsilon"])
         case _:
             return None
     return b.convert(result, node.output.quant)

@@ -77,7 +77,7 @@ def _is_flexible(node: Node) -> bool:
 def _needs_last_axis(node: Node) -> bool:
     """These are fast, and can be offloaded, along the innermost axis. One that works there must stay there."""
     axes = node.attrs.get("axes", (node.attrs.get("axis"),))
-    return node.op in (*SOFTMAXES, "normalize", "arg_reduce") and axes == (node.output.rank - 1,)
+    return node.op in (*SOFTMAXES, "normalize", "rms_normalize", "arg_reduce") and axes == (node.output.rank - 1,)
 
 
 def _find_regions(function: Function) -> dict[Node, Node]:

@@ -248,6 +248,12 @@ def _normalize(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Element:
     return lambda *at: (x.at(*at) - mean(*at)) / apply("sqrt", variance(*at) + epsilon)
 
 
+@rule
+def _rms_normalize(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Element:
+    power = _statistic("mean", lambda *at: x.at(*at) ** 2, x.shape, axes)
+    return lambda *at: x.at(*at) * (1 / apply("sqrt", power(*at) + epsilon))
+
+
 def _taps(x: Tensor, window: Window, fill: Any) -> Element:
     """From (image, output row, output column, tap row, tap column, channel) to what the window sees there."""
     if window.padded:

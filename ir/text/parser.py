@@ -99,6 +99,7 @@ class _Parser:
         self.defaults: dict[str, Array] = {}
         self.lengths: dict[str, ValidLength] = {}
         self.overflow: str | None = None
+        self.context = 0
 
     def module(self) -> Module:
         if not self.entries:
@@ -108,7 +109,15 @@ class _Parser:
         inputs, outputs = tuple(self.ports["input"]), tuple(self.ports["output"])
         main, *others = self.entries
         module = Module(
-            main, inputs, outputs, tuple(self.state), self.defaults, self.lengths, self.overflow, others=tuple(others)
+            main,
+            inputs,
+            outputs,
+            tuple(self.state),
+            self.defaults,
+            self.lengths,
+            self.overflow,
+            others=tuple(others),
+            context=self.context,
         )
         verify(module)
         return module
@@ -139,7 +148,10 @@ class _Parser:
         self.read_line = self.statement
 
     def interface(self, tokens: Tokens) -> None:
-        word = tokens.take("input|output|state", "'input', 'output' or 'state'")
+        word = tokens.take("input|output|state|context", "'input', 'output', 'state' or 'context'")
+        if word == "context":
+            self.context = int(tokens.take(r"\d+", "a number of tokens"))
+            return None
         if word == "state":
             return self.state.append(self.typed_data(tokens))
         self.ports[word].append(name := tokens.string())

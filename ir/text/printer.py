@@ -66,6 +66,7 @@ class _Printer:
         self.lines += [self.input(module, name) for name in module.input_names]
         self.lines += [self.output(module, name) for name in module.output_names]
         self.lines += [f"state {TensorType(a.shape, a.dtype.name)} = {self.data(a)}" for a in module.state]
+        self.lines += [f"context {module.context}"] if module.context else []
         if self.blobs:
             self.lines += ["", *(f"{name} {base64.b64encode(blob).decode()}" for blob, name in self.blobs.items())]
         return "\n".join([*self.lines, ""])

@@ -10,6 +10,7 @@ from offramp.frontends.onnx.ops import (  # noqa: F401
     control,
     creation,
     elementwise,
+    group_query_attention,
     indexing,
     layers,
     normalization,

@@ -1,0 +1,1 @@
+"""What makes a model a stream: inputs that are fixed, ports that become state, and a decoder's cache."""
