@@ -16,7 +16,7 @@ from offramp.frontends.onnx.registry import Item
 from offramp.frontends.onnx.scope import Importer, Scope
 from offramp.frontends.onnx.tensors import TensorReader, boundary_dtype, check_total_size, computed
 from offramp.frontends.options import DeclaredShape, ImportOptions
-from offramp.frontends.streams.decoder import Decoder
+from offramp.frontends.streams.decoder import Decoder, Rebind
 from offramp.frontends.streams.ports import constant_for, with_constants
 from offramp.ir import Function, Module, Origin, TensorType, Value, parameter
 from offramp.ir import builder as b
@@ -39,7 +39,9 @@ def import_onnx(model: onnx.ModelProto, options: ImportOptions, path: Path | Non
     return Module.join(decoder.entries(options.context))
 
 
-def _import_graph(model: onnx.ModelProto, path: Path | None, options: ImportOptions) -> Module:
+def _import_graph(
+    model: onnx.ModelProto, path: Path | None, options: ImportOptions, rebind: Rebind | None = None
+) -> Module:
     graph, refusals = model.graph, Refusals()
     functions, bounds = {(f.domain, f.name, f.overload): f for f in model.functions}, Bounds(options.max_length)
     importer = Importer(TensorReader(path), functions, options.notify, bounds)
@@ -64,6 +66,10 @@ def _import_graph(model: onnx.ModelProto, path: Path | None, options: ImportOpti
             fixed = options.constants.get(name)  # bound now, since it may decide a branch or a shape
             scope.tensors[name] = computed(param if fixed is None else constant_for(name, param, fixed))
             scope.refused.remove(name)
+
+    if rebind:
+        params, padded = rebind(bounds, params)
+        scope.tensors |= padded
 
     items = scope.run(graph.node, names)
     refusals.raise_if_any()

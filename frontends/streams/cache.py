@@ -16,10 +16,13 @@ from offramp.ir.compose.arithmetic import full, iota
 from offramp.ir.ops import OPS
 from offramp.ir.passes.matching import scalar_of
 from offramp.ir.rewrite import clone, replay
+from offramp.ir.types import FLOATS
 
+HELD = "tokens held"  # an input that a model gets if its past was imported with a live length
 MASK, POSITIONS = "attention_mask", ("position_ids", "cache_position")
 _MOVING = ("reshape", "transpose", "broadcast", "slice", "cast")
 _MASKING = ("softmax", "add", "sub", "where", "minimum", "maximum")
+_PADDING = ("where", "gather")  # how the importer joins and masks tensors of a live length
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ def _behind(value: Value, ends: Mapping[Value, object], ops: Sequence[str] = ())
             if not (number := scalar_of(other)) or (node.op == "div" and live is not node.inputs[0]):
                 break
             factor *= number if node.op == "mul" else 1 / number
-        floats = [x for x in node.inputs if x.dtype != "bool" and not x.is_constant]
+        floats = [x for x in node.inputs if x.dtype in FLOATS and not x.is_constant]
         if not floats:
             break
         value = max(floats, key=_follows_product)
@@ -59,29 +62,25 @@ def _follows_product(value: Value, depth: int = 12) -> bool:
 def _find_attention(blend: Node, sources: Mapping[Value, object]) -> _Attention | None:
     if blend.op != "matmul":
         return None
-    values, gain = _behind(blend.inputs[1], sources)
+    values, gain = _behind(blend.inputs[1], sources, _PADDING)
     scores, scale = _behind(blend.inputs[0], {}, _MASKING)
     if values not in sources or gain != 1 or not (score := scores.producer("matmul")):
         return None
-    keys, key_scale = _behind(score.inputs[1], sources)
+    keys, key_scale = _behind(score.inputs[1], sources, _PADDING)
     if keys not in sources or keys.rank != 4 or keys.shape[:3] != values.shape[:3] or scale * key_scale <= 0:
         return None
     return _Attention(score.inputs[0], keys, values, scale * key_scale)
 
 
-def _uncast(value: Value) -> Value:
-    while node := value.producer("cast"):
-        value = node.inputs[0]
-    return value
-
-
-def _new_rows(name: str, present: Value) -> Value:
-    """What a run adds to the past: the last part of a concatenation, or what is scattered into it."""
-    while node := present.producer("cast", "reshape"):
-        present = node.inputs[0]
+def _appended(name: str, present: Value) -> tuple[Value, Value]:
+    """The past with a run's new rows in it, before any cast or masking, and those rows."""
+    whole = present
+    while node := present.producer("cast", "reshape", *_PADDING):
+        present = next(x for x in node.inputs if x.dtype in FLOATS)
+        whole = present if present.rank == 4 else whole
     if not (node := present.producer("concat", "scatter")):
         raise OfframpError(f"the output {name!r} is not the past with new rows after it, so context cannot keep it")
-    return node.inputs[-1]
+    return whole, node.inputs[-1]
 
 
 def with_cache(module: Module, tokens: str, pairs: Mapping[str, str], fuse: bool) -> Module:
@@ -95,13 +94,16 @@ def with_cache(module: Module, tokens: str, pairs: Mapping[str, str], fuse: bool
     full_message = f"the cache of {rows} tokens is full; call reset(), or compile with a larger --context"
     positions = b.require(count, count <= rows - width, full_message) + iota(width, "int32")
     new = {
-        inputs[name]: _bookkeeping(name, inputs[name], positions, rows) for name in (MASK, *POSITIONS) if name in inputs
+        inputs[name]: _bookkeeping(name, inputs[name], positions, rows)
+        for name in (MASK, HELD, *POSITIONS)
+        if name in inputs
     }
     caches: dict[Value, tuple[Value, Value]] = {}  # for each present: its cache, and its new rows
     for name, past in pairs.items():
         _, heads, _, depth = inputs[past].shape
         cache = set_label(parameter(TensorType((heads * rows, depth))), past)
-        caches[_uncast(outputs[name])] = cache, _new_rows(name, outputs[name])
+        present, added = _appended(name, outputs[name])
+        caches[present] = cache, added
         new[inputs[past]] = b.cast(b.reshape(cache, inputs[past].shape), inputs[past].dtype)
     given = {name: value for name, value in ({tokens: inputs[tokens]} | inputs).items() if value not in new}
     sources: dict[Value, object] = {**caches, **dict.fromkeys(given.values(), True)}
@@ -135,7 +137,8 @@ def with_cache(module: Module, tokens: str, pairs: Mapping[str, str], fuse: bool
     replay(module.main.nodes, new, rule)
     for present in caches:
         rows_of(present)
-    kept = {name: new.get(value, value) for name, value in outputs.items() if name not in pairs}
+    names = [name for name in module.output_names[: module.visible_outputs] if name not in pairs]
+    kept = {name: new.get(outputs[name], outputs[name]) for name in names}
     if odd := [name for name, value in kept.items() if value.shape[:2] != (1, width)]:
         raise OfframpError(f"the output {odd[0]!r} has no row for each token; leave it out with --outputs")
     kept = {name: set_label(_last_token(value), name) for name, value in kept.items()}
@@ -147,12 +150,15 @@ def with_cache(module: Module, tokens: str, pairs: Mapping[str, str], fuse: bool
         input_names=tuple(given),
         output_names=tuple(kept),
         state=tuple(np.zeros(value.shape, value.dtype) for value in state),
+        lengths={},
         context=rows,
     )
 
 
 def _bookkeeping(name: str, port: Value, positions: Value, rows: int) -> Value:
     """A mask covers the cache with the new rows in it, or else the cache and then the new rows."""
+    if name == HELD:
+        return b.slice_axis(positions, 0, 0, 1)
     if name != MASK:
         return b.reshape(b.cast(positions, port.dtype), port.shape)
     last = b.slice_axis(positions, 0, -1, None)

@@ -1,15 +1,19 @@
 """Imports a decoder as its exporters write it, with an entry for each of a few numbers of tokens."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from offramp.errors import GraphError, OfframpError
+from offramp.errors import OfframpError
+from offramp.frontends.bounded import Bounds, Extent
 from offramp.frontends.options import DeclaredShape, ImportOptions
-from offramp.frontends.streams.cache import MASK, POSITIONS, with_cache
-from offramp.ir import Array, Module, evaluate
+from offramp.frontends.streams.cache import HELD, MASK, POSITIONS, with_cache
+from offramp.ir import Array, Module, Shape, TensorType, Value, evaluate, parameter
+from offramp.ir import builder as b
+from offramp.ir.types import FLOATS
 from offramp.messages import silent
 
 TOKENS, PAST = "input_ids", "past_key_values."
@@ -18,12 +22,17 @@ WIDTHS = (32, 4, 1)
 _CACHED_BRANCH = "use_cache_branch"  # of Optimum's merged decoders
 _LARGEST_ERROR = 1e-5  # as a share of the outputs' power: float rounding stays far below it
 
+Inputs = dict[str, Value]
+Rebind = Callable[
+    [Bounds, Inputs], tuple[Inputs, Inputs]
+]  # gives the parameters, and what the graph reads in their place
+
 
 @dataclass(frozen=True)
 class Decoder:
     """`in_place` says that the model writes its new rows inside the past, which may be longer than what it holds."""
 
-    load: Callable[[ImportOptions], Module]
+    load: Callable[[ImportOptions, Rebind | None], Module]
     inputs: Mapping[str, DeclaredShape]
     outputs: tuple[str, ...]
     in_place: bool
@@ -51,23 +60,47 @@ class Decoder:
         shapes = {past: ends[name].shape for name, past in self.pairs.items()}
         if not any(len(shape) == 4 and shape[2] == probed for shape in shapes.values()):
             raise OfframpError("context needs keys and values in the shape [batch, heads, tokens, depth]")
-        whole = {width: self._at(width, context, context + (0 if self.in_place else width), shapes) for width in widths}
-        references = [start, self._at(probed, context - probed, context, shapes)]
-        for fuse in (True, False):
+        trials = [self._trial(start, context, shapes)]
+        try:
+            trials.append(self._trial(self._at(probed, context - probed, context, shapes), context, shapes))
+        except OfframpError as error:
+            raise OfframpError(f"the model cannot take {context} tokens ({error}); give a smaller context") from None
+        for fuse, is_live in itertools.product((True, False), (False,) if self.in_place else (False, True)):
             try:
-                entries = {width: with_cache(module, TOKENS, self.pairs, fuse) for width, module in whole.items()}
-            except GraphError:
+                tried = self._entry(probed, context, shapes, fuse, is_live)
+                if all(passes(tried) for passes in trials):
+                    break
+            except OfframpError:
                 continue
-            if all(self._agrees(entries[probed], reference) for reference in references):
-                if not any(node.op == "cached_attention" for node in entries[probed].main.nodes):
-                    self.options.notify("its attention is not plainly causal, so every run reads the whole cache")
-                return list(entries.values())
-        raise OfframpError(
-            "the model takes its positions or its mask from the length of its past, so a cache of a fixed size would "
-            "change its results; export it with the inputs position_ids and attention_mask"
-        )
+        else:
+            raise OfframpError(
+                "the model takes its positions or its mask from the length of its past in a way that a cache of a "
+                "fixed size cannot follow; export it with the inputs position_ids and attention_mask"
+            )
+        if not any(node.op == "cached_attention" for node in tried.main.nodes):
+            self.options.notify("its attention is not plainly causal, so every run reads the whole cache")
+        return [tried if width == probed else self._entry(width, context, shapes, fuse, is_live) for width in widths]
 
-    def _at(self, width: int, past: int, mask: int, caches: Mapping[str, tuple[int, ...]]) -> Module:
+    def _entry(self, width: int, context: int, shapes: Mapping[str, Shape], fuse: bool, is_live: bool) -> Module:
+        """A past of a fixed length suits any operator, but is right only if the model is told its positions and mask.
+
+        One of a live length is always right, where the operators can follow it.
+        """
+
+        def with_live_past(bounds: Bounds, params: Inputs) -> tuple[Inputs, Inputs]:
+            count = parameter(TensorType((1,), "int32"))
+            held = Extent.between(0, context - width, lambda: b.reshape(count, ()))
+            padded = {name: bounds.sized(b.cast(params[name], "float32"), 2, held) for name in self.pairs.values()}
+            padded |= {MASK: bounds.sized(params[MASK], 1, held + width)} if MASK in params else {}
+            return params | {HELD: count}, padded
+
+        mask = context if self.in_place or is_live else context + width
+        module = self._at(width, context, mask, shapes, with_live_past if is_live else None)
+        return with_cache(module, TOKENS, self.pairs, fuse)
+
+    def _at(
+        self, width: int, past: int, mask: int, caches: Mapping[str, Shape], rebind: Rebind | None = None
+    ) -> Module:
         """The model as it is written, for `width` tokens after `past` rows."""
         shapes = {TOKENS: (1, width), MASK: (1, mask), POSITIONS[0]: (1, width), POSITIONS[1]: (width,)}
         for name in self.pairs.values():
@@ -84,29 +117,31 @@ class Decoder:
                 outputs=[*wanted, *self.pairs],
                 constants={**constants, **options.constants},
                 notify=options.notify if not past else silent,
-            )
+            ),
+            rebind,
         )
 
-    def _agrees(self, entry: Module, reference: Module) -> bool:
-        """Runs both on random tokens and a random past. What the cache holds past its valid rows must not matter."""
-        random, pasts = np.random.default_rng(0), list(self.pairs.values())
-        held, width = reference.inputs[pasts[0]].shape[2], entry.inputs[TOKENS].size
-        caches = [random.standard_normal(array.shape, np.float32) for array in entry.state[1:]]
+    def _trial(self, reference: Module, context: int, shapes: Mapping[str, Shape]) -> Callable[[Module], bool]:
+        """Whether an entry gives what `reference` does, for a random past. Rows past the valid ones must not matter."""
+        random, ports = np.random.default_rng(0), reference.inputs
+        held, width = ports[next(iter(shapes))].shape[2], ports[TOKENS].size
         feed: dict[str, Array] = {
-            name: random.standard_normal(port.shape) if port.dtype.startswith("float") else np.ones(port.shape)
-            for name, port in reference.inputs.items()
+            name: random.standard_normal(port.shape) if port.dtype in FLOATS else np.ones(port.shape)
+            for name, port in ports.items()
         }
         feed |= {TOKENS: np.arange(width) % 4, **dict.fromkeys(POSITIONS, held + np.arange(width))}
-        for name, cache in zip(pasts, caches, strict=True):
-            cache[...] = cache.astype(reference.inputs[name].dtype)
-            feed[name] = cache.reshape(-1, entry.context, cache.shape[1])[:, :held]
-        feed = {name: feed[name].astype(port.dtype).reshape(port.shape) for name, port in reference.inputs.items()}
-        try:
-            wanted = evaluate(reference.main, list(feed.values()))
-        except GraphError as error:
-            raise OfframpError(
-                f"the model cannot take {held + width} tokens ({error}); give a smaller context"
-            ) from None
-        got = evaluate(entry.main, [*(feed[name] for name in entry.input_names), np.array([held], np.int32), *caches])
-        pairs = ((x[:, -1:].astype(float), y) for x, y in zip(wanted[: len(entry.output_names)], got, strict=False))
-        return all(np.square(x - y).sum() <= _LARGEST_ERROR * np.square(x).sum() for x, y in pairs)
+        state = [np.array([held], np.int32)]
+        for name, (_, heads, _, depth) in shapes.items():
+            cache = random.standard_normal((heads, context, depth)).astype(ports[name].dtype)
+            feed[name] = cache[:, :held]
+            state.append(cache.reshape(-1, depth).astype(np.float32))
+        feed = {name: feed[name].astype(port.dtype).reshape(port.shape) for name, port in ports.items()}
+        wanted = [x[:, -1:].astype(float) for x in evaluate(reference.main, list(feed.values()))[: -len(shapes)]]
+
+        def passes(entry: Module) -> bool:
+            got = evaluate(entry.main, [*(feed[name] for name in entry.input_names), *state])
+            return all(
+                np.square(x - y).sum() <= _LARGEST_ERROR * np.square(x).sum() for x, y in zip(wanted, got, strict=False)
+            )
+
+        return passes

@@ -21,6 +21,7 @@ IDS = np.random.default_rng(0).integers(0, decoders.VOCABULARY, (1, 42))
     [
         (builder_decoder, True),
         (spelled_out_decoder, True),
+        (lambda: spelled_out_decoder(position_ids=False), True),
         (lambda: builder_decoder(rotary_interleaved=1, scale=0.1), True),
         (lambda: builder_decoder(local_window_size=9), False),
         (lambda: builder_decoder(softcap=2.0), False),
@@ -45,7 +46,6 @@ def test_entries_share_a_cache_and_give_the_last_logits(model, is_fused):
 @pytest.mark.parametrize(
     ("model", "context", "message"),
     [
-        (lambda: spelled_out_decoder(position_ids=False), 20, "inputs position_ids"),
         (spelled_out_decoder, decoders.POSITIONS + 1, "smaller context"),
         (builder_decoder, None, "--context"),
         (lambda: (net := Net()).model(net.Neg(net.input("x", (2,)))), 8, "needs a decoder"),
