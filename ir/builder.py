@@ -160,7 +160,9 @@ def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
 
 def require(x: Value, condition: Value, failure: str) -> Value:
     """`x`, which should be small. Where the scalar `condition` is false, the run fails with that message."""
-    return apply("gather", expand_dims(x, 0), cast(~reshape(condition, ()), "int32"), axis=0, failure=failure)
+    holds = reshape(condition, ())
+    live = where(holds, x, 0) if x.is_constant else x  # generated code would not look a constant up
+    return apply("gather", expand_dims(live, 0), cast(~holds, "int32"), axis=0, failure=failure)
 
 
 def scatter(x: Value, indices: Operand, updates: Value, reduction: str = "replace") -> Value:

@@ -115,3 +115,16 @@ def test_rms_norm_is_one_operator(spelling):
     ops = [node.op for node in module.main.nodes]
     assert "rms_normalize" in ops and "reduce" not in ops
     assert sqnr_db(run_onnxruntime(model, feed), ir.evaluate_module(module, feed)) > 90
+
+
+@pytest.mark.parametrize("soc", ["am68a", "ethos-u65"])
+def test_rms_norm_is_exported(tmp_path, soc):
+    net = Net(opset=23)
+    x = net.MatMul(net.input("x", (2, 3, 8)), net.weights(8, 8))
+    path, feeds = net.save(tmp_path / "m.onnx", net.RMSNormalization(x, GAIN)), [net.feed() for _ in range(8)]
+    offramp.export(path, tmp_path / "out", soc=soc, policy="coverage", calibration=feeds)
+    if soc == "am68a":
+        got = run_onnxruntime(tmp_path / "out" / "qdq.onnx", feeds[0])
+        assert sqnr_db(run_onnxruntime(path, feeds[0]), got) > 25
+    else:
+        assert (tmp_path / "out" / "int8.tflite").exists()
