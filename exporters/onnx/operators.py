@@ -228,6 +228,15 @@ def _masked_softmax(w: Writer, node: Node) -> Held:
     return Held(result, axes)
 
 
+@rule("rms_normalize")
+def _rms_normalize(w: Writer, node: Node) -> Held:
+    (x,), held = node.inputs, w.held[node.inputs[0]]
+    axes = w.literal([held.axes.index(axis) for axis in node.attrs["axes"]])
+    power = w.add("ReduceMean", w.add("Mul", held.tensor, held.tensor), axes)
+    root = w.add("Sqrt", w.add("Add", power, w.literal(node.attrs["epsilon"], x.dtype)))
+    return Held(w.add("Div", held.tensor, root), held.axes)
+
+
 @rule("normalize")
 def _normalize(w: Writer, node: Node) -> Held:
     (x,), over, epsilon = node.inputs, node.attrs["axes"], node.attrs["epsilon"]

@@ -103,6 +103,12 @@ def _normalize(node: Node, operands: Sequence[Array], result: Array, gradient: A
     return np.asarray(free / np.sqrt(operands[0].var(axes, keepdims=True) + node.attrs["epsilon"]))
 
 
+def _rms_normalize(node: Node, operands: Sequence[Array], result: Array, gradient: Array, slot: int) -> Array:
+    axes = node.attrs["axes"]
+    free = gradient - result * (gradient * result).mean(axes, keepdims=True)
+    return np.asarray(free / np.sqrt(np.square(operands[0]).mean(axes, keepdims=True) + node.attrs["epsilon"]))
+
+
 def _reduce(node: Node, operands: Sequence[Array], result: Array, gradient: Array, slot: int) -> Array:
     x = operands[0]
     match node.attrs["kind"]:
@@ -195,6 +201,7 @@ _RULES: dict[str, Rule] = {
     "softmax": _softmax,
     "masked_softmax": _softmax,
     "normalize": _normalize,
+    "rms_normalize": _rms_normalize,
     "reduce": _reduce,
 }
 

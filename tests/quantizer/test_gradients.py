@@ -50,6 +50,7 @@ OPERATORS = {
     "scatter add": lambda x, y: ir.apply(
         "scatter_elements", x, ir.constant([[[[3]], [[3]]]], "int64"), live(1, 2, 1, 1), axis=1, reduction="add"
     ),
+    "rms": lambda x, _: ir.apply("rms_normalize", x, axes=(3,), epsilon=0.1),
     "pad": lambda x, _: b.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], 3),
     "slice": lambda x, _: b.slice_axis(x, 2, 5, 0, -2),
 }

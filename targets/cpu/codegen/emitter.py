@@ -15,15 +15,19 @@ _HINTS: dict[Mark | None, str] = {
 }
 
 
-def emit_kernel(stages: Sequence[Stage], places: Mapping[Buffer | Expr, str]) -> str:
-    """A kernel's source. `places` says where each buffer and symbolic size is, as a pointer found from `frame`."""
+def emit_kernel(stages: Sequence[Stage], places: Mapping[Buffer | Expr, str], failure: str | None = None) -> str:
+    """A kernel's source. `places` says where each buffer and symbolic size is, as a pointer found from `frame`.
+
+    `failure` replaces the usual message for an index that is out of range.
+    """
+    message = f'"{failure}"' if failure else "OFR_INDEX_MESSAGE"
     lines, calls = ['#include "expression.h"', ""], []
     for number, stage in enumerate(stages):
         printer = _CpuPrinter(stage)
         lines += printer.function(f"KERNEL(stage{number})")
         used: list[Buffer | Expr] = [*printer.buffers, *printer.sizes]
         arguments = [places[one] for one in used] + ["begin", "end"] * stage.parallel
-        call = f"ofr_report(frame, KERNEL(stage{number})({', '.join(arguments)}));"
+        call = f"ofr_report(frame, KERNEL(stage{number})({', '.join(arguments)}), {message});"
         if stage.parallel:
             task = f"static void KERNEL(task{number})(const void *closure, int begin, int end, void *workspace) {{"
             lines += [task, f"{INDENT}const struct ofr_frame *frame = closure;", INDENT + call, "}", ""]

@@ -50,7 +50,9 @@ def group_kernel(group: Group, in_place: bool = False) -> Kernel:
         elif buffer not in places:
             places[buffer] = f"(void *)(frame->scratch + {scratch})"
             scratch += aligned(math.prod(buffer.shape) * np.dtype(buffer.dtype).itemsize)
-    source = emit_kernel([stage for buffer in buffers for stage in stages_of(buffer)], places)
+    source = emit_kernel(
+        [stage for buffer in buffers for stage in stages_of(buffer)], places, root.attrs.get("failure")
+    )
     return Kernel(tuple(group.nodes), tuple(inputs), root.outputs, source, weights.pack(), scratch)
 
 

@@ -19,8 +19,8 @@
 #define OFR_UNROLL
 #endif
 
-OFR_SCALAR void ofr_report(const struct ofr_frame *frame, int failed) {
-    if (failed) frame->context->error = OFR_INDEX_MESSAGE;
+OFR_SCALAR void ofr_report(const struct ofr_frame *frame, int failed, const char *message) {
+    if (failed) frame->context->error = message;
 }
 
 OFR_SCALAR void ofr_share(const struct ofr_frame *frame, ofr_task task, int64_t count) {
