@@ -81,12 +81,13 @@ def _lay_out_entry(entry: Entry, states: Sequence[State], state_offsets: Sequenc
             if value in users:
                 users[value].append(index)
     inside = [value for value in users if value not in places]
-    # Any later routine may fail, so a journal is kept to the end of the run.
-    last_uses = {value: len(routines) - 1 if value in journals else users[value][-1] for value in inside}
-    buffers = [Buffer(value.type.nbytes, users[value][0], last_uses[value]) for value in inside]
+    # Any later routine may fail, so a journal lasts to the end of the run. A held input's conversion lasts beyond it.
+    lives = {value: (users[value][0], len(routines) - 1 if value in journals else users[value][-1]) for value in inside}
+    lives |= {value: (0, len(routines) - 1) for index in entry.conversions for value in routines[index].outputs}
+    buffers = [Buffer(value.type.nbytes, *lives[value]) for value in inside]
     planned = plan(buffers)
     arena = tuple(
-        Placed(value, offset, buffer.first, buffer.last)
+        Placed(value, offset, users[value][0], buffer.last)
         for value, offset, buffer in zip(inside, planned.offsets, buffers, strict=True)
     )
     places |= {placed.value: ("arena", placed.offset) for placed in arena}

@@ -59,6 +59,18 @@ class Entry:
     results: tuple[Value, ...]  # where each of `module.main.results` is left
 
     @cached_property
+    def conversions(self) -> dict[int, int]:
+        """The routines that read one input that can be held and nothing else, each with that input's number."""
+        numbers = {value: number for number, value in enumerate(holdable_inputs(self.module))}
+        return {
+            index: numbers[routine.inputs[0]]
+            for index, routine in enumerate(self.routines)
+            if len(routine.inputs) == 1
+            and routine.inputs[0] in numbers
+            and set(routine.outputs).isdisjoint(self.results)
+        }
+
+    @cached_property
     def journals(self) -> dict[int, Value]:
         """For each item of state that a routine can update in place, where that routine saves the rows it replaces."""
         inputs, outputs = len(self.module.input_names), len(self.module.output_names)
@@ -88,6 +100,11 @@ class Program:
     states: tuple[State, ...]
     weights: bytes
     sources: Mapping[str, str]  # C files by name
+
+
+def holdable_inputs(module: Module) -> list[Value]:
+    """Keeping what a run made of an input costs memory. It pays in a stream where another input does the changing."""
+    return list(module.inputs.values()) if module.state and len(module.inputs) > 1 else []
 
 
 def store_states(entries: Sequence[Entry], pool: Weights) -> tuple[State, ...]:

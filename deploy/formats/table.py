@@ -90,7 +90,7 @@ def _entry(entry: Entry, layout: EntryLayout, described: Json) -> str:
         for predecessor in predecessors:
             successors[predecessor].append(index)
     nodes = [
-        _node(routine, described["nodes"][index], layout, len(layout.predecessors[index]), successors[index])
+        _node(routine, described["nodes"][index], layout, index, successors[index], entry.conversions.get(index, -1))
         for index, routine in enumerate(entry.routines)
     ]
     return c_struct(
@@ -140,7 +140,9 @@ def _frame(entry: Json) -> str:
     return c_array("offramp_frame_format", [c_struct(format=f"OFFRAMP_{entry['format'].upper()}", **sizes)])
 
 
-def _node(routine: Routine, described: Json, layout: EntryLayout, predecessors: int, successors: Sequence[int]) -> str:
+def _node(
+    routine: Routine, described: Json, layout: EntryLayout, index: int, successors: Sequence[int], converts: int
+) -> str:
     places = [layout.places[value] for value in (*routine.inputs, *routine.outputs)]
     return c_struct(
         name=_string(routine.name),
@@ -152,7 +154,8 @@ def _node(routine: Routine, described: Json, layout: EntryLayout, predecessors: 
         operands=c_array("struct ofr_operand", (f"{{OFR_{place.upper()}, {at}}}" for place, at in places)),
         weights_offset=routine.weights_offset,
         scratch_bytes=routine.scratch_bytes,
-        predecessor_count=predecessors,
+        converted_input=converts,
+        predecessor_count=len(layout.predecessors[index]),
         successor_count=len(successors),
         successors=c_array("int", successors),
         layer_count=len(described["layers"]),

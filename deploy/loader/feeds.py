@@ -17,10 +17,14 @@ def default_inputs(ports: Sequence[Port]) -> dict[str, np.ndarray[Any, Any]]:
 
 
 def choose_entry(
-    bundle: Bundle, inputs: Mapping[str, Any], exact: bool = True
+    bundle: Bundle, inputs: Mapping[str, Any], exact: bool = True, defaults: Mapping[str, Any] | None = None
 ) -> tuple[Entry, list[np.ndarray[Any, Any]]]:
     """The entry for the inputs' shapes, and their arrays. A decoder takes any number of tokens unless it is `exact`."""
-    arrays = _checked_inputs(bundle.inputs, inputs)
+    given = {**(defaults or default_inputs(bundle.inputs)), **by_own_names(bundle.inputs, inputs)}
+    for port in bundle.inputs:
+        if port.name not in given:
+            raise OfframpError(f"input {port.name!r} is missing; the model's inputs are {_names(bundle.inputs)}")
+    arrays = [given[port.name] for port in bundle.inputs]
     shapes = [array.shape for array in arrays]
     for entry in bundle.entries:
         if shapes == [port.shape for port in entry.inputs]:
@@ -42,22 +46,22 @@ def choose_entry(
     raise OfframpError(f"the inputs have the shapes {listed(shapes)}, and the bundle was compiled for {known}")
 
 
-def _checked_inputs(ports: Sequence[Port], inputs: Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
-    """Contiguous, aligned arrays in the ports' order. Memory is rearranged where it must be, but no value is cast."""
-    names = ", ".join(repr(port.name) for port in ports) or "none"
+def by_own_names(ports: Sequence[Port], inputs: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+    """The inputs given, as contiguous, aligned arrays. Memory is rearranged where it must be, but no value is cast."""
+    names = _names(ports)
     if not isinstance(inputs, Mapping):
         raise OfframpError(f"give the inputs as a dict by name, not as {type(inputs).__name__}; the names are {names}")
-    known = {name: port.name for port in ports for name in (port.alias, port.name) if name is not None}
+    known = {name: port for port in ports for name in (port.alias, port.name) if name is not None}
     for name in inputs:
         if name not in known:
             raise OfframpError(f"the model has no input {name!r}; its inputs are {names}")
-        if known[name] != name and known[name] in inputs:
-            raise OfframpError(f"input {known[name]!r} is given twice, since {name!r} is another name for it")
-    inputs = {**default_inputs(ports), **{known[name]: given for name, given in inputs.items()}}
-    for port in ports:
-        if port.name not in inputs:
-            raise OfframpError(f"input {port.name!r} is missing; the model's inputs are {names}")
-    return [_checked_array(port, inputs[port.name]) for port in ports]
+        if known[name].name != name and known[name].name in inputs:
+            raise OfframpError(f"input {known[name].name!r} is given twice, since {name!r} is another name for it")
+    return {known[name].name: _checked_array(known[name], given) for name, given in inputs.items()}
+
+
+def _names(ports: Sequence[Port]) -> str:
+    return ", ".join(repr(port.name) for port in ports) or "none"
 
 
 def _checked_array(port: Port, given: Any) -> np.ndarray[Any, Any]:

@@ -50,6 +50,7 @@ class Library:
         self.reset = self._function("offramp_reset")
         self.run = self._function("ofr_run")
         self.decode: Any = version > 2 and self._function("ofr_decode")
+        self.hold: Any = version > 2 and self._function("ofr_hold")
         self.profile = self._function("ofr_profile")
         self.tap = self._function("ofr_tap")
         self.submit = self._function("ofr_submit", ctypes.c_void_p)

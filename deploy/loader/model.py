@@ -15,7 +15,7 @@ import numpy as np
 
 from offramp.atomic import replacing_folder
 from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Entry, Port, read_bundle, trimmed
-from offramp.deploy.loader.feeds import choose_entry, default_inputs
+from offramp.deploy.loader.feeds import by_own_names, choose_entry, default_inputs
 from offramp.deploy.loader.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
 from offramp.deploy.loader.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
@@ -150,6 +150,14 @@ class Model:
             for tensor in tensors:
                 np.save(new / dump_name(tensor.node, tensor.layer, tensor.slot), tensor.data)
 
+    def hold(self, inputs: Mapping[str, Any]) -> None:
+        """Copies inputs that stay the same for many runs, which may then leave them out. Earlier ones are let go."""
+        held = {name: array.copy() for name, array in by_own_names(self.inputs, inputs).items()}
+        addresses = [held[port.name].ctypes.data if port.name in held else 0 for port in self.inputs]
+        if self._library.hold and self._library.hold(self._handle, struct.pack(f"{len(addresses)}P", *addresses)):
+            raise self._library.error()
+        self._defaults = {**default_inputs(self.inputs), **held}
+
     def reset(self) -> None:
         """Returns recurrent state to its initial values."""
         if self._library.reset(self._handle):
@@ -185,7 +193,7 @@ class Model:
                 arrays.append(array)
             else:
                 return entry, arrays
-        return choose_entry(self._bundle, inputs, exact)
+        return choose_entry(self._bundle, inputs, exact, self._defaults)
 
     def _trimmed(self, outputs: Arrays) -> Arrays:
         return trimmed(self._bundle.outputs, outputs, self.metadata.get("overflow"))

@@ -75,6 +75,10 @@ OFFRAMP_API offramp_tensor *offramp_new_outputs(const offramp_model *model);
 OFFRAMP_API int offramp_run(offramp_model *model, const offramp_tensor *inputs, int input_count,
                             const offramp_tensor *outputs, int output_count);
 
+/* Promises that the contents of these inputs' buffers, such as an encoder's keys, stay as they are until the next call
+ * of this function. Runs that are given the same buffers then convert them only once, if the model has state. */
+OFFRAMP_API int offramp_hold(offramp_model *model, const offramp_tensor *inputs, int input_count);
+
 /* Returns recurrent state to its initial values. 0 on success. */
 OFFRAMP_API int offramp_reset(offramp_model *model);
 

@@ -85,6 +85,7 @@ static void check_refusals(offramp_model *model) {
     /* An output that is not wanted is left out. */
     frame.outputs[1].data = NULL;
     assert(!offramp_wait(offramp_submit(model, frame.inputs, 2, frame.outputs, 2)));
+    assert(!offramp_hold(model, frame.inputs, 1) && !run(model, &frame) && !offramp_hold(model, NULL, 0));
     assert(strlen(offramp_build_id(model)) == 32);
     offramp_tensor reordered[] = {frame.inputs[1], frame.inputs[0]};
     assert(!offramp_run(model, reordered, 2, frame.outputs, 2));

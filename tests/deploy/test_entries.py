@@ -1,5 +1,6 @@
 """Several shapes in one bundle, state that is updated in place, and a decoder's tokens."""
 
+import itertools
 import shutil
 import subprocess
 
@@ -12,7 +13,7 @@ from offramp.deploy.loader.bundle import read_bundle
 from offramp.deploy.loader.layers import read_dump
 from offramp.deploy.runtime import RUNTIME_FOLDER
 from offramp.deploy.writer import write_bundle
-from offramp.ir import Function, Module, TensorType, constant, evaluate, parameter
+from offramp.ir import Function, Module, Quant, TensorType, constant, control, evaluate, parameter
 from offramp.ir import builder as b
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.target import find_target
@@ -113,6 +114,41 @@ def test_rows_of_a_state_change_in_place_and_a_failed_run_puts_them_back(tmp_pat
             assert_same(run(feed), [wanted])
             good.append((feed, [wanted]))
     assert_same(dlr_runs(tmp_path, [feed for feed, _ in good], model.outputs)[-1], good[-1][1])
+
+
+def keyed(rows):
+    """Its subgraph rounds and transposes the keys, and multiplies by them. Its state counts the runs."""
+    codes, types = Quant.of("int8", 1, 0), [TensorType((rows, 64)), TensorType((96, 64))]
+    inner = [parameter(type) for type in types]
+    sums = b.matmul(b.convert(inner[0], codes), b.convert(b.transpose(inner[1], (1, 0)), codes))
+    x, keys, count = map(parameter, [*types, TensorType((1,))])
+    (y,) = control.call(Function("tidl_0", inner, [sums]), [x, keys], "accelerator")
+    return Module(
+        Function("main", [x, keys, count], [y * 2 + count, count + 1]), ("x", "keys"), ("y",), (np.zeros(1, "f4"),)
+    )
+
+
+def test_a_held_input_is_converted_once_for_as_long_as_that_is_right(tmp_path):
+    write_bundle(generate(Module.join([keyed(2), keyed(5)]), find_target("host")), tmp_path)
+    model, keys, runs = offramp.load(tmp_path), MATRIX.T.copy(), itertools.count()
+
+    def check(rows, wanted_keys, **given):
+        x = rows_of(rows)
+        assert_same(model.run({"x": x, **given}), [x @ wanted_keys.T * 2 + next(runs)])
+
+    model.hold({"keys": keys})
+    keys[:] = 1  # the model has its own copy
+    for rows in (2, 2, 5, 5, 2):
+        check(rows, MATRIX.T)
+    check(2, keys, keys=keys)
+    check(2, MATRIX.T)
+    model._defaults["keys"][:] = np.nan  # a run that read them again would fail
+    check(2, MATRIX.T)
+    model.hold({"keys": -keys})
+    check(2, -keys)
+    model.hold({})
+    with pytest.raises(offramp.OfframpError, match="'keys' is missing"):
+        check(2, keys)
 
 
 def decoder(width):

@@ -1,5 +1,7 @@
 #include "core/executor.h"
 
+#include <stdbool.h>
+
 #include "core/error.h"
 #include "rows_in_place.h"
 
@@ -55,10 +57,21 @@ static void report_layer(struct ofr_context *context, int layer, void *const *ou
     observer->layer_done(observer, layer, outputs);
 }
 
+static bool uses_held_inputs(const struct ofr_instance *instance, const struct ofr_request *request) {
+    for (int i = 0; instance->held && i < instance->program->input_count; i++)
+        if (instance->held[i] && instance->held[i] != request->ports[i]) return false;
+    return instance->held;
+}
+
 int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *request, struct ofr_executor *executor) {
     struct ofr_observer *observer = executor->observer;
     executor->context.step_done = observer ? report_layer : NULL;
+    const bool holds = uses_held_inputs(instance, request);
+    const bool skips = holds && instance->converted_for == request->entry && !observer;
+    instance->converted_for = NULL;
     for (int i = 0; i < request->entry->node_count; i++) {
+        const int input = request->entry->nodes[i].converted_input;
+        if (skips && input >= 0 && instance->held[input]) continue;
         if (observer) observer->node_starts(observer, request->entry, i);
         if (ofr_run_node(&request->entry->nodes[i], instance, request, executor)) {
             while (i--) ofr_undo_node(&request->entry->nodes[i], instance, request);
@@ -66,6 +79,7 @@ int ofr_run_request(struct ofr_instance *instance, const struct ofr_request *req
         }
         if (observer && observer->node_done) observer->node_done(observer);
     }
+    if (holds) instance->converted_for = request->entry;
     instance->current_state ^= 1;
     return 0;
 }

@@ -14,6 +14,9 @@ struct ofr_instance {
     /* A run reads one copy of the state and writes the other, so one that fails leaves the state as it was. */
     uint8_t *state[2];
     int current_state;
+    /* If not null, each input's buffer whose contents the caller has promised not to change, or null. */
+    void *const *held;
+    const struct ofr_entry *converted_for; /* the entry for which the arena has the held inputs' conversions */
 };
 
 /* One run. */

@@ -33,6 +33,7 @@ struct ofr_node {
     int input_count, output_count;
     const struct ofr_operand *operands; /* the inputs, then the outputs */
     size_t weights_offset, scratch_bytes;
+    int converted_input; /* the one input that it reads, if its outputs keep their place between runs; or -1 */
     /* A node waits for those that write what it reads, and for those that use the memory that it overwrites. */
     int predecessor_count, successor_count;
     const int *successors;

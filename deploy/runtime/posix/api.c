@@ -104,6 +104,19 @@ offramp_tensor *offramp_new_outputs_for(const offramp_model *model, const offram
     return described ? with_buffers(described, offramp_output_count(model)) : NULL;
 }
 
+int offramp_hold(offramp_model *model, const offramp_tensor *inputs, int input_count) {
+    if (!model) return ofr_fail("the model is null");
+    const struct ofr_program *program = ofr_program_of(model);
+    void *buffers[program->input_count + 1];
+    memset(buffers, 0, sizeof buffers);
+    for (int i = 0; inputs && i < input_count; i++) {
+        int input = find_named(program->entries->ports, program->input_count, inputs[i].name);
+        if (input < 0) return refuse_name(program, inputs[i].name);
+        buffers[input] = inputs[i].data;
+    }
+    return ofr_hold(model, buffers);
+}
+
 static bool overlap(const offramp_tensor *a, const offramp_tensor *b) {
     uintptr_t start_a = (uintptr_t)a->data, start_b = (uintptr_t)b->data;
     size_t bytes_a = a->data ? ofr_bytes_of(a) : 0, bytes_b = b->data ? ofr_bytes_of(b) : 0;

@@ -58,6 +58,8 @@ typedef void ofr_tap_function(void *user, int node, int layer, void *const *outp
 OFFRAMP_API int ofr_abi_version(void);
 OFFRAMP_API int ofr_run(offramp_model *model, void *const *buffers, int entry);
 OFFRAMP_API int ofr_decode(offramp_model *model, void *const *buffers, int tokens);
+/* `buffers` holds the inputs, and null for those that are not held. */
+OFFRAMP_API int ofr_hold(offramp_model *model, void *const *buffers);
 /* Fills a span for each node, followed by one for each of its layers. */
 OFFRAMP_API int ofr_profile(offramp_model *model, void *const *buffers, struct ofr_span *spans, int entry);
 OFFRAMP_API int ofr_tap(offramp_model *model, void *const *buffers, ofr_tap_function *tap, void *user, int entry);

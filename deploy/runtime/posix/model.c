@@ -68,6 +68,7 @@ static int prepare(offramp_model *model, const char *folder) {
     if (ofr_map_params(folder, &seal, &model->params)) return -1;
     if (ofr_reserve(&model->arena, ofr_request_bytes(program)) || ofr_reserve(&model->state, 2 * program->state_bytes))
         return -1;
+    if (!(model->held = ofr_allocate(program->input_count * sizeof *model->held))) return -1;
     /* The weights end the params file. */
     model->instance.weights = model->params.data + model->params.bytes - program->weight_bytes;
     for (int copy = 0; copy < 2; copy++) model->instance.state[copy] = model->state.data + copy * program->state_bytes;
@@ -108,6 +109,14 @@ int offramp_reset(offramp_model *model) {
     if (take_turn(model)) return -1;
     settle_state(model);
     ofr_reset_instance(&model->instance);
+    pthread_mutex_unlock(&model->lock);
+    return 0;
+}
+
+int ofr_hold(offramp_model *model, void *const *buffers) {
+    if (take_turn(model)) return -1;
+    model->instance.held = memcpy(model->held, buffers, ofr_program_of(model)->input_count * sizeof *buffers);
+    model->instance.converted_for = NULL;
     pthread_mutex_unlock(&model->lock);
     return 0;
 }
@@ -168,6 +177,7 @@ void ofr_shut_down(offramp_model *model) {
     if (!model->closed) {
         model->closed = true;
         free_threads(model, false);
+        free(model->held);
         ofr_release(&model->arena);
         ofr_release(&model->state);
         ofr_unmap_file(&model->params);

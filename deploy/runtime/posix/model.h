@@ -13,6 +13,7 @@ struct offramp_model {
     int threads;
     struct ofr_file params;
     struct ofr_region arena, state;
+    void **held;
     struct ofr_executor *executor;
     struct ofr_pipeline *pipeline; /* made by the first `ofr_submit` */
 };

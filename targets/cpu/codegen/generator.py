@@ -14,7 +14,8 @@ from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel, aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
-from offramp.targets.program import Entry, Program, Routine, Step, store_states
+from offramp.targets.layers.lowering import REARRANGEMENTS
+from offramp.targets.program import Entry, Program, Routine, Step, holdable_inputs, store_states
 
 _NAMED_OPS = 4  # how many of a fused kernel's operators go into its name
 
@@ -24,7 +25,10 @@ Choose = Callable[[Function, Target, KernelOptions | None], Sequence[Kernel]]
 
 def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
     generator = Generator(target, options)
-    entries = tuple(Entry(entry, *generator.routines(entry.main, _row_updates(entry))) for entry in module.entries)
+    entries = tuple(
+        Entry(entry, *generator.routines(entry.main, _row_updates(entry), holdable_inputs(entry)))
+        for entry in module.entries
+    )
     states = store_states(entries, generator.sources.weights)
     return Program(target, entries, states, generator.sources.weights.pack(), generator.sources.files())
 
@@ -47,10 +51,12 @@ class Generator:
     def __init__(self, target: Target, options: KernelOptions | None = None, choose: Choose | None = None) -> None:
         self.sources, self._options, self._choose = Sources(target), options, choose or tuned_kernels
         self._subgraphs: dict[Node, Sequence[Kernel]] = {}  # the steps of main's calls to the accelerator
+        self._holdable: Container[Value] = ()
 
     def routines(
-        self, main: Function, row_updates: Sequence[Node] = ()
+        self, main: Function, row_updates: Sequence[Node] = (), holdable: Container[Value] = ()
     ) -> tuple[tuple[Routine, ...], tuple[Value, ...]]:
+        self._holdable = holdable
         self._subgraphs = {node: () for node in main.nodes if node.attrs.get("device") == "accelerator"}
         order, names = self.order_kernels(main, row_updates=row_updates), _subgraph_names(list(self._subgraphs))
         routines = []
@@ -95,7 +101,7 @@ class Generator:
         """
         kernels = list(self._choose(function, self.sources.target, self._options))
         kernels += map(rows_kernel, row_updates)
-        kernels += [self._control(node) for node in function.nodes if node.bodies]
+        kernels += [kernel for node in function.nodes if node.bodies for kernel in self._control(node)]
         groups, aliases = fuse(function, {node for kernel in kernels for node in kernel.nodes})
         kernels += [group_kernel(group, group.nodes[-1].output in in_place) for group in groups]
         kernels.sort(key=lambda kernel: max(node.serial for node in kernel.nodes))
@@ -121,26 +127,38 @@ class Generator:
         order = self.order_kernels(function, in_place=in_place)
         return sequence_kernel(order.kernels, function.params, order.results, order.home, self.sources)
 
-    def _control(self, node: Node) -> Kernel:
+    def _control(self, node: Node) -> list[Kernel]:
         if node.op == "call":
             return self._call(node, node.attrs["function"])
         if node.op == "if":
-            return if_kernel(node, self._body(node.attrs["then"]), self._body(node.attrs["otherwise"]), self.sources)
+            return [if_kernel(node, self._body(node.attrs["then"]), self._body(node.attrs["otherwise"]), self.sources)]
         body: Function = node.attrs["body"]
         scan_outputs = _scan_outputs(body)
         in_place = [result in scan_outputs for result in body.results]
-        return while_kernel(
-            node, self._body(node.attrs["condition"]), self._body(body, scan_outputs), in_place, self.sources
-        )
+        condition = self._body(node.attrs["condition"])
+        return [while_kernel(node, condition, self._body(body, scan_outputs), in_place, self.sources)]
 
-    def _call(self, node: Node, function: Function) -> Kernel:
+    def _call(self, node: Node, function: Function) -> list[Kernel]:
+        """A subgraph's conversion of an input that can be held becomes a routine of its own, which a run can skip."""
         arguments = dict(zip(function.params, node.inputs, strict=True))
         order = self.order_kernels(function, {param: value for param, value in arguments.items() if value.is_constant})
         live = {param: value for param, value in arguments.items() if not value.is_constant}
-        if reports := node in self._subgraphs:
-            self._subgraphs[node] = order.kernels
-        kernel = sequence_kernel(order.kernels, list(live), order.results, order.home, self.sources, reports)
-        return replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)
+        reports, steps, before = node in self._subgraphs, [], []
+        for step in order.kernels:
+            source = live.get(order.home(step.inputs[0])) if len(step.inputs) == 1 else None
+            converts = (
+                all(inner.op in REARRANGEMENTS for inner in step.nodes)
+                and order.home(step.outputs[0]) not in order.results
+            )
+            if reports and converts and source and source in self._holdable:
+                before.append(replace(step, inputs=(source,)))
+            else:
+                steps.append(step)
+        live |= {step.outputs[0]: step.outputs[0] for step in before}
+        if reports:
+            self._subgraphs[node] = steps
+        kernel = sequence_kernel(steps, list(live), order.results, order.home, self.sources, reports)
+        return [*before, replace(kernel, nodes=(node,), inputs=tuple(live.values()), outputs=node.outputs)]
 
 
 def _row_updates(module: Module) -> list[Node]:
