@@ -6,6 +6,7 @@ from functools import cached_property
 
 from offramp.exporters.exporter import Exporter, subgraphs_of
 from offramp.exporters.onnx.model import to_onnx
+from offramp.exporters.onnx.writer import Dialect
 from offramp.ir import Module, Node, Quant
 from offramp.messages import Notify
 from offramp.quantizer import Quantized
@@ -24,10 +25,10 @@ FILES = {
 class OnnxModels:
     """The quantized model and the float one that it rounds, both as ONNX."""
 
-    def __init__(self, quantized: Quantized) -> None:
-        self.quantized = quantized
-        self.qdq = to_onnx(quantized.module)
-        self.equalized = to_onnx(quantized.equalized)
+    def __init__(self, quantized: Quantized, soc: Soc) -> None:
+        self.quantized, self.dialect = quantized, Dialect(soc.limits)
+        self.qdq = to_onnx(quantized.module, self.dialect)
+        self.equalized = to_onnx(quantized.equalized, self.dialect, quantized.ceilings)
 
     @cached_property
     def counterparts(self) -> dict[Node, Node]:
@@ -42,6 +43,8 @@ class OnnxModels:
             for value, stored in zip((*exact.inputs, exact.output), (*rounded.inputs, rounded.output), strict=True):
                 if stored.quant and not stored.is_constant:
                     formats.setdefault(self.equalized.tensors[value], stored.quant)
+                    if value in self.equalized.capped:
+                        formats[self.equalized.capped[value]] = stored.quant
         return formats
 
     def contents(self, notify: Notify) -> dict[str, bytes]:
@@ -71,8 +74,8 @@ def _range_entry(quant: Quant) -> dict[str, object]:
     }
 
 
-def _contents(quantized: Quantized, _soc: Soc, notify: Notify) -> dict[str, bytes]:
-    return OnnxModels(quantized).contents(notify)
+def _contents(quantized: Quantized, soc: Soc, notify: Notify) -> dict[str, bytes]:
+    return OnnxModels(quantized, soc).contents(notify)
 
 
-ONNX = Exporter(FILES, _contents)
+ONNX = Exporter(FILES, _contents, unrounded=(EQUALIZED,))

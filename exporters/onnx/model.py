@@ -1,7 +1,7 @@
 """A module as a standard ONNX model. Quantized tensors become QuantizeLinear and DequantizeLinear pairs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 from onnx import helper, numpy_helper
@@ -9,25 +9,32 @@ from onnx import helper, numpy_helper
 from offramp import __version__
 from offramp.exporters.names import port_names
 from offramp.exporters.onnx.operators import RULES, activate
-from offramp.exporters.onnx.writer import INT16_OPSET, Held, Writer, describe, element_type
-from offramp.ir import Function, Module, Node, Origin, TensorType, Value
+from offramp.exporters.onnx.writer import INT16_OPSET, Dialect, Held, Writer, describe, element_type
+from offramp.ir import Array, Function, Module, Node, Origin, TensorType, Value, constant
 from offramp.ir.refusals import Refusals, Unsupported
+from offramp.ir.rewrite import clone
 from offramp.ir.types import FLOATS
+
+STANDARD = Dialect()
 
 
 @dataclass(frozen=True)
 class Written:
-    """A model, with the names that each value and node of the module got in it."""
+    """A model, with the names that each value and node of the module got in it.
+
+    A value that has a ceiling for each channel is two tensors: `tensors` has the first, and `capped` the second.
+    """
 
     model: onnx.ModelProto
     tensors: Mapping[Value, str]
     nodes: Mapping[Node, Sequence[str]]
+    capped: Mapping[Value, str]
 
 
-def to_onnx(module: Module) -> Written:
-    """The inputs that carry recurrent state default to its initial values."""
+def to_onnx(module: Module, dialect: Dialect = STANDARD, ceilings: Mapping[Node, Array] | None = None) -> Written:
+    """The inputs that carry recurrent state default to its initial values. `ceilings` replace clips' upper bounds."""
     main, (input_names, output_names) = module.main, port_names(module)
-    walker = _Walker(Writer([*input_names, *output_names]))
+    walker = _Walker(Writer([*input_names, *output_names], dialect), ceilings or {})
     writer = walker.writer
     writer.initializers += map(numpy_helper.from_array, module.state, input_names[len(module.input_names) :])
     for param, name in zip(main.params, input_names, strict=True):
@@ -35,6 +42,9 @@ def to_onnx(module: Module) -> Written:
         writer.bind(param, name)
     walker.emit_nodes(main)
     walker.refusals.raise_if_any()
+    if writer.opset >= INT16_OPSET and 8 not in dialect.unsigned_bits:
+        # From this opset on, ONNX Runtime's optimiser mistypes int8 codes as it makes them uint8, and fails.
+        return to_onnx(module, replace(dialect, unsigned_bits=(8, *dialect.unsigned_bits)), ceilings)
 
     renamed: dict[str, str] = {}
     for result, name in zip(main.results, output_names, strict=True):
@@ -51,9 +61,12 @@ def to_onnx(module: Module) -> Written:
     for node in _all_nodes(graph):
         for side in (node.input, node.output):
             side[:] = [renamed.get(name, name) for name in side]
-    _drop_unread(graph)
+    drop_unread(graph)
+    made = (name for node in graph.node for name in node.output)
+    graph.value_info.extend(describe(name, walker.shapes[name]) for name in made if name in walker.shapes)
     tensors = {value: renamed.get(held.tensor, held.tensor) for value, held in writer.held.items()}
-    return Written(_model_of(graph, writer.opset), tensors, walker.names)
+    capped = {value: tensors[value] for value in walker.uncapped}
+    return Written(_model_of(graph, writer.opset), tensors | walker.uncapped, walker.names, capped)
 
 
 def _model_of(graph: onnx.GraphProto, opset: int) -> onnx.ModelProto:
@@ -75,17 +88,30 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
             yield from _all_nodes(attribute.g)
 
 
-def _drop_unread(graph: onnx.GraphProto) -> None:
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Its operands, and those of the nodes in its branches or its body."""
+    inner = (one for attribute in node.attribute for one in _all_nodes(attribute.g))
+    return [name for one in (node, *inner) for name in one.input]
+
+
+def drop_unread(graph: onnx.GraphProto) -> None:
     """Every quantized tensor is decoded as it is made, and every argsort written whole, though not all are read so."""
-    read = {name for node in _all_nodes(graph) for name in node.input} | {output.name for output in graph.output}
+    read = {port.name for port in (*graph.input, *graph.output)}
     for at in reversed(range(len(graph.node))):
         if read.isdisjoint(graph.node[at].output):
             del graph.node[at]
+        else:
+            read.update(reads(graph.node[at]))
+    for at in reversed(range(len(graph.initializer))):
+        if graph.initializer[at].name not in read:
+            del graph.initializer[at]
 
 
 class _Walker:
-    def __init__(self, writer: Writer) -> None:
-        self.writer, self.refusals = writer, Refusals()
+    def __init__(self, writer: Writer, ceilings: Mapping[Node, Array]) -> None:
+        self.writer, self.ceilings, self.refusals = writer, ceilings, Refusals()
+        self.shapes: dict[str, TensorType] = {}
+        self.uncapped: dict[Value, str] = {}
         self.names: dict[Node, list[str]] = {}
 
     def emit_nodes(self, function: Function) -> None:
@@ -110,14 +136,20 @@ class _Walker:
     def _emit(self, node: Node) -> None:
         w = self.writer
         if node.op == "call":
+            outer, w.limits = w.limits, w.dialect.limits if node.attrs.get("device") == "accelerator" else w.limits
             self._call(node.attrs["function"], node.inputs, node.outputs)
+            w.limits = outer
         elif node.op in ("if", "while"):
-            operands = [w.read_stored(value) for value in node.inputs]
+            # ONNX Runtime aborts if it has to add a format itself to a tensor that a body reads.
+            operands = [w.round_again(w.read_stored(value)) for value in node.inputs]
             results = self._branch(node, operands) if node.op == "if" else self._loop(node, operands)
             for value, result in zip(node.outputs, results, strict=True):
+                self.shapes[result] = value.type  # inference gives up on a loop
                 w.bind(value, result)
         elif node.op == "bitcast":
             w.held[node.output] = self._bitcast(node.inputs[0], node.output)
+        elif node in self.ceilings:
+            w.held[node.output] = self._compute_capped(node, self.ceilings[node])
         elif node.op in RULES:
             w.held[node.output] = self._compute(node)
         else:
@@ -125,16 +157,27 @@ class _Walker:
 
     def _compute(self, node: Node) -> Held:
         w, output, first = self.writer, node.output, len(self.writer.nodes)
-        held = RULES[node.op](w, node)
+        in_codes = output.quant and all(value.quant or value.is_constant for value in node.inputs)
+        held = ((in_codes and w.dialect.rules.get(node.op)) or RULES[node.op])(w, node)
         tensor, computed = held.tensor, len(w.nodes) > first and held.tensor in w.nodes[-1].output
         if computed and node.op not in ("convert", "activation"):
-            w.name_node(w.nodes[-1], node.name)
-        if activation := node.attrs.get("activation"):
+            w.name_node(w.nodes[-1], w.layer)
+        if node.op != "activation" and (activation := node.attrs.get("activation")):
             tensor, computed = activate(w, tensor, activation, output.dtype), True
         if computed and output.label:
             tensor = w.name_result(tensor, output.label.name)
         is_rounded = not computed and w.is_decoded(tensor) and output.quant == node.inputs[0].quant
         return Held(tensor if is_rounded else w.round(tensor, output.quant), held.axes)
+
+    def _compute_capped(self, node: Node, ceilings: Array) -> Held:
+        """A Clip at the highest ceiling, and then a Min with each channel's own."""
+        (loose,) = clone(node, node.inputs, activation=replace(node.attrs["activation"], beta=float(ceilings.max())))
+        assert loose.node
+        loose.label = node.output.label
+        held = self._compute(loose.node)
+        self.uncapped[node.output] = held.tensor
+        bounds = self.writer.read(constant(ceilings, "float32"), held.axes)
+        return Held(self.writer.add("Min", held.tensor, bounds), held.axes)
 
     def _bitcast(self, x: Value, result: Value) -> Held:
         w, storages = self.writer, {x.type.storage, result.type.storage}
@@ -143,7 +186,7 @@ class _Walker:
             if not storages.isdisjoint(FLOATS):
                 raise Unsupported("ONNX cannot read a float's bits")
             codes = w.add("Cast", codes, to=element_type(result.type.storage))
-        return Held(w.decode(codes, result.quant), axes)
+        return Held(w.take(codes, result.quant), axes)
 
     def _call(self, function: Function, arguments: Sequence[Value], outputs: Sequence[Value]) -> None:
         """Values cross a subgraph's boundary in whatever order of axes they have."""

@@ -1,28 +1,26 @@
-"""Each primitive of the IR in ONNX's operators. A rule gives the real result, before any activation or rounding."""
+"""Each primitive of the IR in ONNX's operators. A rule gives the real result, before a fused activation or rounding."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from offramp import ir
-from offramp.exporters.onnx.writer import DILATED_POOL_OPSET, Held, Writer, element_type
-from offramp.ir import RELU, Activation, Node, Quant, Shape, Value, Window
+from offramp.exporters.onnx.weights import integer_operands
+from offramp.exporters.onnx.writer import CHANNELS_FIRST, DILATED_POOL_OPSET, Held, Rule, Writer, element_type
+from offramp.ir import RELU, Activation, Node, Shape, Value, Window
 from offramp.ir.compose.resample import ROUNDINGS, source_coordinates
 from offramp.ir.ops.layers import neighbours
 from offramp.ir.refusals import Unsupported
 from offramp.ir.types import FLOATS
 from offramp.ir.window import NO_PADS, Pads
 
-Rule = Callable[[Writer, Node], Held]
-CHANNELS_FIRST = (0, 3, 1, 2)
 RULES: dict[str, Rule] = {}
 
 _SAME_NAME = "add sub mul div pow neg abs sign floor ceil round sqrt exp log erf equal less where"
 _TRIGONOMETRY = "sin cos tan asin acos atan sinh cosh asinh acosh atanh"
-_ELEMENTWISE = {name: name.capitalize() for name in f"{_SAME_NAME} {_TRIGONOMETRY}".split()}
-_ELEMENTWISE |= {"minimum": "Min", "maximum": "Max", "less_equal": "LessOrEqual", "prelu": "PRelu"}
+ELEMENTWISE = {name: name.capitalize() for name in f"{_SAME_NAME} {_TRIGONOMETRY}".split()}
+ELEMENTWISE |= {"minimum": "Min", "maximum": "Max", "less_equal": "LessOrEqual", "prelu": "PRelu"}
 _LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not"}
 
 
@@ -36,6 +34,12 @@ def rule(*ops: str) -> Callable[[Rule], Rule]:
 
 def in_order(tensor: str, value: Value) -> Held:
     return Held(tensor, tuple(range(value.rank)))
+
+
+def _operand(w: Writer, node: Node, working: Sequence[int]) -> Held:
+    """The first operand of a layer that works along these axes."""
+    axes = w.axes_for(node, working)
+    return Held(w.read(node.inputs[0], axes), axes)
 
 
 def activate(w: Writer, x: str, activation: Activation, dtype: str) -> str:
@@ -64,13 +68,18 @@ def activate(w: Writer, x: str, activation: Activation, dtype: str) -> str:
     return w.add(activation.kind.title().replace("_", ""), x)
 
 
-@rule(*_ELEMENTWISE, *_LOGIC, "mod", "fmod", "expm1", "log1p", "cast", "convert", "activation")
+@rule(*ELEMENTWISE, *_LOGIC, "mod", "fmod", "expm1", "log1p", "cast", "convert", "activation")
 def _elementwise(w: Writer, node: Node) -> Held:
     axes, dtype = w.axes_of(*node.inputs), node.inputs[-1].dtype
     operands = [w.read(value, axes) for value in node.inputs]
     match node.op:
-        case "convert" | "activation":
+        case "convert":
             (result,) = operands
+        case "activation":
+            result = activate(w, operands[0], node.attrs["activation"], dtype)
+        case "prelu" if node.inputs[0].shape != node.output.shape:  # ONNX broadcasts only the slope
+            spread = w.add("Expand", operands[0], w.literal(np.take(node.output.shape, axes)))
+            result = w.add("PRelu", w.round(spread, node.inputs[0].quant), operands[1])
         case "cast":
             result = w.add("Cast", *operands, to=element_type(node.output.dtype))
         case "expm1":
@@ -86,7 +95,7 @@ def _elementwise(w: Writer, node: Node) -> Held:
         case op if op in _LOGIC:
             result = w.add(_LOGIC[op] if dtype == "bool" else f"Bitwise{_LOGIC[op]}", *operands)
         case op:
-            result = w.add(_ELEMENTWISE[op], *operands)
+            result = w.add(ELEMENTWISE[op], *operands)
     return Held(result, axes)
 
 
@@ -115,7 +124,8 @@ def _broadcast(w: Writer, node: Node) -> Held:
 def _slice(w: Writer, node: Node) -> Held:
     if (ranking := node.inputs[0].producer("argsort")) and _takes_the_first(node, ranking.attrs["axis"]):
         return _top_k(w, ranking, node.output)
-    held = w.held[node.inputs[0]]
+    cut = np.flatnonzero(np.not_equal(node.inputs[0].shape, node.output.shape)).tolist()
+    held = _operand(w, node, cut)
     starts, steps, counts = (np.take(node.attrs[name], held.axes) for name in ("starts", "steps", "shape"))
     stops = starts + steps * counts
     stops = np.where(stops < 0, np.iinfo(np.int64).min, stops)  # a negative one would count from the end
@@ -132,7 +142,7 @@ def _takes_the_first(node: Node, axis: int) -> bool:
 def _top_k(w: Writer, ranking: Node, indices: Value) -> Held:
     """The IR spells TopK as an argsort, a slice and a gather. Accelerators take only the whole."""
     (x,), axis, largest = ranking.inputs, ranking.attrs["axis"], int(ranking.attrs["descending"])
-    held, count = w.held[x], w.literal([indices.shape[axis]])
+    held, count = _operand(w, ranking, [axis]), w.literal([indices.shape[axis]])
     values, places = w.add_many("TopK", [held.tensor, count], 2, axis=held.axes.index(axis), largest=largest)
     w.gathered[x, indices, axis] = Held(values, held.axes)
     return Held(places, held.axes)
@@ -145,7 +155,7 @@ def _argsort(w: Writer, node: Node) -> Held:
 
 @rule("concat")
 def _concat(w: Writer, node: Node) -> Held:
-    axes = w.axes_of(*node.inputs)
+    axes = w.axes_for(node, [node.attrs["axis"]])
     return Held(
         w.add("Concat", *(w.read(part, axes) for part in node.inputs), axis=axes.index(node.attrs["axis"])), axes
     )
@@ -153,13 +163,14 @@ def _concat(w: Writer, node: Node) -> Held:
 
 @rule("pad")
 def _pad(w: Writer, node: Node) -> Held:
-    held = w.held[node.inputs[0]]
+    held = _operand(w, node, np.flatnonzero(np.any(node.attrs["pads"], 1)).tolist())
     pads = w.literal(np.take(node.attrs["pads"], held.axes, 0).T.ravel())
     return Held(w.add("Pad", held.tensor, pads, w.literal(node.attrs["value"], node.output.dtype)), held.axes)
 
 
-def _indices(w: Writer, indices: Value) -> str:
-    return w.read(indices) if indices.dtype == "int64" else w.add("Cast", w.read(indices), to=element_type("int64"))
+def _indices(w: Writer, indices: Value, axes: Shape | None = None) -> str:
+    tensor = w.read(indices, axes)
+    return tensor if indices.dtype == "int64" else w.add("Cast", tensor, to=element_type("int64"))
 
 
 @rule("gather")
@@ -182,9 +193,11 @@ def _elements(w: Writer, node: Node) -> Held:
     x, indices, *updates = node.inputs
     if not updates and (by_top_k := w.gathered.get((x, indices, node.attrs["axis"]))):
         return by_top_k
-    operands = [w.read(x), _indices(w, indices), *map(w.read, updates)]
+    axes = w.axes_for(node, [node.attrs["axis"]])
+    operands = [w.read(x, axes), _indices(w, indices, axes), *(w.read(value, axes) for value in updates)]
     attrs = {name: "none" if attr == "replace" else attr for name, attr in node.attrs.items()}
-    return in_order(w.add(node.op.title().replace("_", ""), *operands, **attrs), x)
+    attrs["axis"] = axes.index(attrs["axis"])
+    return Held(w.add(node.op.title().replace("_", ""), *operands, **attrs), axes)
 
 
 @rule("grid_sample")
@@ -195,9 +208,9 @@ def _grid_sample(w: Writer, node: Node) -> Held:
 
 @rule("reduce")
 def _reduce(w: Writer, node: Node) -> Held:
-    held = w.held[node.inputs[0]]
+    held = _operand(w, node, node.attrs["axes"])
     op_type = f"Reduce{node.attrs['kind'].capitalize()}"
-    axes = w.literal([held.axes.index(axis) for axis in node.attrs["axes"]])
+    axes = w.literal(sorted(map(held.axes.index, node.attrs["axes"])))
     if node.output.dtype != "bool":
         return Held(w.add(op_type, held.tensor, axes), held.axes)
     numbers = w.add("Cast", held.tensor, to=element_type("int32"))  # reducing booleans needs opset 20
@@ -206,7 +219,7 @@ def _reduce(w: Writer, node: Node) -> Held:
 
 @rule("softmax", "arg_reduce", "cumulate")
 def _along_one_axis(w: Writer, node: Node) -> Held:
-    held = w.held[node.inputs[0]]
+    held = _operand(w, node, [node.attrs["axis"]])
     axis = held.axes.index(node.attrs["axis"])
     if node.op == "cumulate":
         if node.attrs["kind"] != "sum":
@@ -264,32 +277,20 @@ def _window(window: Window) -> dict[str, Shape | list[int] | None]:
     }
 
 
-def _bias(node: Node) -> Value:
-    """In the accumulator's units where it fits 32 bits, as integer kernels expect."""
-    x, weights, bias = node.inputs
-    if not (x.quant and weights.quant and bias.is_constant):
-        return bias
-    scales = np.float32(x.quant.scale) * np.array(weights.quant.scales, np.float32)
-    if scales.min() <= 0 or np.abs(bias.array / scales).max() >= 2**31:
-        return bias
-    return ir.constant(np.rint(bias.array / scales.astype(np.float64)), quant=Quant.of("int32", scales, 0, 0))
-
-
 @rule("conv2d")
 def _conv2d(w: Writer, node: Node) -> Held:
-    operands = [*(w.read(value, CHANNELS_FIRST) for value in node.inputs[:2]), w.read(_bias(node))]
+    weights, bias = integer_operands(node)
+    operands = [w.read(node.inputs[0], CHANNELS_FIRST), w.weights(weights, CHANNELS_FIRST), w.read(bias)]
     return Held(w.add("Conv", *operands, group=node.attrs["groups"], **_window(node.attrs["window"])), CHANNELS_FIRST)
 
 
 @rule("dense")
 def _dense(w: Writer, node: Node) -> Held:
-    x, weights, bias = node.inputs
+    x, (weights, bias) = node.inputs[0], integer_operands(node)
     if x.rank == 2:
-        return in_order(w.add("Gemm", w.read(x), w.read(weights), w.read(_bias(node)), transB=1), x)
-    product = w.add("MatMul", w.read(x), w.read(weights, (1, 0)))
-    return in_order(
-        product if bias.is_constant and not bias.array.any() else w.add("Add", product, w.read(_bias(node))), x
-    )
+        return in_order(w.add("Gemm", w.read(x), w.weights(weights), w.read(bias), transB=1), x)
+    product = w.add("MatMul", w.read(x), w.weights(weights, (1, 0)))
+    return in_order(product if bias.is_constant and not bias.array.any() else w.add("Add", product, w.read(bias)), x)
 
 
 @rule("matmul")
@@ -313,7 +314,8 @@ def _avg_pool2d(w: Writer, node: Node) -> Held:
         w.require_opset(DILATED_POOL_OPSET)
     attributes = _window(window)
     if counted not in (NO_PADS, window.pads):  # the part that counts becomes part of the map
-        x = w.add("Pad", x, w.literal(_flat(counted)), "", w.literal([2, 3]))
+        (top, bottom), (left, right) = counted
+        x = w.round(w.add("Pad", x, w.literal([0, 0, top, left, 0, 0, bottom, right])), node.inputs[0].quant)
         attributes["pads"] = np.subtract(_flat(window.pads), _flat(counted)).tolist()
     counts_pads = window.padded and counted == window.pads
     return Held(w.add("AveragePool", x, count_include_pad=int(counts_pads), **attributes), CHANNELS_FIRST)

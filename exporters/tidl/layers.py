@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import onnx
 from onnx import numpy_helper
 
+from offramp.exporters.onnx.placement import DEQUANTIZE, QUANTIZE
 from offramp.ir import Array
-
-QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
 _NAMED_AS_IN_ONNX = (
     "Abs Acos Asin Asinh Atan Cast Clip Concat Cos Cosh Exp Expand Floor Gather GridSample HardSigmoid HardSwish "
@@ -72,6 +71,8 @@ class LayerGraph:
 
     def __init__(self, graph: onnx.GraphProto, denied: Collection[str]) -> None:
         self.inputs = [str(port.name) for port in graph.input]
+        described = (*graph.input, *graph.value_info, *graph.output)
+        self.shapes = {one.name: [dim.dim_value for dim in one.type.tensor_type.shape.dim] for one in described}
         self.makers = {name: node for node in graph.node for name in node.output}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in graph.node:

@@ -1,18 +1,54 @@
-"""TI's rules for a QDQ model, checked on the finished file, so that they hold whatever chose its scales."""
+"""TI's rules, checked on the finished file, so that they hold whatever chose its scales and its order of axes."""
 
 from collections.abc import Collection, Iterator
 
+import numpy as np
 import onnx
+from onnx import helper
 
-from offramp.exporters.tidl.layers import DEQUANTIZE, QUANTIZE, LayerGraph, TidlLayer
+from offramp.exporters.onnx.axes import takes_axes, takes_transpose
+from offramp.exporters.onnx.placement import DEQUANTIZE, QUANTIZE
+from offramp.exporters.tidl.layers import LayerGraph, TidlLayer
 from offramp.ir import Array
+from offramp.targets.soc import Limits
 
 NEWEST_IR_VERSION, NEWEST_OPSET = 8, 19  # that release 11.0 loads
 _TAKES_A_ZERO_POINT = ("Conv", "Gemm", "Add", "Concat", "Softmax", "LayerNormalization", "Reshape", "Transpose")
 
+# The operators that work along axes, by their names in a SoC's description.
+_ALONG_AXES = {
+    **{op_type: op_type.lower() for op_type in ("Softmax", "ArgMax", "ArgMin", "Concat", "Slice", "Pad")},
+    "ReduceMin": "reduce_min",
+    "ReduceMax": "reduce_max",
+    "TopK": "top_k",
+    "ScatterElements": "scatter_elements",
+}
+
+
+def broken_axis_rules(model: onnx.ModelProto, denied: Collection[str], limits: Limits) -> dict[str, list[str]]:
+    """Like `broken_rules`, for the rules that bind a float model too."""
+    graph, broken = LayerGraph(model.graph, denied), dict[str, list[str]]()
+    for layer in graph.layers:
+        node = layer.nodes[0]
+        attributes = {one.name: helper.get_attribute_value(one) for one in node.attribute}
+        if layer.op_type == "Transpose" and not takes_transpose(attributes["perm"], limits):
+            broken.setdefault("Transpose cannot take the last axis to the front", []).append(layer.name)
+        if operator := _ALONG_AXES.get(layer.op_type):
+            before, after = graph.shapes.get(node.input[0], []), graph.shapes.get(node.output[0], [])
+            if "axis" in attributes:
+                axes = [attributes["axis"]]
+            elif operator.startswith("reduce"):
+                axes = np.asarray(graph.stored_constant(node.input[1])).tolist()
+            else:
+                axes = np.flatnonzero(np.not_equal(before, after)).tolist()
+            if not takes_axes(operator, axes, len(after), limits):
+                rule = f"{layer.op_type} cannot work along axis {', '.join(map(str, axes))} of {len(after)}"
+                broken.setdefault(rule, []).append(layer.name)
+    return broken
+
 
 def broken_rules(model: onnx.ModelProto, denied: Collection[str]) -> dict[str, list[str]]:
-    """For each rule that the model breaks, the names of the layers or inputs at fault."""
+    """For each rule of QDQ import that the model breaks, the names of the layers or inputs at fault."""
     graph, broken = LayerGraph(model.graph, denied), dict[str, list[str]]()
     if model.ir_version > NEWEST_IR_VERSION or model.opset_import[0].version > NEWEST_OPSET:
         broken[f"release 11.0 loads no opset above {NEWEST_OPSET}"] = []

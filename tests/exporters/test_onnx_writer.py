@@ -60,6 +60,7 @@ def test_elementwise_operators():
             *(b.activate(x, kind, 0.25, 0.5) for kind in FORMULAS),
             b.activate(x, ir.RELU),
             b.elementwise("prelu", x, weights(3)),
+            b.elementwise("prelu", weights(3), x),
             b.where(~(x > 0), x**2, weights(6, 1)),
         ]
 
@@ -136,6 +137,40 @@ def test_top_k_is_one_node(quant):
 
     kinds = [node.op_type for node in check(build).graph.node]
     assert kinds.count("TopK") == 1 and not {"Slice", "GatherElements"} & set(kinds)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_a_dead_filter_keeps_its_bias(dtype):
+    quant = Quant.of(dtype, 4 / np.iinfo(dtype).max)
+    filters = ir.constant(np.ones((2, 1, 1, 3)), quant=Quant.of("int8", [1e-15, 0.1], 0, 0))
+
+    def build(x):
+        y = b.conv2d(b.convert(x, quant), filters, ir.constant([1.5, 0.0]), Window((1, 1)))
+        return [b.convert(b.convert(y, quant), None)]
+
+    check(build, codes=1.01 * quant.scale)
+
+
+def test_int8_codes_may_be_moved_as_floats_beside_16_bit_ones():
+    def build(x):
+        narrow, wide = (b.convert(b.convert(x, Quant.of(dtype, 0.02)), None) for dtype in ("int8", "int16"))
+        codes = b.convert(x, Quant.of("int8", 0.03, 5))
+        return [b.slice_axis(narrow, 1, 4, 0, -2), wide, codes]
+
+    check(build)
+
+
+def test_two_roundings_in_a_row_both_happen():
+    check(lambda x: [b.convert(b.convert(b.convert(x, Quant.of("uint8", 0.5, 9)), Quant.of("uint8", 0.01, 3)), None)])
+
+
+def test_a_loop_may_read_a_transposed_view_of_codes():
+    def build(x):
+        seen = b.convert(b.convert(x, Quant.of("uint8", 0.02, 128)), None)
+        start = [ir.constant(0), ir.constant(np.zeros(x.shape), "float32")]
+        return control.while_loop(lambda count, _: count < 2, lambda count, y: [count + 1, y + seen], start)
+
+    check(build)
 
 
 def test_branches_and_loops():

@@ -11,10 +11,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 import offramp
 from offramp import ir
 from offramp.exporters.onnx.model import to_onnx
-from offramp.exporters.tidl.rules import broken_rules
+from offramp.exporters.onnx.writer import Dialect
+from offramp.exporters.tidl.rules import broken_axis_rules, broken_rules
 from offramp.ir import Activation, Quant, TensorType, Window
 from offramp.ir import builder as b
-from support.calibration import conv, decibels, mobile_net, module_of, pictures
+from offramp.targets.soc import load_soc
+from support.calibration import conv, decibels, mobile_net, module_of, noise, pictures
 
 SIGNED, SHIFTED, WIDE = Quant.of("int8", 0.1), Quant.of("uint8", 0.1, 7), Quant.of("int16", 0.001)
 FILTERS = ir.constant(np.ones((2, 1, 1, 2)), quant=Quant.of("int8", [0.1, 0.2], 0, 0))
@@ -66,10 +68,32 @@ def test_each_broken_rule_names_its_layer(build, rule, name):
 
 def test_the_input_is_symmetric_and_nothing_has_16_bits():
     assert rules_broken_by(lambda x: conv2d(x, SIGNED), SHIFTED) == {"the model's input takes no zero point": ["x"]}
-    assert list(rules_broken_by(lambda x: conv2d(x, WIDE))) == [
+    assert list(rules_broken_by(lambda x: conv2d(x, WIDE), WIDE)) == [
         "release 11.0 loads no opset above 19",
         "QDQ import is documented for 8 bits only",
     ]
+
+
+ALONG_AXES = {
+    "Softmax cannot work along axis 1 of 4": lambda x: b.softmax(x, 3),
+    "ReduceMax cannot work along axis 3 of 4": lambda x: b.reduce("max", x, 2, keepdims=True),
+    "ArgMax cannot work along axis 2 of 4": lambda x: b.arg_reduce("max", x, 1),
+    "Pad cannot work along axis 1 of 4": lambda x: b.pad(x, [(0, 0), (0, 0), (0, 0), (1, 1)]),
+}
+
+
+@pytest.mark.parametrize("rule", ALONG_AXES)
+def test_an_offloaded_layer_is_transposed_onto_an_axis_that_ti_takes(rule):
+    """The layer gets a channels-last view of a channels-first input, and must not be written in the input's order."""
+    x, inner = (ir.parameter(TensorType((1, 3, 4, 5))) for _ in range(2))
+    subgraph = ir.Function("subgraph", [inner], [ALONG_AXES[rule](b.transpose(inner, (0, 2, 3, 1)))])
+    module = module_of(x, *ir.apply_all("call", [x], {"function": subgraph, "device": "accelerator"}))
+    limits, (feed,) = load_soc("am68a").limits, noise(module, 1)
+    assert list(broken_axis_rules(to_onnx(module).model, (), limits)) == [rule]
+    model = to_onnx(module, Dialect(limits)).model
+    assert broken_axis_rules(model, (), limits) == {}
+    (actual,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    np.testing.assert_allclose(actual, ir.evaluate_module(module, feed)[0], atol=1e-6)
 
 
 def parse_prototxt(text):
@@ -143,6 +167,30 @@ def test_a_way_that_cannot_work_is_left_out_with_its_old_files_and_another_is_na
         ("advanced_options:params_16bit_names_list", "params_16bit_names_list.txt"),
     ]:
         assert pasted[key].split(", ") == (tmp_path / file).read_text().splitlines()
+
+
+def test_the_equalized_model_keeps_each_channels_ceiling(tmp_path):
+    x, identity = ir.parameter(TensorType((1, 4, 6, 6)), "x"), np.eye(4)[:, None, None]
+    y = conv(conv(b.transpose(x, (0, 2, 3, 1)), "first", identity, activation=ir.RELU6), "second", identity)
+    module = module_of(x, y)
+    samples = [{"x": 3 * feed["x"] * np.float32([0.02, 1, 1, 1])[:, None, None]} for feed in noise(module, 16)]
+    exported(module, tmp_path, calibration=samples)
+    session = onnxruntime.InferenceSession(tmp_path / "equalized.onnx")
+    for level in (5, 9):
+        np.testing.assert_allclose(session.run(None, {"x": np.full(x.shape, level, "f4")})[0], min(level, 6), 1e-5)
+    (cap,) = (node for node in onnx.load(tmp_path / "equalized.onnx").graph.node if node.op_type == "Min")
+    ranges = json.loads((tmp_path / "ranges.json").read_text())["tensors"]
+    assert ranges[cap.output[0]] == ranges["first_out"]
+
+
+def test_a_long_model_raises_tis_limit_on_nodes(tmp_path):
+    y = x = ir.parameter(TensorType((1, 1, 2, 2)), "x")
+    for _ in range(700):
+        y = b.activate(y, "tanh")
+    options, _ = exported(module_of(x, y), tmp_path, effort="minmax")
+    limits = {model: own["advanced_options:max_num_subgraph_nodes"] for model, own in options.items()}
+    assert limits["qdq.onnx"] == len(onnx.load(tmp_path / "qdq.onnx").graph.node) > 2048
+    assert limits["equalized.onnx"] == 846
 
 
 def test_awkward_names_stay_one_entry(tmp_path):
