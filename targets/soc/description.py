@@ -1,6 +1,7 @@
 """What a description holds. Each class is a table of the file, and each field a key, optional if it has a default."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from msgspec import Meta
@@ -48,6 +49,7 @@ class Soc:
     numerics: Numerics
     limits: Limits = NO_LIMITS
     exports: tuple[Name, ...] = ("tidl",)
+    compiler_options: Mapping[Name, Name] = field(default_factory=dict)  # for the maker's compiler
     accelerator: Accelerator | None = None
     memory: Memory | None = None
     arm: Arm | None = None

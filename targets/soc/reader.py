@@ -11,7 +11,6 @@ from offramp.targets.soc.description import Soc
 
 FORMAT_VERSION = 2
 _BUILT_IN = Path(__file__).parent
-_NEEDED_BY_AN_ACCELERATOR = ("memory", "arm")
 # Version 1 had no keys for these rules: they held for every description.
 _IMPLIED_BY_VERSION_1 = {
     "equal_strides": True,
@@ -36,8 +35,8 @@ def load_soc(name_or_path: str | os.PathLike[str]) -> Soc:
     mistakes: list[str] = []
     table = _current_table(path, mistakes)
     soc: Soc = schema.read(Soc, table, "", mistakes)
-    if "accelerator" in table:
-        mistakes += [f"{name}: is missing" for name in _NEEDED_BY_AN_ACCELERATOR if name not in table]
+    if "accelerator" in table and "memory" not in table:
+        mistakes.append("memory: is missing")
     if mistakes:
         raise OfframpError("\n  ".join([f"the SoC description {path} has mistakes:", *mistakes]))
     return soc

@@ -44,7 +44,7 @@ def read(kind: Any, table: Mapping[str, Any], section: str, mistakes: list[str])
             values[name] = msgspec.convert(found, types[name], str_keys=True)
         except msgspec.ValidationError as error:
             mistakes.append(_in_toml_words(str(error), prefix + name))
-    required = (field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING)
+    required = (one.name for one in dataclasses.fields(kind) if one.default is one.default_factory)  # both are MISSING
     mistakes += [f"{prefix}{name}: is missing" for name in required if name not in table]
     return None if mistakes else kind(**values)
 

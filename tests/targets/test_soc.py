@@ -22,9 +22,11 @@ def edited(tmp_path, *edits):
 
 
 def test_the_built_in_socs():
-    names = ["am62a", "am67a", "am68a", "am69a", "cpu", "ethos-u55", "ethos-u65", "ethos-u85", "tda4vm"]
+    names = ["am62a", "am67a", "am68a", "am69a", "cpu", "ethos-u55", "ethos-u65", "ethos-u85"]
+    names += ["hexagon-v68", "hexagon-v73", "tda4vm"]
     assert built_in_socs() == names == [load_soc(name).name for name in names]
-    assert [name for name in names if not load_soc(name).has_accelerator or not load_soc(name).can_estimate] == ["cpu"]
+    assert [name for name in names if not load_soc(name).has_accelerator] == ["cpu"]
+    assert [name for name in names if not load_soc(name).can_estimate] == ["cpu", "hexagon-v68", "hexagon-v73"]
     assert load_soc("TDA4VM").numerics.power_of_two and not load_soc("am68a").numerics.power_of_two
     assert load_soc("am62a").numerics == load_soc("am68a").numerics
     assert load_soc("am62a").accelerator.matrix_size == 32
