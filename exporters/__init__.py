@@ -6,11 +6,12 @@ A SoC's description names the rows that it gets, under `exports`.
 from offramp.errors import OfframpError
 from offramp.exporters.exporter import Exporter
 from offramp.exporters.onnx.files import ONNX
+from offramp.exporters.qnn.files import QNN
 from offramp.exporters.tflite.files import TFLITE
 from offramp.exporters.tidl.files import TIDL
 from offramp.targets.soc import Soc
 
-EXPORTERS = {"onnx": ONNX, "tflite": TFLITE, "tidl": TIDL}
+EXPORTERS = {"onnx": ONNX, "tflite": TFLITE, "tidl": TIDL, "qnn": QNN}
 
 
 def exporters_for(soc: Soc) -> list[Exporter]:

@@ -1,9 +1,10 @@
 """Builds the quantized module from a float network and a calibration, fresh or saved."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from offramp.ir import Module
+from offramp.ir import Array, Module, Node
 from offramp.ir.builder import convert
 from offramp.quantizer.graph.adapters import as_convolutions, insert_adapters
 from offramp.quantizer.graph.assembly import assemble
@@ -11,7 +12,7 @@ from offramp.quantizer.graph.boundaries import open_boundaries
 from offramp.quantizer.graph.gated_form import with_gates
 from offramp.quantizer.graph.groups import conform_ranges, find_sources
 from offramp.quantizer.graph.network import Network
-from offramp.quantizer.graph.rescale import rescale
+from offramp.quantizer.graph.rescale import Gains, rescale
 from offramp.quantizer.steps.gating import gating_notices
 from offramp.quantizer.stored.calibration import Calibration, Widened
 from offramp.quantizer.stored.matching import gains_of, match, require_same_settings
@@ -20,7 +21,11 @@ from offramp.targets.soc import Soc
 
 @dataclass(frozen=True)
 class Quantized:
-    """`equalized` is the float module that `module` rounds: the same nodes in the same order, `convert` aside."""
+    """`equalized` is the float module that `module` rounds: the same nodes in the same order, `convert` aside.
+
+    A clip has one upper bound, so its channels' gains move it. `ceilings` has, for each such node of `equalized`, the
+    bound that each channel needs to compute what the source does.
+    """
 
     module: Module
     equalized: Module
@@ -28,6 +33,7 @@ class Quantized:
     calibration: Calibration | None = None
     notices: tuple[str, ...] = ()
     harms: Mapping[str, float] = field(default_factory=dict)  # each layer's predicted error, worst first, if known
+    ceilings: Mapping[Node, Array] = field(default_factory=dict)
 
 
 def network_for(module: Module, calibration: Calibration) -> Network:
@@ -38,15 +44,28 @@ def network_for(module: Module, calibration: Calibration) -> Network:
 
 
 def build(network: Network, calibration: Calibration) -> Quantized:
-    numerics, rescaled = calibration.numerics, rescale(network, gains_of(calibration, network))
+    numerics, gains = calibration.numerics, gains_of(calibration, network)
+    rescaled = rescale(network, gains)
     spans = {value: calibration.ranges[name] for value, name in network.names.items() if name in calibration.ranges}
     formats = rescaled.formats(find_sources(network, numerics), conform_ranges(network, numerics, spans), numerics)
     names = {new: network.names[old.output] for old, new in rescaled.layers.items()}
     fitted = {layer: calibration.weights[name] for layer, name in names.items() if name in calibration.weights}
     module = assemble(rescaled.network, formats, fitted, numerics)
     equalized, _ = rescaled.network.rewrite(lambda n, x: convert(x[0], n.output.quant) if n.op == "convert" else None)
-    modules = as_convolutions(module, equalized, numerics)
-    return Quantized(*modules, calibration.widened, calibration, gating_notices(calibration.gated))
+    module, equalized = as_convolutions(module, equalized, numerics)
+    notices, ceilings = gating_notices(calibration.gated), _ceilings(network, Network(equalized), gains)
+    return Quantized(module, equalized, calibration.widened, calibration, notices, ceilings=ceilings)
+
+
+def _ceilings(source: Network, equalized: Network, gains: Gains) -> dict[Node, Array]:
+    def clips(network: Network) -> list[Node]:
+        return [node for node in network.offloaded if (one := node.attrs.get("activation")) and one.kind == "clip"]
+
+    return {
+        new: old.attrs["activation"].beta * gains.of(old.output)
+        for old, new in zip(clips(source), clips(equalized), strict=True)
+        if old.attrs["activation"].beta < math.inf and (gains.of(old.output) != gains.clamp_of(old.output)).any()
+    }
 
 
 def rebuild(network: Network, saved: Calibration, soc: Soc, bits: int) -> Quantized:
