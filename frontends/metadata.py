@@ -1,15 +1,18 @@
-"""What a model's file says about its own use: how to normalise pixels, and the names of its classes."""
+"""What a model's file says about its own use: how to prepare pixels, what it is for, and the names of its classes."""
 
 import ast
 import contextlib
+import io
 import json
 import os
+import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from flatbuffers import number_types
 from flatbuffers.table import Table
@@ -21,6 +24,8 @@ _MODEL_BUFFERS, _MODEL_METADATA, _ENTRY_NAME, _ENTRY_BUFFER, _BUFFER_DATA = 4, 6
 _SUBGRAPHS, _INPUTS, _OUTPUTS, _PROCESS_UNITS, _FILES = 3, 2, 3, 4, 6
 _UNIT_KIND, _UNIT_OPTIONS, _MEAN, _STD, _FILE_NAME, _FILE_KIND = 0, 1, 0, 1, 0, 2
 _NORMALIZATION, _LABEL_FILES = 1, (2, 3)  # labels along an axis, and of a tensor's values
+_METADATA_PROPS, _KEY, _VALUE = 14, 1, 2  # in onnx.proto
+_ULTRALYTICS_TASKS = {"obb": "oriented"} | {task: task for task in ("classify", "detect", "segment", "pose")}
 _ULTRALYTICS_FILES = ("metadata.json", "temp_meta.txt")
 _MAX_ATTACHMENT_BYTES = 2**24
 # Metadata is optional, so what cannot be read of it is left out.
@@ -33,10 +38,13 @@ class Metadata:
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     labels: tuple[str, ...] = ()
+    fit: str = ""  # one of Preprocess's, or "crop"
+    task: str = ""  # in Offramp's words
+    head: str = ""  # Ultralytics' name for its last module, or "YOLO" where an export of theirs does not give it
+    point_shape: tuple[int, int] | None = None  # key points, and numbers for each
 
 
-def read_metadata(source: Source, from_onnx: bool = False) -> Metadata:
-    """An ONNX file has at most the names that Ultralytics writes, and must be parsed again for them: `from_onnx`."""
+def read_metadata(source: Source) -> Metadata:
     found = Metadata()
     if not isinstance(source, str | os.PathLike):
         return found
@@ -48,19 +56,63 @@ def read_metadata(source: Source, from_onnx: bool = False) -> Metadata:
         for name in _ULTRALYTICS_FILES:  # the metadata may call one of these a file of labels
             with contextlib.suppress(*_DAMAGED):
                 text = _attachment(Path(source), name)
-                found.labels = _by_index((json.loads if name.endswith(".json") else ast.literal_eval)(text)["names"])
-    elif from_onnx:
-        from offramp.frontends.onnx import parse_model
-
-        model = parse_model(Path(source).read_bytes())
-        with contextlib.suppress(*_UNREADABLE):
-            entries = {entry.key: entry.value for entry in model.metadata_props} if model else {}
-            found.labels = _by_index(ast.literal_eval(entries["names"]))
+                _read_ultralytics((json.loads if name.endswith(".json") else ast.literal_eval)(text), found)
+    else:
+        with contextlib.suppress(*_UNREADABLE), Path(source).open("rb") as file:
+            _read_ultralytics(_onnx_properties(file), found)
     return found
 
 
+def _onnx_properties(file: BinaryIO) -> dict[str, str]:
+    """A ModelProto's `metadata_props`. The rest is skipped, since parsing the graph would copy every weight."""
+
+    def varint(stream: BinaryIO) -> int:
+        number = shift = 0
+        while (byte := stream.read(1)) and byte[0] & 0x80 and shift < 64:
+            number, shift = number | (byte[0] & 0x7F) << shift, shift + 7
+        return number | byte[0] << shift if byte else 0
+
+    def fields(stream: BinaryIO, wanted: Container[int]) -> Iterator[tuple[int, bytes]]:
+        """These messages hold only varints, and fields that begin with their length."""
+        while tag := varint(stream):
+            length = varint(stream)
+            if tag & 7 == 2 and tag >> 3 in wanted and length <= _MAX_ATTACHMENT_BYTES:
+                yield tag >> 3, stream.read(length)
+            elif tag & 7 == 2:
+                stream.seek(length, os.SEEK_CUR)
+            elif tag & 7:
+                raise ValueError("this is no ONNX model")
+
+    entries = (dict(fields(io.BytesIO(entry), (_KEY, _VALUE))) for _, entry in fields(file, (_METADATA_PROPS,)))
+    return {entry.get(_KEY, b"").decode(): entry.get(_VALUE, b"").decode(errors="replace") for entry in entries}
+
+
+def _read_ultralytics(entries: Any, found: Metadata) -> None:
+    """ONNX holds each entry as the text of a Python literal. Other exporters write some of the same keys."""
+
+    def literal(key: str) -> Any:
+        return ast.literal_eval(entries[key]) if isinstance(entries[key], str) else entries[key]
+
+    with contextlib.suppress(*_UNREADABLE):
+        found.labels = _by_index(literal("names"))
+    with contextlib.suppress(*_UNREADABLE):
+        count, width = map(int, literal("kpt_shape"))
+        found.point_shape = (count, width) if count > 0 and width in (2, 3) else None
+    with contextlib.suppress(*_UNREADABLE):
+        found.task = _ULTRALYTICS_TASKS[entries["task"]]
+    if isinstance(entries, dict) and entries.get("author") == "Ultralytics":
+        is_detr = re.search(
+            "RT-?DETR", str(entries.get("head") or entries.get("description")).partition(" trained on")[0], re.I
+        )
+        found.head = "RTDETRDecoder" if is_detr else str(entries.get("head") or "YOLO")
+        found.mean, found.std = (0.0,), (255.0,)
+        found.fit = "stretch" if is_detr else "crop" if found.task == "classify" else "letterbox-centred"
+
+
 def _by_index(names: Any) -> tuple[str, ...]:
-    table = {int(index): str(name) for index, name in dict(names).items()}
+    table = {
+        int(index): str(name) for index, name in (enumerate(names) if isinstance(names, list) else dict(names).items())
+    }
     return tuple(table[index] for index in range(len(table)))
 
 

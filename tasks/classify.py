@@ -11,7 +11,7 @@ from offramp.deploy.vision.ports import class_count
 from offramp.deploy.vision.results import Scores
 from offramp.errors import OfframpError
 from offramp.messages import Notify
-from offramp.tasks.data.labels import indices_by_name, plain_name, read_labels
+from offramp.tasks.data.labels import Classes, indices_by_name, plain_name, read_labels
 from offramp.tasks.data.samples import Sample
 from offramp.tasks.data.text import whole_number
 from offramp.tasks.drawing import Pen, colour_of
@@ -35,8 +35,9 @@ class Classify(Task[Scores, int]):
         return {"classes": classes}
 
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, int] | None:
-        classes = class_count(self.ports[:1]) or 1
-        names = read_labels(labelling.labels, classes, labelling.notify) if labelling.labels else self.labels
+        names, classes = self.labels, class_count(self.ports[:1]) or 1
+        if labelling.labels:
+            names = read_labels(labelling.labels, Classes(count=classes), labelling.notify)
         found = true_classes(samples, names, classes, labelling.offset, labelling.notify)
         return None if found is None else dict(enumerate(found))
 

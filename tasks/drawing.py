@@ -40,6 +40,13 @@ class Pen:
         (left, right), (top, bottom) = sorted(corners[::2]), sorted(corners[1::2])
         self._draw.rectangle((left, top, right, bottom), outline=colour, width=self._stroke)
 
+    def line(self, points: Sequence[tuple[float, float]], colour: Colour) -> None:
+        self._draw.line(points, colour, self._stroke, joint="curve")
+
+    def dot(self, centre: tuple[float, float], colour: Colour) -> None:
+        (x, y), radius = centre, 2 * self._stroke
+        self._draw.ellipse((x - radius, y - radius, x + radius, y + radius), colour, "black")
+
     def caption(self, text: str, left: float, bottom: float, colour: Colour) -> None:
         """Above `bottom`, or as near to that as the picture's edges allow."""
         text = printable(text if len(text) <= _LONGEST_CAPTION else f"{text[:30]}...{text[-12:]}")

@@ -41,11 +41,11 @@ class Embed(Task[Embedding, str]):
         return {"head": head, "reads": tokens[:1], "mask": next(iter(masks), None)}
 
     def decode(self, decoder: Decoder) -> dict[str, Value]:
-        x = b.cast(b.convert(decoder.outputs[self.spec["reads"][0]], None), "float32")
+        x = b.cast(b.convert(decoder.module.outputs[self.spec["reads"][0]], None), "float32")
         if self.spec["head"] == "first-token":
             x = b.slice_axis(x, 1, 0, 1)
         elif self.spec["head"] == "mean":  # the sum has the mean's direction
-            mask = self.spec["mask"] and b.cast(b.expand_dims(decoder.inputs[self.spec["mask"]], 2), "float32")
+            mask = self.spec["mask"] and b.cast(b.expand_dims(decoder.module.inputs[self.spec["mask"]], 2), "float32")
             x = b.reduce("sum", x * mask if mask else x, 1)
         x = b.reshape(x, (x.size,))
         return {"embedding": x / b.maximum(b.elementwise("sqrt", b.reduce("sum", x * x)), _SHORTEST_NORM)}

@@ -1,25 +1,34 @@
 """Chooses a model's task at compile time, and finds it again in a bundle."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from offramp.deploy.loader.bundle import Bundle
 from offramp.deploy.vision.ports import class_count
 from offramp.errors import OfframpError
+from offramp.frontends.metadata import Metadata
 from offramp.ir import Module
 from offramp.messages import Notify, silent
 from offramp.tasks.classify import Classify
-from offramp.tasks.data.labels import LabelSource, read_labels
+from offramp.tasks.data.labels import Classes, LabelSource, read_labels
 from offramp.tasks.data.ports import Port
 from offramp.tasks.detect import Detect
 from offramp.tasks.embed import Embed
+from offramp.tasks.oriented import Oriented
+from offramp.tasks.pose import Pose
 from offramp.tasks.segment import Instances, Segment
-from offramp.tasks.task import Json, Subject, Task
+from offramp.tasks.task import Json, Subject, Task, classes_of
 from offramp.tasks.tensors import Tensors
 
 AnyTask = Task[Any, Any]
-TASKS: dict[str, type[AnyTask]] = {task.name: task for task in (Classify, Detect, Segment, Embed)}
+TASKS: dict[str, type[AnyTask]] = {task.name: task for task in (Classify, Detect, Segment, Pose, Oriented, Embed)}
+
+
+def bounds_detections(name: str | None) -> bool:
+    """Whether `max_length` is the task's, and so cuts nothing inside the model."""
+    return name in TASKS and TASKS[name].annotated
 
 
 def plan_task(
@@ -27,31 +36,39 @@ def plan_task(
     name: str | None = None,
     head: str | None = None,
     labels: LabelSource | None = None,
-    own_labels: Sequence[str] = (),
+    own: Metadata | None = None,
     max_length: int | None = None,
     notify: Notify = silent,
+    settings: Mapping[str, float | None] | None = None,
 ) -> AnyTask:
-    """`own_labels` are those in the model's file, which serve where the user gives none and they fit."""
+    """`own` is what the model's file says. Its names serve where the user gives none and they fit."""
     if name not in (None, *TASKS):
         raise OfframpError(f"task must be one of {', '.join(TASKS)}, not {name!r}")
     if name is None and head is not None:
         raise OfframpError("a head belongs to a task; say which with --task (task=)")
     if not isinstance(labels, str | os.PathLike | None):
         labels = list(labels)  # they are read twice
-    named = own_labels if labels is None else read_labels(labels, None, silent)
-    subject = Subject(module, len(named) or None, max_length)
+    own = own or Metadata()
+    named = own.labels if labels is None else read_labels(labels, Classes(), silent)
+    subject = Subject(module, len(named) or None, max_length, own)
     spec: Json = {"name": name} | TASKS[name].recognise(subject, head) if name else {}
     classes = spec.get("classes") if name else class_count(subject.outputs)
     # A single map of scores stands for two classes, and only the second may have a name.
     lone = spec.get("variant") in ("probability", "logit") and len(named) == 1
     if labels is not None:
-        named = read_labels(labels, 1 if lone else classes, notify)
-    elif named and (lone or len(named) == classes or (name in ("detect", "segment") and classes is None)):
+        named = read_labels(labels, replace(classes_of(spec), count=1 if lone else classes), notify)
+    elif named and (lone or len(named) == classes or (name and TASKS[name].annotated and classes is None)):
         notify(f"the names of the classes are taken from the model's metadata: {', '.join(named[:3])}, ...")
     else:
         named = []
     task = _task(spec, subject.outputs, ["background", *named] if lone else named)
+    given = {role: float(value) for role, value in (settings or {}).items() if value is not None}
+    if given and not task.default_settings:
+        raise OfframpError(f"{min(given)} is a threshold on detections; give it with a --task that makes them")
+    if given:
+        spec["settings"] = given
     task.attach(module)  # names the ports that the task adds
+    task.settings(given, notify)
     return task
 
 
@@ -63,7 +80,7 @@ def task_of(bundle: Bundle, labels: LabelSource | None = None) -> AnyTask:
     added = spec.get("outputs", {}).values()
     ports = [port for port in bundle.visible_outputs if port.name not in added]
     if labels is not None and not spec and class_count(ports[:1]):
-        return _task(spec, ports, read_labels(labels, class_count(ports), silent))
+        return _task(spec, ports, read_labels(labels, Classes(count=class_count(ports)), silent))
     return _task(spec, ports, bundle.metadata.get("labels", []))
 
 

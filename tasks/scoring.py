@@ -12,6 +12,7 @@ from offramp.errors import GraphError, OfframpError
 from offramp.ir import Module, evaluate_module
 from offramp.messages import Notify, Progress, silent
 from offramp.tasks.data.annotations import locate
+from offramp.tasks.data.data_yaml import is_yaml, read_data_yaml
 from offramp.tasks.data.ports import Port, output_ports
 from offramp.tasks.data.preprocess import Preprocess, Recipe
 from offramp.tasks.data.samples import Feed, Samples, SampleSource, open_samples, spread_indices
@@ -19,6 +20,7 @@ from offramp.tasks.planning import AnyTask
 from offramp.tasks.task import Labelling, Outputs
 
 Runner = Callable[[Feed], Outputs]
+_PHOTOS_CHECKED = 4
 
 
 def model_runner(model: Runnable, keep_state: bool = False) -> Runner:
@@ -69,6 +71,11 @@ class Dataset:
         """What `points` measures."""
         return next(iter(self.task.titles(self.truths).values())) if self.truths else self.task.agreement_title
 
+    @property
+    def bound_notices(self) -> Notify:
+        """At the low threshold of scoring, a detector often has more boxes than its bound. It keeps the best."""
+        return silent if self.task.scoring_settings else self.labelling.notify
+
     def feeds(self, settings: Mapping[str, float | None] | None = None) -> Iterator[Feed]:
         """`settings` are those for scoring, such as a low threshold, unless they are given."""
         changed = self.task.settings(self.task.scoring_settings if settings is None else settings)
@@ -83,7 +90,7 @@ class Dataset:
         predictions = []
         for at, (item, feed) in enumerate(zip(self.samples.items, self.feeds(settings), strict=True)):
             progress("evaluating", at, len(self.samples))
-            predictions.append(self.read(at, run_noting_bounds(runner, feed, item.name, self.labelling.notify)))
+            predictions.append(self.read(at, run_noting_bounds(runner, feed, item.name, self.bound_notices)))
         return predictions
 
     def figures(self, predictions: Sequence[Any]) -> dict[str, float]:
@@ -95,6 +102,21 @@ class Dataset:
         if not self.truths:
             return 100 * self.task.agreement(reference, predictions)
         return 100 * next(iter(self.figures(predictions).values()))
+
+
+def check_head(task: AnyTask, source: Module, samples: Samples, notify: Notify) -> None:
+    """Runs the source model on a few photos, until its results on one show whether the head reads them rightly."""
+    if not (task.default_settings and samples.bounds):
+        return
+    data = Dataset(task, samples.spread(_PHOTOS_CHECKED), None, Labelling(None))
+    runner = module_runner(task.attach(source))
+    for at, (item, feed) in enumerate(zip(data.samples.items, data.samples, strict=True)):
+        if task.makes_sense(data.read(at, run_noting_bounds(runner, feed, item.name, silent)), item.name):
+            return
+    notify(
+        f"the source model finds nothing in {len(data.samples)} of the calibration photos; if they do show its "
+        "objects, check how they are prepared (--mean, --std, --channels)"
+    )
 
 
 def open_dataset(
@@ -114,6 +136,8 @@ def open_dataset(
         raise OfframpError(f"limit must be a whole number, 1 or more, not {limit!r}")
     if not isinstance(label_offset, numbers.Integral):
         raise OfframpError(f"label_offset must be a whole number, not {label_offset!r}")
+    if is_yaml(data) and not task.annotated:
+        data = read_data_yaml(str(data)).photos("val")
     if task.annotated:
         data, labels = locate(data, labels)
     samples, labelling = (

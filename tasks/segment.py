@@ -13,15 +13,18 @@ from offramp.ir import Array, Value, constant, control
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, iota
 from offramp.ir.compose.detection import Picks, put
-from offramp.tasks.data.annotations import IGNORED, Classes, MaskFile, Objects, find_masks
+from offramp.tasks.coco import average_precision
+from offramp.tasks.data.annotations import Objects
+from offramp.tasks.data.mask_labels import IGNORED, MaskFile, find_masks
 from offramp.tasks.data.samples import Sample
-from offramp.tasks.detect import Detect, average_precision, find_prototypes, recognise_head
+from offramp.tasks.detect import Detect
 from offramp.tasks.drawing import Pen, colour_of, tint
-from offramp.tasks.heads import ALIASES, HEADS
+from offramp.tasks.heads import head_names
+from offramp.tasks.heads.evidence import Evidence
 from offramp.tasks.heads.head import Candidates
+from offramp.tasks.recognition import find_prototypes
 from offramp.tasks.task import Decoder, Json, Labelling, Subject, Task, require_head
 
-MAX_INSTANCES = 100
 _CLASS_MAP = "class-map"
 _LEGEND_ROWS = 8
 
@@ -35,7 +38,7 @@ class Segment(Task[ClassMap, MaskFile]):
     @classmethod
     def recognise(cls, subject: Subject, head: str | None) -> Json:
         """The first output is scores [1, classes, H, W] or [1, H, W, classes], one map of scores, or of classes."""
-        require_head(cls.name, head, [_CLASS_MAP, *HEADS, *ALIASES])
+        require_head(cls.name, head, [_CLASS_MAP, *head_names()])
         if head != _CLASS_MAP and (head or find_prototypes(subject)):
             return Instances.recognise(subject, head)
         port, (width, height) = subject.outputs[0], subject.canvas["size"]
@@ -56,11 +59,11 @@ class Segment(Task[ClassMap, MaskFile]):
             return spec | {"variant": "scores", "classes": shape[axis]}
         if port.scale is None and port.dtype.kind != "f":
             return spec | {"variant": "classes", "classes": None}
-        squashed = subject.probe[0].min() >= 0 and subject.probe[0].max() <= 1 + (port.scale or 1e-3)
+        squashed = Evidence(subject.module, (width, height), [0]).table(0).probabilities.all()
         return spec | {"variant": "probability" if squashed else "logit", "classes": 2}
 
     def decode(self, decoder: Decoder) -> dict[str, Value]:
-        x, axis, variant = decoder.outputs[0], self.spec["axis"], self.spec["variant"]
+        x, axis, variant = decoder.module.outputs[0], self.spec["axis"], self.spec["variant"]
         x = b.reshape(x, (1,) * (4 - x.rank) + x.shape)
         if variant == "scores":  # codes are in the order of their values
             x = b.arg_reduce("max", b.bitcast(x, x.type.storage), axis, keepdims=True)
@@ -69,8 +72,7 @@ class Segment(Task[ClassMap, MaskFile]):
         return {"class_map": b.cast(b.squeeze(x, (0, axis)), "int32")}
 
     def truths(self, samples: Sequence[Sample], labelling: Labelling) -> dict[int, MaskFile] | None:
-        classes = Classes(self.labels, self.spec["classes"] or len(self.labels) or None, labelling.offset)
-        return find_masks(samples, labelling.data, labelling.labels, classes, labelling.notify)
+        return find_masks(samples, labelling.data, labelling.labels, self.classes(labelling), labelling.notify)
 
     def figures(self, truths: Sequence[MaskFile], predictions: Sequence[ClassMap]) -> dict[str, float]:
         """At the size of each mask."""
@@ -118,22 +120,24 @@ class Instances(Detect):
 
     name = "segment"
     metrics: ClassVar = {"mask_map": "mask mAP", **Detect.metrics}
+    max_detections = 100
 
     @classmethod
     def recognise(cls, subject: Subject, head: str | None) -> Json:
         if (prototypes := find_prototypes(subject)) is None:
             raise subject.misfit("instance masks need a second output of prototypes", "For boxes, use --task detect")
-        limit = subject.max_length or MAX_INSTANCES
-        return recognise_head(subject, head) | {"prototypes": list(prototypes), "max_detections": limit}
+        spec = super().recognise(subject, head)
+        if "coefficients" not in spec["parts"]:
+            raise subject.misfit(f"the head {spec['head']} has no masks", "For boxes, use --task detect")
+        return spec | {"prototypes": list(prototypes)}
 
-    def decode(self, decoder: Decoder) -> dict[str, Value]:
-        found, picks = self.select(decoder)
-        return self.results(decoder, found, picks) | {"masks": self._masks(decoder, found, picks)}
+    def results(self, decoder: Decoder, found: Candidates, picks: Picks) -> dict[str, Value]:
+        return super().results(decoder, found, picks) | {"masks": self._masks(decoder, found, picks)}
 
     def _masks(self, decoder: Decoder, found: Candidates, picks: Picks) -> Value:
         """Probabilities times 255, and 0 more than a cell outside the box. Only the picks cost time."""
         slot, axis = self.spec["prototypes"]
-        maps, axis = b.cast(b.convert(b.squeeze(decoder.outputs[slot], 0), None), "float32"), axis - 1
+        maps, axis = b.cast(b.convert(b.squeeze(decoder.module.outputs[slot], 0), None), "float32"), axis - 1
         rows, columns = (extent for other, extent in enumerate(maps.shape) if other != axis)
         width, height = self.spec["size"]
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -14,15 +13,18 @@ from PIL import Image
 
 from offramp import ir
 from offramp.deploy.vision.image import geometry
+from offramp.deploy.vision.predictor import setting_inputs
 from offramp.deploy.vision.results import Display, read_result
 from offramp.deploy.vision.view import View
-from offramp.errors import GraphError, OfframpError
+from offramp.errors import OfframpError
+from offramp.frontends.metadata import Metadata
 from offramp.ir import Array, Module, Value
 from offramp.ir import builder as b
 from offramp.messages import Notify, silent
-from offramp.tasks.data.ports import Port, describe, input_ports, output_ports, real_values
+from offramp.tasks.data.labels import Classes
+from offramp.tasks.data.ports import Port, describe, input_ports, output_ports
 from offramp.tasks.data.preprocess import Recipe
-from offramp.tasks.data.samples import Sample, made_up_feed
+from offramp.tasks.data.samples import Sample
 
 Json = dict[str, Any]
 Outputs = Mapping[str, Array]  # by name, trimmed to their valid lengths
@@ -30,6 +32,7 @@ Prediction = TypeVar("Prediction")
 Truth = TypeVar("Truth")
 
 COUNT = "count"  # the role of the valid length that all of a decoder's other results share, along their first axis
+OVERFLOW = "overflow"  # the role of the flag that says that there were more results than the bound
 
 
 @dataclass(frozen=True)
@@ -39,23 +42,18 @@ class Subject:
     module: Module
     classes: int | None = None  # how many names there are for its classes, if any
     max_length: int | None = None  # the most detections to keep, if the user said
+    own: Metadata = field(default_factory=Metadata)
+    known_canvas: Json | None = None  # of a model whose input has given way to a camera's frame
 
     @cached_property
     def outputs(self) -> list[Port]:
         return output_ports(self.module)
 
     @cached_property
-    def probe(self) -> list[Array]:
-        """The outputs for noise, as real values. They tell apart heads that have the same shapes."""
-        try:
-            results = ir.evaluate_module(self.module, made_up_feed(input_ports(self.module)))
-        except GraphError as error:
-            raise OfframpError(f"the model fails on a made-up input, so its head cannot be checked: {error}") from None
-        return [real_values(result, port) for result, port in zip(results, self.outputs, strict=False)]
-
-    @cached_property
     def canvas(self) -> Json:
         """The `size` (width, height) and `layout` of the one image that the model takes."""
+        if self.known_canvas:
+            return {key: self.known_canvas[key] for key in ("size", "layout")}
         for port in input_ports(self.module):
             try:
                 layout, height, width, _ = geometry(port.shape)
@@ -74,15 +72,19 @@ class Subject:
 class Decoder:
     """The graph that a task adds to a model, while it is being built."""
 
-    def __init__(self, module: Module, view: View | None) -> None:
-        self.inputs, self.outputs = module.inputs, module.outputs
+    def __init__(self, module: Module, view: View | None, defaults: Mapping[str, float]) -> None:
+        self.module, self._defaults = module, defaults
         self.view = view  # of a camera frame, if the bundle takes those
         self.settings: dict[str, tuple[Value, Array]] = {}
 
-    def setting(self, role: str, default: float) -> Value:
+    def setting(self, role: str) -> Value:
         """A number that can change at run time. It becomes an optional input."""
-        self.settings[role] = ir.parameter(ir.TensorType((1,))), np.array([default], np.float32)
+        self.settings[role] = ir.parameter(ir.TensorType((1,))), np.array([self._defaults[role]], np.float32)
         return b.reshape(self.settings[role][0], ())
+
+    def placed(self, points: Value) -> Value:
+        """[..., 2], from the pixels of the model's input to those that results are in."""
+        return (points - self.view.offset) * self.view.zoom if self.view else points
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Task(ABC, Generic[Prediction, Truth]):
     name: ClassVar[str]
     metrics: ClassVar[Mapping[str, str]] = {}  # the title of each key of `figures`; the first is the task's own
     agreement_title: ClassVar[str]
+    default_settings: ClassVar[Mapping[str, float]] = {}
     scoring_settings: ClassVar[Mapping[str, float]] = {}
     annotated: ClassVar[bool] = False  # its labels are in files of their own, not in the samples' names
 
@@ -124,6 +127,10 @@ class Task(ABC, Generic[Prediction, Truth]):
     def read(self, outputs: Outputs, view: View | None) -> Prediction:
         """One of `deploy.vision.results`. `view` is None for a model that takes no image."""
         return cast(Prediction, read_result(self.spec, self.ports, outputs, view, self.name == "classify"))
+
+    def makes_sense(self, prediction: Prediction, where: str) -> bool:
+        """Raises an error if the source model's result shows its head to be misread. False if it shows nothing."""
+        return True
 
     # The metric
 
@@ -153,10 +160,6 @@ class Task(ABC, Generic[Prediction, Truth]):
     def display(self) -> Display:
         return Display(self.labels)
 
-    def caveat(self, prediction: Prediction) -> str | None:
-        """What the user should know before trusting a prediction."""
-        return None
-
     def paint(self, picture: Image.Image, prediction: Prediction) -> Image.Image:
         """`picture` is the photo, at any scale."""
         return picture
@@ -168,19 +171,16 @@ class Task(ABC, Generic[Prediction, Truth]):
         entries = {"task": self.spec, "labels": list(self.labels)}
         return {key: value for key, value in entries.items() if value}
 
+    @property
+    def defaults(self) -> dict[str, float]:
+        return {**self.default_settings, **self.spec.get("settings", {})}
+
+    def classes(self, labelling: Labelling) -> Classes:
+        count = self.spec["classes"] or len(self.labels) or None
+        return replace(classes_of(self.spec), names=self.labels, count=count, offset=labelling.offset)
+
     def settings(self, wanted: Mapping[str, float | None], notify: Notify = silent) -> dict[str, Array]:
-        """The part of a feed that changes the `wanted` settings, each a fraction. None leaves one as it is."""
-        names = self.spec.get("inputs", {})
-        feed: dict[str, Array] = {}
-        for role, value in wanted.items():
-            if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
-                raise OfframpError(f"{role} must be from 0 to 1, not {value!r}")
-            if value is not None and role in names:
-                feed[names[role]] = np.array([value], np.float32)
-            elif value is not None:
-                reason = "suppresses nothing" if names else "was not compiled with --task detect"
-                notify(f"--{role.replace('_', '-')} has no effect, since the bundle {reason}")
-        return feed
+        return setting_inputs(self.spec, wanted, notify)
 
     def view(self, sample: Sample, recipe: Recipe | None) -> View | None:
         """An array stands for a photo of the input's own size."""
@@ -188,7 +188,7 @@ class Task(ABC, Generic[Prediction, Truth]):
             return None
         if sample.photo is None:
             return View.of({}, canvas, canvas)
-        return View.of(recipe or {}, sample.photo.size, canvas, sample.photo.framed)
+        return View.of(recipe or {}, sample.photo.size, canvas, sample.photo.frame)
 
     def draw(self, sample: Sample, prediction: Prediction, longest_side: int | None = None) -> Image.Image | None:
         """None if the sample is not a picture."""
@@ -214,15 +214,21 @@ class Task(ABC, Generic[Prediction, Truth]):
         boxes are in the pixels of such a frame.
         """
         framed = frame_size is not None and "size" in self.spec
-        decoder = Decoder(module, View.of(recipe or {}, frame_size or (), self.spec["size"]) if framed else None)
+        decoder = Decoder(
+            module, View.of(recipe or {}, frame_size or (), self.spec["size"]) if framed else None, self.defaults
+        )
         with ir.originating_from(ir.Origin(f"{self.name} head", "Decode")):
             results = self.decode(decoder)
         if not results:
             return module
         names = _port_names([*decoder.settings, *results], module)
         self.spec["inputs"] = {role: names[role] for role in decoder.settings}
-        self.spec["outputs"] = {role: names[role] for role in results if role != COUNT}
+        self.spec["outputs"] = {role: names[role] for role in results if role not in (COUNT, OVERFLOW)}
         return _extended(self.with_defaults(module), decoder.settings, results, names)
+
+
+def classes_of(spec: Json) -> Classes:
+    return Classes(count=spec.get("classes"), highest=spec.get("highest_class"), from_one=spec.get("head") == "ssd")
 
 
 def _port_names(roles: Sequence[str], module: Module) -> dict[str, str]:
@@ -236,22 +242,32 @@ def _extended(
     module: Module, settings: Mapping[str, tuple[Value, Array]], results: Mapping[str, Value], names: Mapping[str, str]
 ) -> Module:
     """New inputs go before the state, and new outputs before the bookkeeping, of which the count becomes the first."""
-
-    def inserted(items: Sequence[Any], at: int, new: Sequence[Any]) -> tuple[Any, ...]:
-        return (*items[:at], *new, *items[at:])
-
-    roles = sorted(results, key=lambda role: role == COUNT)
+    roles = sorted((role for role in results if role != OVERFLOW), key=lambda role: role == COUNT)
     params = [ir.set_label(param, names[role]) for role, (param, _) in settings.items()]
-    values = [ir.set_label(results[role], names[role]) for role in roles]
-    main, inputs, outputs = module.main, len(module.input_names), module.visible_outputs
+    outputs = list(zip(module.output_names, module.outputs, strict=True))
+    outputs[module.visible_outputs : module.visible_outputs] = [
+        (names[role], ir.set_label(results[role], names[role])) for role in roles
+    ]
+    overflow = module.overflow
+    if OVERFLOW in results and overflow:  # the flag comes last
+        outputs[-1] = (
+            overflow,
+            ir.set_label(outputs[-1][1] | b.reshape(results[OVERFLOW], outputs[-1][1].shape), overflow),
+        )
+    elif OVERFLOW in results:
+        overflow = names[OVERFLOW]
+        outputs.append((overflow, ir.set_label(results[OVERFLOW], overflow)))
+    main, inputs = module.main, len(module.input_names)
+    values = [*(value for _, value in outputs), *main.results[len(module.output_names) :]]
     lengths = {names[role]: ir.ValidLength(0, names[COUNT]) for role in roles[:-1] if COUNT in results}
     return replace(
         module,
-        main=ir.Function(main.name, inserted(main.params, inputs, params), inserted(main.results, outputs, values)),
+        main=ir.Function(main.name, (*main.params[:inputs], *params, *main.params[inputs:]), values),
         input_names=(*module.input_names, *(names[role] for role in settings)),
-        output_names=inserted(module.output_names, outputs, [names[role] for role in roles]),
+        output_names=tuple(name for name, _ in outputs),
         defaults={**module.defaults, **{names[role]: default for role, (_, default) in settings.items()}},
         lengths={**module.lengths, **lengths},
+        overflow=overflow,
     )
 
 

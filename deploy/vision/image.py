@@ -7,6 +7,7 @@ bundle's metadata.
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,7 @@ LETTERBOX_GREY = 114
 Resampling: Any = getattr(Image, "Resampling", Image)
 _Transpose: Any = getattr(Image, "Transpose", Image)
 _ORIENTATION_TAG = 0x0112
+_LEAST_16_BIT_PEAK = 2**14  # a sensor's 10, 12 or 14 bits stay under this
 _TURNS = {
     2: _Transpose.FLIP_LEFT_RIGHT,
     3: _Transpose.ROTATE_180,
@@ -36,25 +38,37 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
     """The picture as a viewer shows it: upright, and in 8-bit RGB. Raises OSError or ValueError."""
     try:
         with Image.open(path) as stored:
-            image = to_rgb(stored)
-            # `ImageOps.exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong.
-            turn = _TURNS.get(stored.getexif().get(_ORIENTATION_TAG, 1))
-            return image if turn is None else image.transpose(turn)
+            return to_rgb(stored)
     except UnidentifiedImageError:
         raise ValueError("it is not an image in a format that Pillow reads") from None
     except (Image.DecompressionBombError, SyntaxError, EOFError) as error:  # Pillow's words for a damaged file
         raise ValueError(str(error)) from None
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Alpha is dropped, as training pipelines drop it."""
-    if image.mode == "F":
+def exif_turn(image: Image.Image) -> Any:
+    """What makes it upright, or None. `ImageOps.exif_transpose` fails on other tags that cameras get wrong."""
+    return _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1))
+
+
+def to_rgb(given: Image.Image) -> Image.Image:
+    """Upright, and in 8-bit RGB. Alpha is dropped, as training pipelines drop it. Raises OSError or ValueError."""
+    if given.mode == "F":
         raise ValueError("its pixels are floats, whose range is unknown; save them as an .npy array")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit pixels at 255
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if "transparency" in image.info:
-        image = image.convert("RGBA")
-    return image.convert("RGB")
+    image, peak = given, 0
+    if given.mode.startswith("I"):  # Pillow would clip 16-bit pixels at 255
+        pixels = np.asarray(given).clip(0, 65535)
+        image, peak = Image.fromarray(np.rint(pixels / 257).astype(np.uint8)), pixels.max(initial=0)
+    elif re.search(r"(RGBA?|LA);16", str(getattr(given, "tile", ""))):  # of these, Pillow keeps the high bytes
+        peak = int(np.asarray(given.convert("RGB")).max(initial=0)) * 256 + 1
+    if 0 < peak < _LEAST_16_BIT_PEAK:
+        raise ValueError(
+            "it has 16 bits a pixel but uses at most 14, so it may be very dark, or from a sensor of fewer bits; "
+            "scale its pixels to 8 or 16 bits"
+        )
+    image = (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+    turn = exif_turn(given)
+    image.info = {}  # so that it is not turned again
+    return image if turn is None else image.transpose(turn)
 
 
 def geometry(shape: Sequence[int], layout: str | None = None) -> tuple[str, int, int, int]:
@@ -102,9 +116,19 @@ def placement(recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[
     return Placement(*size, -round((size[0] - width) / 2), -round((size[1] - height) / 2))  # as torchvision
 
 
-def _fit(image: Image.Image, recipe: Mapping[str, Any], height: int, width: int) -> Image.Image:
-    place = placement(recipe, image.size, (width, height))
-    canvas = Image.new(image.mode, (width, height), (LETTERBOX_GREY,) * len(image.mode))
+def frame_placement(recipe: Mapping[str, Any], photo: Sequence[int], frame: Sequence[int]) -> Placement:
+    """Where a photo goes in a camera's frame, so that the model sees much what it would see of the photo alone."""
+    if recipe.get("fit", "stretch") != "stretch":
+        return placement(recipe, photo, frame)
+    keeps_shape = isinstance(recipe["resize"], int) if recipe.get("resize") else recipe.get("crop")
+    if not keeps_shape:
+        return Placement(frame[0], frame[1])
+    width, height = (max(1, round(side * min(frame) / min(photo))) for side in photo)  # the model keeps the centre
+    return Placement(width, height, (frame[0] - width) // 2, (frame[1] - height) // 2)
+
+
+def placed(image: Image.Image, place: Placement, size: tuple[int, int]) -> Image.Image:
+    canvas = Image.new(image.mode, size, (LETTERBOX_GREY,) * len(image.mode))
     canvas.paste(image.resize((place.width, place.height), Resampling.BILINEAR), (place.left, place.top))
     return canvas
 
@@ -120,7 +144,8 @@ def prepare(
     """An RGB image as the array that an input takes. An input with a batch gets the image in every slot."""
     layout, height, width, channels = geometry(shape, recipe.get("layout"))
     order = recipe.get("channels", "RGB")
-    fitted = _fit(image.convert("L") if channels == 1 or order == "L" else image, recipe, height, width)
+    place = placement(recipe, image.size, (width, height))
+    fitted = placed(image.convert("L") if channels == 1 or order == "L" else image, place, (width, height))
     pixels = np.atleast_3d(np.asarray(fitted))
     mean, std = np.asarray(recipe.get("mean", 0), np.float32), np.asarray(recipe.get("std", 1), np.float32)
     values = ((pixels[..., ::-1] if order == "BGR" else pixels) - mean) / std

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
+import os
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -10,11 +13,12 @@ from PIL import Image
 
 from offramp.deploy.loader.bundle import Port
 from offramp.deploy.loader.frames import encode_frame
-from offramp.deploy.vision.image import geometry, prepare
+from offramp.deploy.vision.image import frame_placement, geometry, placed, prepare, read_image, to_rgb
 from offramp.deploy.vision.ports import class_count
-from offramp.deploy.vision.results import read_result
+from offramp.deploy.vision.results import Display, read_result
 from offramp.deploy.vision.view import View
 from offramp.errors import OfframpError
+from offramp.messages import Notify
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,11 +35,35 @@ class Runnable(Protocol):
     def reset(self) -> None: ...
 
 
+def frame_size(frame: Mapping[str, Any] | None) -> tuple[int, int] | None:
+    return (frame["width"], frame["height"]) if frame else None
+
+
 def input_for(image: Image.Image, port: Port, recipe: Mapping[str, Any], frame: Mapping[str, Any] | None) -> Any:
-    """What an input holds for an RGB picture: a camera's frame if it takes those, or else the prepared pixels."""
-    if frame:
-        return encode_frame(np.asarray(image), frame)
+    """What an input holds for an RGB picture: a camera's frame that shows it, or else the prepared pixels."""
+    if frame and (size := frame_size(frame)):
+        return encode_frame(np.asarray(placed(image, frame_placement(recipe, image.size, size), size)), frame)
     return prepare(image, recipe, port.shape, port.dtype.name, port.scale, port.zero_point)
+
+
+def needs_normalisation(port: Port) -> bool:
+    """Whether an input takes real values. Bytes, and integers with no scale, are the pixels themselves."""
+    return port.dtype.kind == "f" or (port.scale is not None and port.dtype.itemsize > 1)
+
+
+def setting_inputs(spec: Mapping[str, Any], wanted: Mapping[str, float | None], notify: Notify) -> dict[str, Any]:
+    """The part of a feed that changes the `wanted` settings of a task, each a fraction. None leaves one as it is."""
+    names = spec.get("inputs", {})
+    feed: dict[str, Any] = {}
+    for role, value in wanted.items():
+        if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) <= 1):
+            raise OfframpError(f"{role} must be from 0 to 1, not {value!r}")
+        if value is not None and role in names:
+            feed[names[role]] = np.array([value], np.float32)
+        elif value is not None:
+            reason = "suppresses nothing" if names else "was not compiled with --task detect"
+            notify(f"--{role.replace('_', '-')} has no effect, since the bundle {reason}")
+    return feed
 
 
 class Predictor:
@@ -47,20 +75,67 @@ class Predictor:
         if len(required) != 1:
             raise OfframpError(f"the model has {len(required)} inputs, and an image feeds one")
         self._port = port = required[0]
-        if not self._recipe and port.dtype.itemsize > 1:
-            raise OfframpError("the bundle does not say how to prepare images; compile it again with --mean and --std")
         try:
             if not self._frame:
                 geometry(port.shape, self._recipe.get("layout"))
         except ValueError as error:
             raise OfframpError(f"input {port.name!r} does not take images: {error}") from None
+        if not self._recipe and needs_normalisation(port):
+            raise OfframpError("the bundle does not say how to prepare images; compile it again with --mean and --std")
 
-    def result(self, image: Image.Image, settings: Mapping[str, float | None]) -> Any:
-        given = {name: settings.get(role) for role, name in self._spec.get("inputs", {}).items()}
-        feed = {name: np.array([value], np.float32) for name, value in given.items() if value is not None}
-        arrays = self._model.run({self._port.name: input_for(image, self._port, self._recipe, self._frame), **feed})
+    def settings(self, min_score: float | None, max_overlap: float | None, notify: Notify) -> dict[str, Any]:
+        return setting_inputs(self._spec, {"min_score": min_score, "max_overlap": max_overlap}, notify)
+
+    def result(self, picture: Any, inputs: Mapping[str, Any]) -> Any:
+        """One of those in `results`. `inputs` are the optional ones."""
+        array, size = self._input(picture)
+        arrays = self._model.run({self._port.name: array, **inputs})
         outputs = {port.name: arrays[at] for at, port in enumerate(self._model.outputs)}
         canvas = self._spec.get("size")
-        view = canvas and View.of(self._recipe, image.size, canvas, bool(self._frame))
+        view = canvas and View.of(self._recipe, size, canvas, frame_size(self._frame))
         classifies = bool(self._spec or class_count(self._own_outputs, self.labels))
         return read_result(self._spec, self._own_outputs, outputs, view, classifies)
+
+    def _input(self, picture: Any) -> tuple[NDArray[Any], tuple[int, int]]:
+        """With the picture's size."""
+        is_buffer, size = isinstance(picture, (bytes, bytearray, memoryview)), frame_size(self._frame)
+        array = np.frombuffer(picture, np.uint8) if is_buffer else picture
+        if size and isinstance(array, np.ndarray) and array.shape in (self._port.shape, (self._port.nbytes,)):
+            return array.reshape(self._port.shape), size
+        if size and is_buffer:
+            raise OfframpError(f"a frame of this bundle has {self._port.nbytes} bytes, not {array.size}")
+        image = _as_image(picture)
+        return input_for(image, self._port, self._recipe, self._frame), image.size
+
+
+def _as_image(picture: Any) -> Image.Image:
+    is_path = isinstance(picture, (str, os.PathLike))
+    if isinstance(picture, np.ndarray):
+        if picture.dtype != np.uint8 or picture.shape[2:] not in ((), (1,), (3,), (4,)) or picture.ndim < 2:
+            raise OfframpError(
+                f"pixels are uint8 of [height, width] or [height, width, 3], in RGB, not {picture.dtype} of "
+                f"{list(picture.shape)}; give what is prepared already to `run`"
+            )
+        picture = Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
+    if not (is_path or isinstance(picture, Image.Image)):
+        raise OfframpError(f"a picture is a path, a Pillow image, an array or a frame, not {type(picture).__name__}")
+    try:
+        image = read_image(picture) if is_path else to_rgb(picture)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OfframpError(f"cannot read {picture if is_path else 'the image'}: {cause}") from None
+    if not (image.width and image.height):
+        raise OfframpError("the picture has no pixels")
+    return image
+
+
+def predict(
+    model: Runnable, picture: Any, top: int, min_score: float | None, max_overlap: float | None
+) -> dict[str, Any]:
+    """`Model.predict`."""
+    if not isinstance(top, numbers.Integral) or top < 1:
+        raise OfframpError(f"top must be a whole number, 1 or more, not {top!r}")
+    predictor = Predictor(model)
+    inputs = predictor.settings(min_score, max_overlap, warnings.warn)
+    named = {"input": os.fspath(picture)} if isinstance(picture, (str, os.PathLike)) else {}
+    return {**named, **predictor.result(picture, inputs).record(Display(predictor.labels, int(top)))}

@@ -14,6 +14,7 @@ from offramp.deploy.vision.view import View, photo_classes, photo_mask, run_leng
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+VISIBLE = 0.3  # the score over which a key point counts as seen; MoveNet's are lower than a YOLO's
 _NUMBERS_SHOWN = 4  # of an embedding
 _MOST_SHOWN = 8  # of any other output
 _MOST_KEPT = 2**14  # elements of an output on which agreement is judged, so that a data set's worth fits in memory
@@ -60,7 +61,7 @@ class Detections(NamedTuple):
     scores: NDArray[Any]
     classes: NDArray[Any]
     view: View
-    extras: Mapping[str, Sequence[Any]] = {}  # further fields, by their JSON key, with an item for each detection
+    extras: Mapping[str, Any] = {}  # mask, keypoints or corners, with an item for each detection
 
     def record(self, display: Display) -> dict[str, Any]:
         boxes, scores = self.boxes.astype(float).round(2).tolist(), self.scores.astype(float).round(6).tolist()
@@ -70,12 +71,20 @@ class Detections(NamedTuple):
         ]
         for key, items in self.extras.items():
             for at, entry in enumerate(entries):
-                entry[key] = items[at]
+                entry[key] = items[at].astype(float).round(3).tolist() if isinstance(items, np.ndarray) else items[at]
         return {"detections": entries}
 
     def lines(self, display: Display) -> list[str]:
         template = "{score:.2f}  ({box[0]:.0f}, {box[1]:.0f}) to ({box[2]:.0f}, {box[3]:.0f})"
-        return _after_labels(self.record(display)["detections"], template) or ["nothing detected"]
+        entries = self.record(display)["detections"]
+        if "corners" in self.extras:
+            template = "{score:.2f}  " + " ".join(
+                f"({{corners[{at}][0]:.0f}}, {{corners[{at}][1]:.0f}})" for at in range(4)
+            )
+        if "keypoints" in self.extras:
+            entries = [{**one, "seen": sum(point[2] > VISIBLE for point in one["keypoints"])} for one in entries]
+            template += ", {seen} key points seen"
+        return _after_labels(entries, template) or ["nothing detected"]
 
 
 class ClassMap(NamedTuple):
@@ -181,7 +190,12 @@ def read_result(
 
 
 def _read_detections(found: Mapping[str, NDArray[Any]], view: View) -> Detections:
-    boxes, extras = view.to_photo(found["boxes"]), {}
+    boxes = view.to_photo(found["boxes"].reshape(-1, 2, 2)).clip(0, view.photo).reshape(-1, 4)
+    extras: dict[str, Any] = {}
+    if "corners" in found:
+        extras["corners"] = view.to_photo(found["corners"])
+    if "keypoints" in found:
+        extras["keypoints"] = np.dstack([view.to_photo(found["keypoints"][..., :2]), found["keypoints"][..., 2]])
     if "masks" in found:
         extras["mask"] = [run_lengths(photo_mask(mask, boxes[at], view)) for at, mask in enumerate(found["masks"])]
     return Detections(boxes, found["scores"], found["classes"], view, extras)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image
 
 from offramp.deploy.loader.model import load
-from offramp.deploy.vision.image import read_image
 from offramp.deploy.vision.predictor import Predictor
 from offramp.deploy.vision.results import Display
 from offramp.errors import OfframpError
@@ -23,7 +24,11 @@ def _image_paths(arguments: Sequence[Path]) -> Iterator[Path]:
             found = (file for file in path.rglob("*") if file.suffix.lower() in Image.registered_extensions())
             yield from sorted(file for file in found if not file.name.startswith("."))
         elif path.suffix.lower() == ".txt":
-            lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+            data = path.read_bytes()
+            try:
+                lines = data.decode(json.detect_encoding(data)).splitlines()
+            except UnicodeError:
+                raise OfframpError(f"{path} is not text in UTF-8 or UTF-16; save it as UTF-8") from None
             yield from (path.parent / line.strip() for line in lines if line.strip())
         else:
             yield path
@@ -41,14 +46,20 @@ def _images_command() -> int:
     paths, failures = list(_image_paths(arguments.images)), 0
     if not paths:
         raise OfframpError(f"there are no images in {', '.join(map(str, arguments.images))}")
+
+    def complain(text: object, *_: object) -> None:
+        print(printable(f"{parser.prog}: {text}"), file=sys.stderr)
+
+    warnings.showwarning = complain  # type: ignore[assignment]
     with load(arguments.bundle, arguments.threads) as model:
         predictor = Predictor(model)
         display = Display(predictor.labels, max(arguments.top, 1))
+        settings = predictor.settings(arguments.min_score, arguments.max_overlap, complain)
         for path in paths:
             try:
-                result = predictor.result(read_image(path), vars(arguments))
-            except (OSError, ValueError, OfframpError) as error:
-                print(printable(f"{parser.prog}: cannot read {path}: {error}"), file=sys.stderr)
+                result = predictor.result(path, settings)
+            except OfframpError as error:
+                complain(str(error))
                 failures += 1
                 continue
             print(*map(printable, (str(path), *result.lines(display))), sep="\n  ")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from offramp.deploy.vision.image import Placement, placement
+from offramp.deploy.vision.image import Placement, frame_placement, placement
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -18,24 +18,39 @@ class View(NamedTuple):
 
     photo: tuple[int, int]
     canvas: tuple[int, int]  # the model's input
-    place: Placement
-    framed: bool = False  # the bundle took the photo as a camera frame, and so gives boxes in its pixels
+    place: Placement  # of the photo in the model's input
+    in_results: Placement  # of the photo in the pixels that results are in: the model's input, or a camera's frame
 
     @staticmethod
-    def of(recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[int], framed: bool = False) -> View:
-        return View((photo[0], photo[1]), (canvas[0], canvas[1]), placement(recipe, photo, canvas), framed)
+    def of(
+        recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[int], frame: Sequence[int] | None = None
+    ) -> View:
+        """`frame` is the size of the camera's frame that the photo was put in, if the bundle takes those."""
+        sizes = (photo[0], photo[1]), (canvas[0], canvas[1])
+        if frame is None:
+            place = placement(recipe, photo, canvas)
+            return View(*sizes, place, place)
+        inner, outer = frame_placement(recipe, photo, frame), placement(recipe, frame, canvas)
+        across, down = outer.width / frame[0], outer.height / frame[1]
+        size = max(1, round(inner.width * across)), max(1, round(inner.height * down))
+        return View(
+            *sizes,
+            Placement(*size, outer.left + round(inner.left * across), outer.top + round(inner.top * down)),
+            inner,
+        )
 
     @property
     def offset(self) -> NDArray[Any]:
-        """With `zoom`: a box in the photo is `(box in the input - offset) * zoom`."""
-        return np.array([self.place.left, self.place.top] * 2, np.float32)
+        """With `zoom`: an (x, y) in the photo is `(that in the results - offset) * zoom`."""
+        return np.array(self.in_results[2:], np.float32)
 
     @property
     def zoom(self) -> NDArray[Any]:
-        return np.array([self.photo[0] / self.place.width, self.photo[1] / self.place.height] * 2, np.float32)
+        return np.asarray(np.divide(self.photo, self.in_results[:2]), np.float32)
 
-    def to_photo(self, boxes: NDArray[Any]) -> NDArray[Any]:
-        return boxes if self.framed else np.asarray(((boxes - self.offset) * self.zoom).clip(0, self.photo * 2))
+    def to_photo(self, points: NDArray[Any]) -> NDArray[Any]:
+        """`points` are [..., 2]."""
+        return np.asarray((points - self.offset) * self.zoom)
 
     def cells(self, grid: Sequence[int], size: Sequence[int]) -> list[NDArray[Any]]:
         """Where the columns, and the rows, of the photo at `size` fall in a map of size `grid` over the input.

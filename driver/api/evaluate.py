@@ -13,6 +13,7 @@ from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.provenance import find_source
 from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
+from offramp.deploy.vision.predictor import frame_size
 from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent
@@ -112,26 +113,24 @@ def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Pr
         task,
         given.data,
         stored.inputs,
-        bundle_recipe(stored, given.preprocess),
+        bundle_recipe(stored, given.preprocess, notify),
         labels=labels,
         label_offset=given.label_offset,
         limit=given.limit,
         frame=stored.metadata.get("frame"),
         notify=notify,
     )
-    source = _source_to_compare(stored, dataset, given.agreement, given.model, notify)
+    source, decoded = _source_to_compare(stored, dataset, given.agreement, given.model, notify)
     # A detector's rows come in any order, which would drown their error.
     found = Evaluation(dataset, OutputComparison(source) if source and not task.annotated else None)
     with load_anywhere(given.bundle, given.threads, notify) as loaded, contextlib.ExitStack() as stack:
         runner, reference = model_runner(loaded), None
-        if source:
-            frame_size = (stored.frame.width, stored.frame.height) if stored.frame else None
-            attached = task.attach(source, stored.metadata.get("preprocess"), frame_size)
-            reference = stack.enter_context(source_runner(attached, len(dataset.samples), given.threads, progress))
+        if decoded:
+            reference = stack.enter_context(source_runner(decoded, len(dataset.samples), given.threads, progress))
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
             name = dataset.samples.items[at].name
-            got = run_noting_bounds(runner, feed, name, notify)
+            got = run_noting_bounds(runner, feed, name, dataset.bound_notices)
             found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)
             if found.outputs and found.outputs.needs_layers and at < _TAPPED_SAMPLES and not stored.frame:
                 found.outputs.add_taps(feed, loaded.tap(feed))
@@ -143,17 +142,23 @@ def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Pr
 
 def _source_to_compare(
     bundle: Bundle, data: Dataset, agreement: bool | None, model: PathLike | None, notify: Notify
-) -> Module | None:
-    """Without labels, the source model is the only measure. A detector's or segmenter's is scored if it is there."""
+) -> tuple[Module, Module] | tuple[None, None]:
+    """The source model, alone and with the task's decoder.
+
+    Without labels it is the only measure. A detector's or segmenter's is scored if it is there.
+    """
     if agreement is False and data.truths is None:
         raise OfframpError("the data has no labels, so only the agreement with the source model can be measured")
     needed = agreement or model or data.truths is None
     if agreement is False or not (needed or data.task.annotated):
-        return None
+        return None, None
     try:
-        return find_source(bundle, None if model is None else os.fspath(model))
+        source = find_source(bundle, None if model is None else os.fspath(model))
+        return source, data.task.attach(
+            source, bundle.metadata.get("preprocess"), frame_size(bundle.metadata.get("frame"))
+        )
     except OfframpError as error:
         if needed:
             raise
         notify(f"the source model is not scored: {error}")
-        return None
+        return None, None

@@ -1,8 +1,9 @@
 """What `offramp run` does: a bundle's results for each sample, in the terms of its task."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from offramp.tasks.data.listing import IMAGE_SUFFIXES
 from offramp.tasks.data.ports import Port, padded
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import Samples, bundle_samples
+from offramp.tasks.data.video import CODECS, USUAL_RATE, Video, is_video, video_writer
 from offramp.tasks.planning import AnyTask, task_of
 from offramp.tasks.scoring import model_runner, run_noting_bounds
 from offramp.tasks.task import Outputs
@@ -40,35 +42,61 @@ class RunOptions:
     settings: Mapping[str, float | None] = field(default_factory=dict)
     threads: int = 1
     preprocess: Preprocess | None = None
+    limit: int | None = None
 
 
 def run_bundle(folder: str, inputs: Sequence[str], options: RunOptions, show: Show, notify: Notify = silent) -> None:
     """`show` gets each result as it is ready. Files are written only if every sample succeeds."""
     bundle, notify = read_bundle(folder), once(notify)
-    samples = bundle_samples(bundle, list(inputs), options.preprocess, notify)
-    task = _shown_task(bundle, samples)
-    settings = task.settings(options.settings, notify)
-    _check_destinations(samples, options, inputs)
     kept: list[Outputs] = []
-    display = task.display._replace(top=options.top)
-    with load_anywhere(folder, options.threads, notify) as model, _pictures(options.draw, samples) as save_picture:
+    with contextlib.ExitStack() as stack:
+        video = stack.enter_context(contextlib.closing(_open_video(inputs))) if any(map(is_video, inputs)) else None
+        if video:
+            parts = _frames(bundle, video, options.preprocess, notify)
+        else:
+            parts = iter([bundle_samples(bundle, list(inputs), options.preprocess, notify)[: options.limit]])
+        first = next(parts)
+        task = _shown_task(bundle, first)
+        settings, display = task.settings(options.settings, notify), task.display._replace(top=options.top)
+        _check_destinations(first, options, inputs, video)
+        model = load_anywhere(folder, options.threads, notify)
+        stack.callback(model.close)
         runner = model_runner(model, keep_state=True)
-        for at, (item, feed) in enumerate(zip(samples.items, samples, strict=True)):
-            outputs = run_noting_bounds(runner, feed | settings, item.name, notify)
-            prediction = task.read(outputs, task.view(item, samples.recipe))
-            if notice := task.caveat(prediction):
-                notify(f"{item.name}: {notice}")
-            show(item.name, prediction, display)
-            display = display if at else display._replace(first=prediction)
-            if options.draw and (picture := task.draw(item, prediction)):
-                save_picture(picture)
-            if options.output:
-                kept.append(outputs)
+        save_picture = stack.enter_context(_pictures(options.draw, first, video))
+        pairs = (pair for part in itertools.chain([first], parts) for pair in zip(part.items, part, strict=True))
+        with _until_interrupted(video):
+            for item, feed in itertools.islice(pairs, options.limit):
+                outputs = run_noting_bounds(runner, feed | settings, item.name, notify)
+                prediction = task.read(outputs, task.view(item, first.recipe))
+                if options.draw and (picture := task.draw(item, prediction)):
+                    save_picture(picture)
+                if options.output:
+                    kept.append(outputs)
+                show(item.name, prediction, display)
+                display = display._replace(first=display.first or prediction)
         if options.output:
             save_arrays(options.output, _saved_arrays(model.outputs, kept))
     if options.dump:
         with load_anywhere(folder) as fresh:  # a model with state starts over
-            fresh.dump(samples[0] | settings, options.dump)
+            fresh.dump(first[0] | settings, options.dump)
+
+
+def _open_video(inputs: Sequence[str]) -> Video:
+    if len(inputs) > 1:
+        raise OfframpError(f"{next(filter(is_video, inputs))} is a video or a camera, so it must be the only input")
+    return Video(inputs[0])
+
+
+def _frames(bundle: Bundle, video: Video, preprocess: Preprocess | None, notify: Notify) -> Iterator[Samples]:
+    """Each is read only when the last has been shown, since a camera's never end."""
+    for at, picture in enumerate(video):
+        samples = bundle_samples(bundle, picture, preprocess, notify)
+        yield replace(samples, items=[replace(samples.items[0], name=f"{video.name}[{at}]")])
+
+
+def _until_interrupted(video: Video | None) -> contextlib.AbstractContextManager[None]:
+    """Ctrl-C is the usual end of a camera's run, so what it has given is kept."""
+    return contextlib.suppress(KeyboardInterrupt) if video and video.is_camera else contextlib.nullcontext()
 
 
 def _shown_task(bundle: Bundle, samples: Samples) -> AnyTask:
@@ -77,9 +105,11 @@ def _shown_task(bundle: Bundle, samples: Samples) -> AnyTask:
     return task if task.spec or task.labels or samples.recipe else Tensors({}, task.ports)
 
 
-def _check_destinations(samples: Samples, options: RunOptions, inputs: Sequence[str]) -> None:
-    if options.dump and len(samples) > 1:
-        raise OfframpError(f"--dump takes one sample, not {len(samples)}")
+def _check_destinations(samples: Samples, options: RunOptions, inputs: Sequence[str], video: Video | None) -> None:
+    several = len(samples) > 1 or (video and options.limit != 1)
+    count = "a video's frames" if video else f"{len(samples)} samples"
+    if options.dump and several:
+        raise OfframpError(f"--dump takes one sample, not {count}")
     photos = [item.photo.path for item in samples.items if item.photo and item.photo.path]
     sources = {path.resolve() for path in (*map(Path, inputs), *photos, *(photo.parent for photo in photos))}
     for path, what in ((options.output, "outputs"), (options.draw, "pictures")):
@@ -87,10 +117,10 @@ def _check_destinations(samples: Samples, options: RunOptions, inputs: Sequence[
             raise OfframpError(f"{path} is also an input, or holds one; save the {what} under another name")
     if options.draw and not all(item.photo for item in samples.items):
         raise OfframpError("--draw needs photos or camera frames to draw on, not arrays")
-    if options.draw and not _is_picture(options.draw):
+    if options.draw and _is_picture(options.draw) and several:
+        raise OfframpError(f"{options.draw} is one picture, too few for {count}; give --draw a folder, or an .mp4")
+    if options.draw and not _is_picture(options.draw) and options.draw.suffix.lower() not in CODECS:
         check_folder(options.draw, "the pictures")
-    elif options.draw and len(samples) > 1:
-        raise OfframpError(f"{options.draw} is one picture, but there are {len(samples)} samples; give --draw a folder")
 
 
 def _is_picture(path: Path) -> bool:
@@ -98,17 +128,21 @@ def _is_picture(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _pictures(path: Path | None, samples: Samples) -> Iterator[Callable[[Image.Image], None]]:
-    """Gives a function that saves each sample's picture in turn: as the file `path`, or in that folder."""
+def _pictures(path: Path | None, samples: Samples, video: Video | None) -> Iterator[Callable[[Image.Image], None]]:
+    """Gives a function that saves each sample's picture in turn: as the picture or video `path`, or in that folder."""
     if path is None:
         yield lambda picture: None
     elif _is_picture(path):
         with replacing_file(path, "the picture") as file:
             yield lambda picture: picture.save(file, quality=90)
+    elif path.suffix.lower() in CODECS:
+        with video_writer(path, video.rate if video else USUAL_RATE) as write:
+            yield write
     else:
         stems = [Path(item.name).stem for item in samples.items]
         unique = len(set(stems)) == len(stems)
         names = (stem if unique else f"{at:05}-{stem}" for at, stem in enumerate(stems))
+        names = (f"{at:05}" for at in itertools.count()) if video else names
         with replacing_folder(path, "the pictures") as new:
             yield lambda picture: picture.save(new / f"{next(names)}.png", compress_level=1)
 

@@ -15,7 +15,9 @@ from offramp.cli.terminal import notify, print_json, progress_bars, say
 @click.argument("bundle")
 @click.argument("data")
 @click.option(
-    "--labels", metavar="PATH", help="Class names; or COCO's JSON, a folder of YOLO's text files, or one of masks."
+    "--labels",
+    metavar="PATH",
+    help="Class names; or COCO's JSON, a data.yaml, or a folder of YOLO's files or of masks.",
 )
 @click.option("--label-offset", type=int, default=0, metavar="N", help="Add this to the data's class numbers.")
 @click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Use N samples, spread over the data.")
@@ -34,8 +36,8 @@ def command(as_json: bool, **flags: Any) -> None:
     """Measure a bundle's accuracy on your data.
 
     A classifier's DATA is a folder with a subfolder per class, a list of files and classes, or an .npz with a
-    `labels` array, and gives top-1 and top-5. A detector's or segmenter's is a folder of photos, with --labels, and
-    gives mAP or mean IoU. Data with no labels gives the agreement with the source model.
+    `labels` array, and gives top-1 and top-5. A detector's or segmenter's is a data.yaml, or a folder of photos with
+    --labels, and gives mAP or mean IoU. Data with no labels gives the agreement with the source model.
     """
     load_plugins(flags["plugins"])
     given = SimpleNamespace(**flags, preprocess=preprocess_from(flags))

@@ -26,7 +26,8 @@ max_overlap_option = click.option(
     "-o", "--output", type=Path, metavar="OUT.npz", help="Save the outputs in order; stacked, for many samples."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with an object for each sample.")
-@click.option("--draw", type=Path, metavar="OUT.png|DIR", help="Draw the results on the photo, or on each photo.")
+@click.option("--draw", type=Path, metavar="OUT.png|OUT.mp4|DIR", help="Draw the results on each photo or frame.")
+@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Stop after N samples or frames.")
 @click.option("--top", type=click.IntRange(min=1), default=5, show_default=True, help="Classes to print.")
 @min_score_option
 @max_overlap_option
@@ -34,13 +35,14 @@ max_overlap_option = click.option(
 @threads_option
 @preprocess_options
 def command(bundle: str, inputs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Run a bundle on images or arrays.
+    """Run a bundle on images, arrays or video.
 
-    INPUT is an image, an .npz keyed by input name, an .npy, a folder, a list file, or raw camera frames. Images are
-    prepared as they were at compile time, unless flags say otherwise. A bundle for another CPU runs under QEMU.
+    INPUT is an image, an .npz keyed by input name, an .npy, a folder, a list file, raw camera frames, a video, or a
+    camera such as camera:0. Images are prepared as they were at compile time, but for what a flag names. A bundle for
+    another CPU runs under QEMU.
     """
     options = RunOptions(
-        **{name: flags[name] for name in ("output", "draw", "dump", "top", "threads")},
+        **{name: flags[name] for name in ("output", "draw", "dump", "top", "threads", "limit")},
         settings={name: flags[name] for name in ("min_score", "max_overlap")},
         preprocess=preprocess_from(flags),
     )

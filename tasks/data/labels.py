@@ -1,9 +1,11 @@
 """Class names, from a file with one per line, a table of indices and names, or JSON."""
 
+import math
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import msgspec
 
 from offramp.errors import OfframpError
 from offramp.messages import Notify
+from offramp.tasks.data.data_yaml import is_yaml, read_data_yaml
 from offramp.tasks.data.text import (
     SEPARATORS,
     numbered_lines,
@@ -28,12 +31,43 @@ _MAX_INDEX = 1_000_000
 _IMAGENET_CLASSES = 1000
 
 
-def read_labels(source: LabelSource, classes: int | None, notify: Notify) -> list[str]:
-    """The name of each class, by index. `classes` is how many the model scores, where that is known."""
-    if isinstance(source, str | os.PathLike):
-        where, text = str(source), read_text(Path(source), notify)
+@dataclass(frozen=True)
+class Classes:
+    """What is known of a model's classes. `offset` is the user's, and is added to the class numbers of a data set."""
+
+    names: Sequence[str] = ()
+    count: int | None = None
+    offset: int = 0
+    highest: int | None = None  # the model has at least this class, where the count does not show
+    from_one: bool = False  # class N is the category with the id N + 1, as TensorFlow's detectors have it
+
+    def checked(self, number: int, where: str) -> int:
+        index = number + self.offset
+        if index < 0 or index >= (self.count or math.inf):
+            known = f"0 to {self.count - 1}" if self.count else "0 and up"
+            raise OfframpError(f"{where}: class {index} is unknown to the model, whose classes are {known}")
+        return index
+
+    def of_ids(self, ids: Sequence[int]) -> dict[int, int]:
+        """The class for each of COCO's ids. A model has one for each category, or one for each id, gaps and all."""
+        if ids and not self.offset and self.count != len(ids):
+            if ids[0] > 0 and (self.from_one or self.count == ids[-1]):
+                return {number: number - 1 for number in ids}
+            if ids[0] >= 0 and (self.count == ids[-1] + 1 or (not self.count and (self.highest or 0) >= len(ids))):
+                return {number: number for number in ids}
+        return {number: at for at, number in enumerate(ids)}
+
+
+def read_labels(source: LabelSource, model: Classes, notify: Notify) -> list[str]:
+    """The name of each class, by index."""
+    classes = model.count
+    if is_yaml(source):
+        where, entries = str(source), read_data_yaml(str(source)).names_by_index
+        names = _by_index(where, list(entries.items()), classes) if entries else []
+    elif isinstance(source, str | os.PathLike):
+        where, text = str(source), read_text(Path(source))
         is_json = where.lower().endswith(".json")
-        names = _from_json(where, parse_json(text, where), classes) if is_json else _from_text(where, text, classes)
+        names = _from_json(where, parse_json(text, where), model) if is_json else _from_text(where, text, classes)
     else:
         where, names = "labels", _checked_names("labels", source)
     if not names:
@@ -64,6 +98,8 @@ def plain_name(name: str) -> str:
 
 def _from_text(where: str, text: str, classes: int | None) -> list[str]:
     """Where there is a line for each class, every line counts: an OCR alphabet has ",", "#" and a space."""
+    if re.search(r"^names:", text, re.M):
+        raise OfframpError(f"{where} looks like a data.yaml; give it a name that ends in .yaml")
     text = text.replace("\N{NO-BREAK SPACE}", " ")
     lines, filled = list(filter(None, split_lines(text))), [line for _, line in numbered_lines(text)]
     if indexed := _indexed(filled, complete=classes in (len(lines), len(filled))):
@@ -127,24 +163,31 @@ def _by_index(where: str, entries: list[tuple[int, str]], classes: int | None) -
     for index, name in entries:
         if names.setdefault(index, name) != name:
             raise OfframpError(f"{where} names class {index} twice: {names[index]!r} and {name!r}")
-    if max(names) > _MAX_INDEX:
-        raise OfframpError(f"{where} names class {max(names)}; the limit is {_MAX_INDEX}")
+    if outside := [index for index in names if not 0 <= index <= _MAX_INDEX]:
+        raise OfframpError(f"{where} names class {outside[0]}; classes go from 0 to {_MAX_INDEX}")
     first = int(min(names) == 1 and len(names) == max(names) == classes)  # counted from 1
     return [names.get(index, f"class {index}") for index in range(first, max(names) + 1)]
 
 
-def _from_json(where: str, data: Any, classes: int | None) -> list[str]:
+def _from_json(where: str, data: Any, model: Classes) -> list[str]:
     """A list of names; an object from index to name, as Keras and Hugging Face write it; or COCO's categories."""
     if isinstance(data, list):
         return _checked_names(where, data)
     if isinstance(data, dict) and "categories" in data:
         categories = require_form(data["categories"], list[Category], f"{where} does not list categories as COCO does")
-        return list(category_names(categories).values())
+        by_id = category_names(categories)
+        return (
+            _by_index(where, [(at, by_id[number]) for number, at in model.of_ids(list(by_id)).items()], None)
+            if by_id
+            else []
+        )
     table = data.get("id2label", data) if isinstance(data, dict) else None
     if not table or not isinstance(table, dict) or any(whole_number(key) is None for key in table):
         raise OfframpError(f"{where} must hold a list of class names, or an object from index to name")
     names = _checked_names(where, (name[-1] if name and isinstance(name, list) else name for name in table.values()))
-    return _by_index(where, [(whole_number(key) or 0, name) for key, name in zip(table, names, strict=True)], classes)
+    return _by_index(
+        where, [(whole_number(key) or 0, name) for key, name in zip(table, names, strict=True)], model.count
+    )
 
 
 class Category(msgspec.Struct):

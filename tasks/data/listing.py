@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from offramp.errors import OfframpError
-from offramp.messages import Notify, silent
+from offramp.messages import Notify
 from offramp.tasks.data.text import SEPARATORS, numbered_lines, read_text, split_cells
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
@@ -52,11 +52,11 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def read_list(path: Path, notify: Notify = silent) -> list[Entry]:
+def read_list(path: Path) -> list[Entry]:
     """Each line names a file, relative to the list, and may give its class. A title and a header may come first."""
     entries: list[Entry] = []
     header = ""
-    for count, (number, line) in enumerate(numbered_lines(read_text(path, notify))):
+    for count, (number, line) in enumerate(numbered_lines(read_text(path))):
         if not re.search(rf"({_ANY_SUFFIX})\b", line, re.I):
             if entries or count >= _MOST_HEADING_LINES:
                 raise OfframpError(f"{path}, line {number}: {line[:80]!r} names no image or array file")

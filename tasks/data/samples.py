@@ -15,28 +15,32 @@ from PIL import Image
 from offramp.deploy.loader.bundle import Bundle
 from offramp.deploy.loader.frames import RAW_SUFFIXES, decode_frame, read_frames
 from offramp.deploy.vision import image
-from offramp.deploy.vision.predictor import input_for
+from offramp.deploy.vision.predictor import frame_size, input_for, needs_normalisation
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, silent
 from offramp.tasks.data.arrays import Spool, StoredArray, open_arrays
+from offramp.tasks.data.data_yaml import is_yaml, read_data_yaml
 from offramp.tasks.data.listing import ARRAY_SUFFIXES, IMAGE_SUFFIXES, Entry, list_folder, read_list
 from offramp.tasks.data.ports import Port, conform, real_values, rows_per_sample
 from offramp.tasks.data.preprocess import Preprocess, Recipe, recipe_for
 
 Feed = dict[str, Array]
-SampleSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
+SampleSource = str | os.PathLike[str] | Image.Image | Mapping[str, Any] | Iterable[Any]
 KEPT_SAMPLE = "tempDir/sample.npz"  # in a bundle: its first calibration sample
 MAX_STREAMED = 10_000  # ends an endless iterator
 _CACHE_BYTES = 48 << 20
+_LEAST_CONTRAST, _STRAY_PIXELS = 128, 0.001
 _LABEL_KEYS = ("labels", "label", "targets", "y")
 
 
 class Photo:
-    """The picture behind a sample. `framed` says that the bundle takes it whole, as a camera frame."""
+    """The picture behind a sample. `frame` is the size of the camera frame that it is put in, if any."""
 
-    def __init__(self, name: str, read: Callable[[], Image.Image], path: Path | None, framed: bool) -> None:
-        self.path, self.framed, self._name, self._read = path, framed, name, read
+    def __init__(
+        self, name: str, read: Callable[[], Image.Image], path: Path | None, frame: tuple[int, int] | None
+    ) -> None:
+        self.path, self.frame, self._name, self._read = path, frame, name, read
         self._size: tuple[int, int] | None = None
 
     def open(self) -> Image.Image:
@@ -66,6 +70,7 @@ class Samples(Sequence[Feed]):
     items: Sequence[Sample]
     recipe: Recipe | None  # how images are prepared, if there are any
     screen: Callable[[str, Feed], None] | None = None  # sees each feed as it is loaded
+    bounds: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)  # of an input of photos: black, and white
     _kept: dict[int, Feed] = field(default_factory=dict, init=False)  # calibration makes several passes over photos
 
     def __len__(self) -> int:
@@ -118,18 +123,20 @@ def open_samples(
     items = reader.read(source, where)
     if not items:
         raise OfframpError(f"{where} is empty: it holds no samples")
-    return Samples(items, reader.recipe)
+    return Samples(items, reader.recipe, bounds=reader.bounds() if all(item.photo for item in items) else {})
 
 
-def bundle_recipe(bundle: Bundle, preprocess: Preprocess | None) -> Preprocess | Recipe | None:
+def bundle_recipe(bundle: Bundle, preprocess: Preprocess | None, notify: Notify) -> Recipe | None:
+    """The stored recipe, with what `preprocess` names changed."""
     if preprocess and "frame" in bundle.metadata:
         raise OfframpError(f"{bundle.folder} prepares camera frames itself; to change how, compile it again")
-    return preprocess or bundle.metadata.get("preprocess")
+    stored = bundle.metadata.get("preprocess")
+    return recipe_for(preprocess, bundle.inputs, notify, stored) if preprocess else stored
 
 
 def bundle_samples(bundle: Bundle, source: SampleSource, preprocess: Preprocess | None, notify: Notify) -> Samples:
-    """Images are prepared as at compile time, unless `preprocess` is given."""
-    return open_samples(source, bundle.inputs, bundle_recipe(bundle, preprocess), notify, bundle.metadata.get("frame"))
+    recipe = bundle_recipe(bundle, preprocess, notify)
+    return open_samples(source, bundle.inputs, recipe, notify, bundle.metadata.get("frame"))
 
 
 def _defaults(ports: Sequence[Port]) -> Feed:
@@ -163,7 +170,7 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
                     "remove or repair this calibration sample"
                 )
 
-    screened = Samples(samples.items, samples.recipe, require_finite)
+    screened = replace(samples, screen=require_finite)
     first = screened[0]
     if len(screened) * max((array.size for array in first.values()), default=0) > 1 and not any(
         _varies(feed[port.name], first[port.name], samples.recipe)
@@ -176,7 +183,24 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
             f"{where} is constant (every sample is filled with {value:.6g}), so it says nothing of the model's ranges; "
             "calibrate on inputs like those that the model will see"
         )
+    if samples.bounds:
+        _require_contrast(samples, where)
     return screened
+
+
+def _require_contrast(samples: Samples, where: str) -> None:
+    """Ranges that are learned on dim or flat photos would clip ordinary ones. Stray pixels do not count."""
+    low, high = 255, 0
+    for photo in (item.photo for item in samples.items if item.photo):
+        shares = np.cumsum(np.reshape(photo.open().histogram(), (3, 256)).sum(0)) / (3 * math.prod(photo.size))
+        darkest, brightest = np.searchsorted(shares, (_STRAY_PIXELS, 1 - _STRAY_PIXELS))
+        low, high = min(low, darkest), max(high, brightest)
+        if high - low >= _LEAST_CONTRAST:
+            return
+    raise OfframpError(
+        f"the photos of {where} span only the levels {low} to {high} of 0 to 255, so ordinary ones would be clipped; "
+        "add brighter and darker photos, or, if the camera really sees no more, calibrate on prepared float arrays"
+    )
 
 
 def _varies(array: Array, first: Array, recipe: Recipe | None) -> bool:
@@ -207,6 +231,13 @@ class _Reader:
         if isinstance(source, Iterable) and not isinstance(source, bytes):
             return self._stream(iter(source))
         raise OfframpError(f"{where} must be a path, or {{input name: array}} feeds, not {type(source).__name__}")
+
+    def bounds(self) -> dict[str, tuple[Array, Array]]:
+        if self.frame or not self.recipe:
+            return {}
+        port, stretched = self.ports[0], self.recipe | {"fit": "stretch", "resize": None, "crop": None}
+        black, white = (input_for(Image.new("RGB", (1, 1), name), port, stretched, None) for name in ("black", "white"))
+        return {port.name: (black, white)}
 
     def _item(self, item: Any, where: str) -> list[Sample]:
         if isinstance(item, list | tuple) and len(item) == len(self.ports):  # as TFLite's representative data sets
@@ -242,12 +273,14 @@ class _Reader:
             raise OfframpError(f"{path} does not exist")
         if path.suffix.lower() in RAW_SUFFIXES and path.is_file():
             return self._raw_frames(path)
+        if is_yaml(path):
+            return [sample for part in read_data_yaml(path).photos("train", "val") for sample in self._path(part)]
         if path.is_dir():
             entries = list_folder(path, self.notify)
         elif path.suffix.lower() in IMAGE_SUFFIXES + ARRAY_SUFFIXES or _starts_like_an_image(path):
             entries = [Entry(path)]
         else:
-            entries = read_list(path, self.notify)
+            entries = read_list(path)
         return [
             replace(sample, label=sample.label or entry.label, in_subfolder=entry.in_subfolder and not sample.label)
             for entry in entries
@@ -269,19 +302,10 @@ class _Reader:
     def _picture(self, name: str, read: Callable[[], Image.Image], path: Path | None = None) -> Sample:
         if self.recipe is None:
             self.recipe = recipe_for(Preprocess(), self.ports, self.notify)
-            if self.ports[0].dtype.itemsize > 1:
-                self.notify(
-                    "no preprocessing was given, so images are stretched to the input's size as RGB values from 0 to "
-                    "255; if the model was trained on anything else, give --mean, --std, --resize and --channels"
-                )
-        (port,), recipe, photo = self.ports, self.recipe, Photo(name, read, path, self.frame is not None)
+        (port,), recipe, photo = self.ports, self.recipe, Photo(name, read, path, frame_size(self.frame))
 
         def load() -> Feed:
-            picture = photo.open()
-            try:
-                return {port.name: input_for(picture, port, recipe, self.frame)} | self.defaults
-            except OfframpError as error:
-                raise OfframpError(f"{name}: {error}") from None
+            return {port.name: input_for(photo.open(), port, recipe, self.frame)} | self.defaults
 
         return Sample(name, load, photo=photo)
 
@@ -291,8 +315,8 @@ class _Reader:
         named = {own_names.get(name, name): array for name, array in named.items()}
         inputs = [port.name for port in self.ports]
         labels = next((named.pop(key) for key in _LABEL_KEYS if key in named and key not in self._names), None)
-        if len(named) == len(inputs) == 1 and self._holds_pictures(only := next(iter(named.values()))):
-            samples = self._pictures(only, where)
+        if len(named) == len(inputs) == 1 and (axes := self._picture_axes(only := next(iter(named.values())))):
+            samples = self._pictures(only, axes, where)
         else:
             if list(named) == [f"arr_{slot}" for slot in range(len(inputs))]:
                 named = dict(zip(inputs, named.values(), strict=True))
@@ -304,25 +328,37 @@ class _Reader:
             return samples
         return [replace(s, label=str(label)) for s, label in zip(samples, labels[...].ravel(), strict=True)]
 
-    def _holds_pictures(self, array: Array | StoredArray) -> bool:
-        """Given a recipe, bytes that look like [N,] H, W[, 3] are pixels, unless the input itself takes them."""
+    def _picture_axes(self, array: Array | StoredArray) -> str | None:
+        """How the last axes of an array of pictures lie. Bytes are pixels, unless the input itself takes them."""
         (port,), shape = self.ports, array.shape
-        fits = array.dtype == port.dtype and shape[-3:] == port.shape[-3:]
-        return (
-            bool(self.recipe)
-            and not self.frame
-            and array.dtype == np.uint8
-            and not fits
-            and (len(shape) in (2, 3) or shape[3:] == (3,))
-        )
+        takes_them = port.dtype == np.uint8 and port.shape[-3:] == shape[-3:]
+        if self.frame or array.dtype != np.uint8 or len(shape) < 2 or takes_them:
+            return None
+        try:
+            layout, _, _, channels = image.geometry(port.shape, (self.recipe or {}).get("layout"))
+        except ValueError:
+            return None
+        if not self.recipe and not (needs_normalisation(port) and len(port.shape) == 4):
+            return None
+        if len(shape) > 2 and shape[-3:] == port.shape[-3:]:
+            return layout[1:]
+        if len(shape) > 2 and shape[-1] in (1, 3):
+            return "HWC"
+        if (len(shape) > 3 and shape[-3] in (1, 3)) or (len(shape) == 3 and shape[0] == channels == 3):
+            return "CHW"
+        return "HW" if len(shape) < 4 else None
 
-    def _pictures(self, array: Array | StoredArray, where: str) -> list[Sample]:
-        def read(index: int | None) -> Image.Image:
-            return Image.fromarray(array[...] if index is None else array[index : index + 1][0]).convert("RGB")
+    def _pictures(self, array: Array | StoredArray, axes: str, where: str) -> list[Sample]:
+        stacked, own = array.shape[: -len(axes)], array.shape[-len(axes) :]
 
-        if len(array.shape) == 2 or array.shape[2:] == (3,):
-            return [self._picture(where, functools.partial(read, None))]
-        return [self._picture(f"{where}[{at}]", functools.partial(read, at)) for at in range(array.shape[0])]
+        def read(index: int) -> Image.Image:
+            row, at = divmod(index, math.prod(stacked[1:]))
+            pixels = (array[row : row + 1] if stacked else array[...]).reshape(-1, *own)[at]
+            pixels = np.moveaxis(pixels, 0, 2) if axes == "CHW" else np.atleast_3d(pixels)
+            return Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+
+        names = [f"{where}[{at}]" for at in range(math.prod(stacked))] if stacked else [where]
+        return [self._picture(name, functools.partial(read, at)) for at, name in enumerate(names)]
 
     def _tensors(self, arrays: Mapping[Port, Array | StoredArray], where: str) -> list[Sample]:
         """An input that has a single sample, beside stacks, keeps it throughout."""
@@ -348,7 +384,7 @@ class _Reader:
         def read() -> Image.Image:
             return Image.fromarray(decode_frame(sample.load()[self.ports[0].name], frame))
 
-        return replace(sample, photo=Photo(sample.name, read, None, framed=True))
+        return replace(sample, photo=Photo(sample.name, read, None, frame_size(frame)))
 
 
 def _as_array(value: Any, where: str) -> Array:

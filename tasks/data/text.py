@@ -6,36 +6,27 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-import charset_normalizer
 import msgspec
 
 from offramp.errors import OfframpError
-from offramp.messages import Notify
 
 Form = TypeVar("Form")
 MAX_BYTES = 2**28
 SEPARATORS = "\t;,|"
-_UNICODE = ["ascii", "utf_8", "utf_16", "utf_32"]
-# And what Windows saves as "ANSI" in the West and in Russia, Japan, China, Korea and Taiwan. A list of names is too
-# short to tell these from the library's other ninety encodings.
-_ENCODINGS = [*_UNICODE, "cp1252", "cp1251", "cp932", "gbk", "cp949", "big5"]
 
 
-def read_text(path: Path, notify: Notify) -> str:
+def read_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise OfframpError(f"{path} is over {MAX_BYTES >> 20} MiB, which is too large for a list")
-    return decode_text(path.read_bytes(), str(path), notify)
-
-
-def decode_text(data: bytes, where: str, notify: Notify) -> str:
-    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
-    # The library's best. Among equals, `best()` would go by the alphabet.
-    match = min(sorted(matches, key=lambda match: _ENCODINGS.index(match.encoding)), default=None)
-    if match is None or "\0" in str(match):
-        raise OfframpError(f"{where} is not a text file, or not in a known encoding; save it as UTF-8")
-    if match.encoding not in _UNICODE:
-        notify(f"{where} is not Unicode, and was read as {match.encoding}; if names look wrong, save it as UTF-8")
-    return str(match).rstrip("\x1a")  # DOS ends a file with this
+    data = path.read_bytes()
+    # A few names are too short to tell one legacy code page from another, so those are not guessed at.
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise OfframpError(f"{path} is not a text file in UTF-8 or UTF-16; save it as UTF-8") from None
+    if "\0" in text:
+        raise OfframpError(f"{path} is not a text file; save it as UTF-8")
+    return text.rstrip("\x1a")  # DOS ends a file with this
 
 
 def parse_json(text: str, where: str) -> Any:

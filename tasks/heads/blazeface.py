@@ -1,44 +1,32 @@
 """MediaPipe's BlazeFace and palm detectors: offsets in pixels from each anchor, key points, and one logit."""
 
-import math
-from collections.abc import Sequence
-
-import numpy as np
-
-from offramp.ir import Array, Value, constant
 from offramp.ir import builder as b
-from offramp.tasks.heads.decoding import (
-    columns,
-    corners_of,
-    matrix,
-    vector,
-)
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import (
-    are_probabilities,
-    boxes_and_scores,
-    cells_of,
-)
+from offramp.tasks.heads.evidence import Evidence
+from offramp.tasks.heads.head import Candidates, Fields, Head, Match
+from offramp.tasks.heads.yolo import cells
 
-_BLAZEFACE_ANCHORS = ((8, 2), (16, 6))  # stride, and anchors in each cell
+_STRIDES, _ANCHORS = (8, 16), (2, 6)
 
 
-def _blazeface_cells(canvas: Canvas) -> Array:
-    return cells_of(canvas, *zip(*_BLAZEFACE_ANCHORS, strict=True))
-
-
-def _match_blazeface(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    if (found := boxes_and_scores(outputs, width=1)) is None:
+def _match(evidence: Evidence) -> Match | None:
+    if len(evidence.slots) != 2 or not (readings := evidence.matrices()):
         return None
-    logits, boxes = found
-    anchored = math.prod(outputs[logits].shape) == _blazeface_cells(canvas).shape[1] and outputs[boxes].shape[2] >= 4
-    return Match(Fit.CERTAIN, [boxes, logits], 1) if anchored and not are_probabilities(outputs[logits]) else None
+    logits, offsets = sorted(readings[0], key=lambda table: table.width)
+    anchored = logits.width == 1 and logits.rows == cells(evidence.size, _STRIDES, _ANCHORS).shape[1]
+    if not anchored or offsets.width < 4 or offsets.width % 2 or logits.probabilities.all():
+        return None
+    fields = {"box": offsets[:4], "scores": logits, "keypoints": offsets[4:]}
+    parts = {role: [table.part] for role, table in fields.items() if table.width}
+    return Match(certain=bool((offsets.live & ~offsets.placed).all()), parts=parts, classes=1, point_width=2)
 
 
-def _decode_blazeface(outputs: Sequence[Value], canvas: Canvas, _: str) -> Candidates:
-    (column, row, stride), (x, y, width, height) = _blazeface_cells(canvas), columns(matrix(outputs[0]), 0, 4)
-    corners = corners_of(x + (column + 0.5) * stride, y + (row + 0.5) * stride, width, height)
-    return Candidates(corners, b.activate(vector(outputs[1]), "sigmoid"), constant(np.zeros(x.size, np.int32)))
+def _decode(fields: Fields) -> Candidates:
+    (column, row, stride), (x, y, *sizes) = cells(fields.size, _STRIDES, _ANCHORS), fields.columns("box")
+    centres, points = [(column + 0.5) * stride, (row + 0.5) * stride], None
+    if "keypoints" in fields.match.parts:
+        points = [offsets + centre[:, None] for offsets, centre in zip(fields.points(), centres, strict=True)]
+    found = fields.candidates([x + centres[0], y + centres[1], *sizes], points)
+    return found._replace(scores=b.activate(found.scores, "sigmoid"))
 
 
-HEAD = Head("offsets [1, N, 4 or more], logits [1, N, 1]", _match_blazeface, _decode_blazeface, True)
+HEAD = Head("offsets [1, N, 4 or more] and logits [1, N, 1]", _match, _decode)

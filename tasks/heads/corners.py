@@ -1,31 +1,29 @@
 """Decoded corners beside class probabilities: UltraFace, YOLO-NAS, an SSD cut before its suppression."""
 
-from collections.abc import Sequence
+import itertools
 
 import numpy as np
 
-from offramp.ir import Array, Value
-from offramp.tasks.heads.decoding import best_class, columns, in_pixels, matrix
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import SLACK, are_probabilities, boxes_and_scores
+from offramp.tasks.heads.evidence import Evidence
+from offramp.tasks.heads.head import Candidates, Fields, Head, Match
+from offramp.tasks.heads.yolo import row_match
 
 
-def _match_corners(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    if (found := boxes_and_scores(outputs)) is None:
-        return None
-    for boxes, scores in (found, found[::-1]):
-        corners, table = outputs[boxes][0], outputs[scores][0]
-        if corners.shape[1] == 4 and are_probabilities(table) and np.mean(corners[:, 2:] >= corners[:, :2]) > 0.95:
-            background = table.shape[1] > 1 and np.allclose(table.sum(1), 1, atol=SLACK)
-            return Match(Fit.CERTAIN, [boxes, scores], table.shape[1], "background" if background else "")
+def _match(evidence: Evidence) -> Match | None:
+    """A softmax's class 0 is the background."""
+    readings = evidence.matrices((1, 0)) if len(evidence.slots) == 2 else []
+    for box, scores in (pair for tables in readings for pair in itertools.permutations(tables)):
+        proven = bool(scores.scores.all())
+        if box.width == 4 and scores.probabilities.all() and (box.are_corners if proven else box.are_ordered):
+            background = scores.width > 1 and np.allclose(scores.wild.sum(1), 1, atol=0.05)
+            fields, variant = {"box": box, "scores": scores[int(background) :]}, "background" if background else ""
+            return row_match(evidence, fields, box[:0], proven, classes=scores.width, centred=False, variant=variant)
     return None
 
 
-def _decode_corners(outputs: Sequence[Value], canvas: Canvas, variant: str) -> Candidates:
-    """A softmax's class 0 is the background."""
-    (boxes, table), first = map(matrix, outputs), int(variant == "background")
-    scores, classes = best_class(table, first, table.shape[1])
-    return Candidates(in_pixels(columns(boxes, 0, 4), canvas), scores, classes + first)
+def _decode(fields: Fields) -> Candidates:
+    found = fields.candidates()
+    return found._replace(classes=found.classes + 1) if fields.match.variant else found
 
 
-HEAD = Head("corners [1, N, 4] and scores [1, N, classes]", _match_corners, _decode_corners, suppresses=True)
+HEAD = Head("corners [1, N, 4] and scores [1, N, classes]", _match, _decode)

@@ -1,67 +1,69 @@
 """DETRs, which end in their post-processor as torchvision's detectors do, or in logits and boxes as fractions."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from offramp.ir import Array, Value
+from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose.indexing import top_k, unstack
-from offramp.tasks.heads.decoding import best_class, columns, corners_of, in_pixels, matrix, real, scaled, vector, whole
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import are_classes, are_probabilities, boxes_and_scores
+from offramp.tasks.heads.evidence import Evidence, Table
+from offramp.tasks.heads.head import Candidates, Fields, Head, Match, best_class, corners_of, real
+from offramp.tasks.heads.rows import match_listed
 
 
-def _match_lists(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    if len(outputs) != 3:
+def _match(evidence: Evidence) -> Match | None:
+    if len(evidence.slots) == 3:
+        return _match_lists(evidence)
+    if len(evidence.slots) != 2 or not (readings := evidence.matrices()):
         return None
-    boxes = max(range(3), key=lambda at: outputs[at].ndim)
-    scores, classes = sorted({0, 1, 2} - {boxes}, key=lambda at: not _is_score(outputs[at]))
-    shape = outputs[scores].shape
-    fits = outputs[boxes].shape == (*shape, 4) and outputs[classes].shape == shape and shape[:-1] in ((), (1,))
-    if fits and shape and are_probabilities(outputs[scores]) and are_classes(outputs[classes]):
-        return Match(Fit.CERTAIN, [boxes, scores, classes])
-    return None
-
-
-def _is_score(numbers: Array) -> bool:
-    return numbers.dtype.kind == "f" and not (numbers.any() and np.array_equal(numbers, np.rint(numbers)))
-
-
-def _decode_lists(outputs: Sequence[Value], canvas: Canvas, _: str) -> Candidates:
-    """A fourth value is the (width, height) that the model was told to scale its boxes to."""
-    boxes, scores, classes, *size = outputs
-    corners = columns(matrix(boxes), 0, 4)
-    if size:
-        width, height = unstack(vector(size[0]), 0)
-        corners = scaled(corners, canvas.width / width, canvas.height / height)
-    return Candidates(corners if size else in_pixels(corners, canvas), vector(scores), whole(vector(classes)))
-
-
-def _match_detr(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    """The first DETR and YOLOS end their classes with "no object", which is what nearly every query finds in noise."""
-    if (found := boxes_and_scores(outputs)) is None:
-        return _match_lists(outputs, canvas)
-    boxes, logits = (outputs[at][0] for at in found)
-    if not are_probabilities(boxes) or are_probabilities(logits):
+    box, logits = sorted(readings[0], key=lambda table: not table.probabilities.all())
+    if box.width != 4 or not box.probabilities.all() or logits.probabilities.all():
         return None
-    last = logits.shape[1] - 1
-    if last and np.mean((logits.argmax(1) == last) & (logits[:, last] > 0)) > 0.5:
-        return Match(Fit.CERTAIN, list(found), last, "softmax")
-    return Match(Fit.CERTAIN, list(found), last + 1, "sigmoid")
+    softmax = _ends_in_no_object(evidence, logits)
+    return Match(
+        certain=bool(box.live.all()),
+        parts={"box": [box.part], "scores": [logits.part]},
+        classes=logits.width - softmax,
+        suppresses=False,
+        fractions=["box"],
+        variant="softmax" if softmax else "sigmoid",
+    )
 
 
-def _decode_detr(outputs: Sequence[Value], canvas: Canvas, variant: str) -> Candidates:
-    if not variant:
-        return _decode_lists(outputs, canvas, variant)
-    boxes, logits = (real(matrix(output)) for output in outputs)
+def _ends_in_no_object(evidence: Evidence, logits: Table) -> bool:
+    """The first DETR and YOLOS have such a class. The graph cannot show it, but in noise most queries find it."""
+    if evidence.names in (logits.width, logits.width - 1):
+        return evidence.names != logits.width
+    found, last = evidence.on_noise[logits.part.output].reshape(-1, logits.width), logits.width - 1
+    return bool(last and np.mean((found.argmax(1) == last) & (found[:, last] > 0)) > 0.5)
+
+
+def _match_lists(evidence: Evidence) -> Match | None:
+    shapes = evidence.shapes
+    boxes, *others = sorted(shapes, key=lambda slot: -len(shapes[slot]))
+    shape = shapes[others[0]]
+    if not shape or shape[:-1] not in ((), (1,)) or (shapes[boxes], shapes[others[1]]) != ((*shape, 4), shape):
+        return None
+    box, tables = evidence.table(boxes), [evidence.table(slot, 0) for slot in others]
+    scores, classes = sorted(tables, key=lambda table: bool(table.whole.all()))
+    return match_listed(evidence, box, scores, classes, box[:0])
+
+
+def _decode(fields: Fields) -> Candidates:
+    if not fields.match.variant:
+        return fields.candidates(_from_told_size(fields) if fields.told_size else None)
+    box, logits = fields.in_pixels("box", fields.columns("box")), fields.table("scores")
     queries, width = logits.shape
-    if variant == "softmax":
-        scores, classes = best_class(b.softmax(logits), 0, width - 1)
-    else:  # a query may be kept for several classes
-        best, flat = top_k(b.reshape(logits, (logits.size,)), queries)
-        boxes, scores, classes = b.gather(boxes, flat / width), b.activate(best, "sigmoid"), whole(flat % width)
-    return Candidates(scaled(corners_of(*columns(boxes, 0, 4)), canvas.width, canvas.height), scores, classes)
+    if fields.match.variant == "softmax":
+        return Candidates(corners_of(*box), *best_class(b.softmax(logits), 0, width - 1))
+    best, flat = top_k(b.reshape(logits, (logits.size,)), queries)  # a query may be kept for several classes
+    box = [b.gather(column, flat / width) for column in box]
+    return Candidates(corners_of(*box), b.activate(best, "sigmoid"), b.cast(flat % width, "int32"))
 
 
-HEAD = Head("labels, boxes and scores; or logits and boxes", _match_detr, _decode_detr, suppresses=False)
+def _from_told_size(fields: Fields) -> list[Value]:
+    assert fields.told_size
+    told = unstack(real(b.reshape(fields.told_size, (2,))), 0)
+    return [column * (fields.size[at % 2] / told[at % 2]) for at, column in enumerate(fields.columns("box"))]
+
+
+HEAD = Head("labels, boxes and scores; or logits and boxes", _match, _decode)

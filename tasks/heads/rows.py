@@ -1,34 +1,38 @@
-"""Sorted rows: YOLO26, YOLOv10, and any YOLO exported with its suppression."""
+"""A row for each detection: YOLO26, YOLOv10, Ultralytics' RT-DETR, and any YOLO exported with its suppression."""
 
-from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
-
-from offramp.ir import Array, Value
-from offramp.tasks.heads.decoding import coefficients_of, columns, in_pixels, matrix, whole
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import ANCHORS_PER_CELL, SLACK, are_classes, are_probabilities, only_table, usual_grid
-
-_MOST_SORTED_ROWS = 300  # what YOLOv10 and YOLO26 keep
+from offramp.tasks.heads.evidence import Evidence, Table
+from offramp.tasks.heads.head import Head, Match
+from offramp.tasks.heads.yolo import is_angle, row_match
 
 
-def _match_rows(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    table = only_table(outputs)
-    if table is None or table.shape[1] != 6 + canvas.coefficients or not are_probabilities(table[:, 4]):
+def match_listed(evidence: Evidence, box: Table, scores: Table, classes: Table, extra: Table) -> Match | None:
+    """For any model that gives each box one score and its class."""
+    if not (scores.probabilities.all() and classes.whole.all()):
         return None
-    count, is_sorted = len(table), bool(np.all(np.diff(table[:, 4]) <= 0))
-    gridded = count > _MOST_SORTED_ROWS and any(
-        usual_grid(canvas, count / n) is not None for n in (1, ANCHORS_PER_CELL)
+    proven = bool(scores.live.all() and not scores.whole.all())
+    # A sigmoid for each of a box's numbers is a DETR's centre and size.
+    squashed = proven and box.probabilities.all() and not box.are_ordered
+    centred = bool(squashed or evidence.exporter_head == "RTDETRDecoder" or is_angle(evidence, extra))
+    chosen = scores.is_selection or not proven
+    if not (centred or box.are_ordered) or not (chosen or box.are_corners):
+        return None
+    certain = (proven and (centred or (box.are_corners and len(box.typical) > 0))) or (
+        bool(evidence.exporter_head) and chosen
     )
-    if not (are_classes(table[:, 5]) or table[:, 5].max() > 1 + SLACK):  # quantized classes are not quite whole
-        return None
-    return Match(Fit.POSSIBLE if gridded else Fit.CERTAIN if is_sorted else Fit.LIKELY, [0])
+    highest = int(max(classes.wild.max(initial=0), classes.calm.max(initial=0)) + 0.5)
+    details: dict[str, Any] = {"centred": centred, "suppresses": not chosen, "highest_class": highest}
+    return row_match(evidence, {"box": box, "scores": scores, "classes": classes}, extra, certain, **details)
 
 
-def _decode_rows(outputs: Sequence[Value], canvas: Canvas, _: str) -> Candidates:
-    table = matrix(outputs[0])
-    *corners, scores, classes = columns(table, 0, 6)
-    return Candidates(in_pixels(corners, canvas), scores, whole(classes), coefficients_of(table, canvas))
+def only_table(evidence: Evidence) -> Table | None:
+    return readings[0][0] if len(evidence.slots) == 1 and (readings := evidence.matrices()) else None
 
 
-HEAD = Head("[1, N, 6]: corners, score and class", _match_rows, _decode_rows, suppresses=False)
+def _match(evidence: Evidence) -> Match | None:
+    table = only_table(evidence)
+    return match_listed(evidence, table[:4], table[4:5], table[5:6], table[6:]) if table and table.width > 5 else None
+
+
+HEAD = Head("[1, N, 6]: corners, score and class", _match)

@@ -1,33 +1,40 @@
 """TFLite_Detection_PostProcess: SSD, EfficientDet-Lite."""
 
-from collections.abc import Sequence
-
-from offramp.ir import Array, Value
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import iota
-from offramp.tasks.heads.decoding import columns, matrix, scaled, vector, whole
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import are_classes, are_probabilities
+from offramp.tasks.heads.evidence import Evidence
+from offramp.tasks.heads.head import Candidates, Fields, Head, Match
 
 
-def _match_ssd(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    """TensorFlow 1 orders them boxes, classes, scores, count; TensorFlow 2, scores, boxes, count, classes."""
-    ranked = sorted(range(len(outputs)), key=lambda at: -outputs[at].ndim)
-    count = outputs[ranked[0]].size // 4
-    if [outputs[at].shape for at in ranked] != [(1, count, 4), (1, count), (1, count), (1,)]:
+def _match(evidence: Evidence) -> Match | None:
+    """TensorFlow 1 orders them boxes, classes, scores, count; TensorFlow 2, scores, boxes, count, classes.
+
+    Other operators give the same shapes, but put x first.
+    """
+    shapes = evidence.shapes
+    ranked = sorted(shapes, key=lambda slot: -len(shapes[slot]))
+    rows = shapes[ranked[0]][1:2]
+    if [shapes[slot] for slot in ranked] != [(1, *rows, 4), (1, *rows), (1, *rows), (1,)]:
         return None
-    boxes, first, second, found = ranked
-    orders = [(second, first), (first, second)] if boxes == 0 else [(first, second), (second, first)]
+    box, (first, second, count) = evidence.table(ranked[0]), (evidence.table(slot, 0) for slot in ranked[1:])
+    orders = [(second, first), (first, second)] if ranked[0] == 0 else [(first, second), (second, first)]
     for scores, classes in orders:
-        if are_probabilities(outputs[scores]) and are_classes(outputs[classes]):
-            return Match(Fit.CERTAIN, [boxes, scores, classes, found])
+        if scores.probabilities.all() and classes.whole.all() and box.in_fractions:
+            fields = {"box": box, "scores": scores, "classes": classes, "count": count}
+            return Match(
+                certain="TFLite_Detection_PostProcess" in evidence.operators,
+                parts={role: [table.part] for role, table in fields.items()},
+                suppresses=False,
+                centred=False,
+                fractions=["box"],
+            )
     return None
 
 
-def _decode_ssd(outputs: Sequence[Value], canvas: Canvas, _: str) -> Candidates:
-    (y0, x0, y1, x1), (scores, classes, found) = columns(matrix(outputs[0]), 0, 4), map(vector, outputs[1:])
-    scores = b.where(iota(scores.size, "float32") < found, scores, 0)
-    return Candidates(scaled([x0, y0, x1, y1], canvas.width, canvas.height), scores, whole(classes))
+def _decode(fields: Fields) -> Candidates:
+    (y0, x0, y1, x1), (count,) = fields.columns("box"), fields.columns("count")
+    found = fields.candidates(fields.in_pixels("box", (x0, y0, x1, y1)))
+    return found._replace(scores=b.where(iota(x0.size, "float32") < count, found.scores, 0))
 
 
-HEAD = Head("the four outputs of TFLite_Detection_PostProcess", _match_ssd, _decode_ssd, suppresses=False)
+HEAD = Head("the four outputs of TFLite_Detection_PostProcess", _match, _decode)

@@ -1,25 +1,34 @@
-"""YOLOv5: a box, how likely it is to hold an object, then a score for each class."""
+"""YOLOv5, v6 and v7: a box, how likely it is to hold an object, then a score for each class."""
 
-from collections.abc import Sequence
+from typing import Any
 
-from offramp.ir import Array, Value
-from offramp.tasks.heads.decoding import columns, corners_of, in_pixels, matrix, with_objectness
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import ANCHORS_PER_CELL, SLACK, class_columns, only_table, usual_grid
+from offramp.tasks.heads.evidence import Evidence, Table
+from offramp.tasks.heads.head import Head, Match
+from offramp.tasks.heads.yolo import has_objectness, leading_scores, row_match
 
 
-def _match_yolov5(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    table = only_table(outputs)
-    if table is None or (classes := class_columns(table, 5, canvas)) is None or table[:, 2:4].min() < -SLACK:
+def find_scores(evidence: Evidence) -> tuple[Table, Table] | None:
+    """The only output, and its objectness together with its scores."""
+    if len(evidence.slots) != 1 or not (readings := evidence.matrices()):
         return None
-    if usual_grid(canvas, len(table) / ANCHORS_PER_CELL) is not None:
-        return Match(Fit.CERTAIN, [0], classes)
-    return Match(Fit.LIKELY if classes == canvas.names else Fit.POSSIBLE, [0], classes)
+    table = readings[0][0]
+    scores = leading_scores(evidence, table[4:], ones=True)
+    return (table, scores) if scores and scores.width > 1 else None
 
 
-def _decode_yolov5(outputs: Sequence[Value], canvas: Canvas, _: str) -> Candidates:
-    table = matrix(outputs[0])
-    return with_objectness(table, in_pixels(corners_of(*columns(table, 0, 4)), canvas), canvas)
+def match_rows(evidence: Evidence, table: Table, scores: Table, certain: bool, **details: Any) -> Match | None:
+    fields = {"box": table[:4], "objectness": scores[:1], "scores": scores[1:]}
+    return row_match(evidence, fields, table[4 + scores.width :], certain, classes=scores.width - 1, **details)
 
 
-HEAD = Head("[1, N, 5 + classes], with decoded boxes", _match_yolov5, _decode_yolov5, suppresses=True)
+def _match(evidence: Evidence) -> Match | None:
+    if not (found := find_scores(evidence)) or not found[0][:2].placed.all():
+        return None
+    table, scores = found
+    objectness, proven = has_objectness(evidence, scores), bool(scores.scores.any())
+    if proven and objectness is False:
+        return None
+    return match_rows(evidence, table, scores, proven and bool(objectness), centred=not (proven and table.are_corners))
+
+
+HEAD = Head("[1, N, 5 + classes], with decoded boxes", _match)

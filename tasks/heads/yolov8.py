@@ -1,29 +1,43 @@
-"""YOLOv8 and YOLO11: a box, then a score for each class."""
+"""YOLOv8 and YOLO11: a box, then a score for each class. Cut before its last concat, it gives these apart."""
 
-from collections.abc import Sequence
-
-from offramp.ir import Array, Value
-from offramp.tasks.heads.decoding import best_class, coefficients_of, columns, corners_of, in_pixels, matrix
-from offramp.tasks.heads.head import Candidates, Canvas, Fit, Head, Match
-from offramp.tasks.heads.matching import class_columns, only_table, usual_grid
+from offramp.tasks.heads.evidence import Evidence, Table
+from offramp.tasks.heads.head import Head, Match
+from offramp.tasks.heads.yolo import has_objectness, leading_scores, row_match
 
 
-def _match_yolov8(outputs: Sequence[Array], canvas: Canvas) -> Match | None:
-    if (table := only_table(outputs)) is None:
+def _match(evidence: Evidence) -> Match | None:
+    readings = sorted(evidence.matrices((0, 1)), key=lambda tables: -tables[0].rows)
+    matches = [match for tables in readings if (match := _match_tables(evidence, tables))]
+    return max(matches, key=lambda match: match.certain, default=None)
+
+
+def _match_tables(evidence: Evidence, tables: list[Table]) -> Match | None:
+    if len(tables) == 1:
+        box, rest = tables[0][:4], tables[0][4:]
+        scores = leading_scores(evidence, rest)
+        extra = rest[scores.width if scores else 0 :]
+    else:
+        box, scores, *others = sorted(tables, key=lambda t: (t.width != 4 or t.scores.all(), not t.scores.all()))
+        if len(others) > 1 or box.width != 4 or not scores.probabilities.all():
+            return None
+        extra = others[0] if others else scores[:0]
+    if scores is None:
         return None
-    by_column, by_row = class_columns(table.T, 4, canvas), class_columns(table, 4, canvas)
-    if by_column and (not by_row or usual_grid(canvas, table.shape[1]) is not None):
-        return Match(Fit.CERTAIN, [0], by_column, "columns")
-    if by_column and table.shape[1] > table.shape[0]:
-        return Match(Fit.LIKELY, [0], by_column, "columns")
-    return Match(Fit.LIKELY if by_row == canvas.names else Fit.POSSIBLE, [0], by_row) if by_row else None
+    proven = bool(scores.scores.all())
+    if not proven and box.rows < tables[0].width:  # nothing else shows which way the table lies
+        return None
+    if proven and not (box[:2].placed.all() or box.probabilities.all()):  # such a box is yet to be decoded
+        return None
+    corners = proven and box.are_corners
+    if len(tables) == 2 and (corners or (not proven and box.are_ordered)):  # the head `corners` reads those
+        return None
+    # Only a single table of rows can be mistaken for YOLOv5's.
+    objectness = has_objectness(evidence, scores) if len(tables) == 1 and box.part.axis and scores.width > 1 else False
+    if objectness and proven:
+        return None
+    certain = objectness is False and (proven or (bool(evidence.exporter_head) and evidence.names == scores.width))
+    fields = {"box": box, "scores": scores}
+    return row_match(evidence, fields, extra, certain, classes=scores.width, centred=not corners)
 
 
-def _decode_yolov8(outputs: Sequence[Value], canvas: Canvas, variant: str) -> Candidates:
-    table, axis = matrix(outputs[0]), 0 if variant == "columns" else 1
-    corners = in_pixels(corners_of(*columns(table, 0, 4, axis)), canvas)
-    scores, classes = best_class(table, 4, table.shape[axis] - canvas.coefficients, axis)
-    return Candidates(corners, scores, classes, coefficients_of(table, canvas, axis))
-
-
-HEAD = Head("[1, 4 + classes, N] or its transpose", _match_yolov8, _decode_yolov8, suppresses=True)
+HEAD = Head("[1, 4 + classes, N], its transpose, or its boxes and scores apart", _match)

@@ -1,4 +1,4 @@
-"""Each family's head is recognised, and gives back the boxes that were written in its layout."""
+"""Each family's head is known by its graph, and gives back the boxes that were planted in its layers' results."""
 
 from pathlib import Path
 
@@ -6,127 +6,241 @@ import cv2
 import numpy as np
 import pytest
 
+import offramp
 from offramp import OfframpError, ir
-from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.loader.bundle import BoundReached, Bundle
 from offramp.deploy.vision.results import Embedding
 from offramp.deploy.vision.view import View
+from offramp.frontends.metadata import Metadata
 from offramp.ir import builder as b
+from offramp.ir.compose.indexing import top_k
 from offramp.tasks.data.ports import output_ports
+from offramp.tasks.heads.plugin import PLUGINS
+from offramp.tasks.oriented import true_overlap
 from offramp.tasks.planning import plan_task, task_of
 from offramp.tasks.scoring import module_runner
 
-WIDTH, HEIGHT, CLASSES = 96, 64, 3
+pytestmark = pytest.mark.filterwarnings("ignore::offramp.deploy.loader.bundle.BoundReached")
+
+WIDTH, HEIGHT, CLASSES, STRIDES = 96, 64, 3, (8, 16, 32)
 SIDES = np.array([WIDTH, HEIGHT] * 2)
 WHOLE = View.of({}, (WIDTH, HEIGHT), (WIDTH, HEIGHT))
-CELLS = np.array([(x, y, s) for s in (8, 16, 32) for y, x in np.ndindex(HEIGHT // s, WIDTH // s)])
+CELLS = np.array([(x, y, s) for s in STRIDES for y, x in np.ndindex(HEIGHT // s, WIDTH // s)])
+CENTRES, STEPS = (CELLS[:, :2] + 0.5) * CELLS[:, 2:], CELLS[:, 2:] * 1.0
 
-# The third repeats the first. The second lies on it too, but is of another class.
+# The third repeats the first. The second lies on it too, but is of another class. Each is planted in a cell inside it.
 BOXES = np.array([[10, 8, 50, 40], [11, 8, 50, 41], [10, 9, 51, 40], [60, 30, 90, 60]], float)
-SCORES, KINDS, KEPT = np.array([0.9, 0.8, 0.7, 0.6]), np.array([2, 1, 2, 1]), [0, 1, 3]
+SCORES, KINDS, KEPT, AT = np.array([0.9, 0.8, 0.7, 0.6]), np.array([2, 1, 2, 1]), [0, 1, 3], [39, 28, 103, 125]
+CORNERS = np.hstack([CENTRES - STEPS / 2, CENTRES + STEPS / 2])
+CHANCES = np.full((len(CELLS), CLASSES), 0.001)
+CORNERS[AT], CHANCES[AT, KINDS] = BOXES, SCORES
+POINTS = np.random.default_rng(0).uniform([0, 0, 0.1], [WIDTH, HEIGHT, 0.9], (len(CELLS), 5, 3))
+ANGLES = np.random.default_rng(1).uniform(0.2, 0.25, (len(CELLS), 1))
 
 
-def model(*outputs, size=(WIDTH, HEIGHT), extra=None):
-    """A model that gives these outputs for any image. `extra` makes a second input, and more outputs from it."""
-    inputs = {"image": ir.parameter(ir.TensorType((1, 3, size[1], size[0])))}
-    values = [
-        x if isinstance(x, ir.Value) else ir.constant(x, "float32" if x.dtype.kind == "f" else None) for x in outputs
-    ]
-    if extra:
-        inputs["size"] = ir.parameter(ir.TensorType((1, 2), "int64"))
-        values.append(extra(inputs["size"]))
-    names = tuple(f"out{slot}" for slot in range(len(values)))
-    return ir.Module(ir.Function("main", list(inputs.values()), values), tuple(inputs), names)
-
-
-def predict(module, name="detect", view=WHOLE, settings=None, **keywords):
-    task = plan_task(module, name, **keywords)
-    feed = {"image": np.zeros(module.main.params[0].shape, np.float32)} | task.settings(settings or {})
-    return task, task.read(module_runner(task.attach(module))(feed), view)
+def logit(chances):
+    return np.log(chances / (1 - chances))
 
 
 def centred(corners):
     return np.hstack([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]])
 
 
-def dense(anchors=1):
-    """A box around each cell that scores nothing, with the four real ones among them."""
-    cells = CELLS.repeat(anchors, 0)
-    corners = np.hstack([cells[:, :2], cells[:, :2] + 1]) * cells[:, 2:].astype(float)
-    scores, at = np.full((len(cells), CLASSES), 0.001), [40, 7, 100, 77]
-    corners[at], scores[at, KINDS] = BOXES, SCORES
-    return corners, scores
+def sigmoid(x):
+    return b.activate(x, "sigmoid")
 
 
-def yolov8(unit=1):
-    corners, scores = dense()
-    return np.hstack([centred(corners) / unit, scores]).T[None]
+def columns(x, start, stop=None):
+    return b.slice_axis(x, -1, start, stop)
 
 
-def yolov5(anchors=3):
-    corners, scores = dense(anchors)
-    return np.hstack([centred(corners), np.full((len(scores), 1), 0.9), scores / 0.9])[None]
+def swapped(x):
+    return b.transpose(x, (0, 2, 1))
 
 
-def yolox():
-    table = yolov5(anchors=1)
-    table[0, :, :2] = table[0, :, :2] / CELLS[:, 2:] - CELLS[:, :2]
-    table[0, :, 2:4] = np.log(table[0, :, 2:4] / CELLS[:, 2:])
-    return table
+class Net:
+    """The tail of a network. Its learned layers give what the test plants, which comes in as further inputs."""
+
+    def __init__(self, size=(WIDTH, HEIGHT)):
+        self.inputs, self.feed = {}, {}
+        self.input("image", np.zeros((1, 3, size[1], size[0]), np.float32))
+
+    def input(self, name, array):
+        self.feed[name], self.inputs[name] = array, ir.parameter(ir.TensorType(array.shape, array.dtype.name))
+        return self.inputs[name]
+
+    def layer(self, results):
+        x, width = self.input(f"layer{len(self.inputs)}", np.float32(results)), results.shape[-1]
+        return b.dense(x, ir.constant(np.eye(width), "float32"), ir.constant(np.full(width, -1e-20), "float32"))
+
+    def maps(self, table):
+        """A layer for each level, from a row for each cell."""
+        return [self.layer(table[CELLS[:, 2] == s].reshape(1, HEIGHT // s, WIDTH // s, -1)) for s in STRIDES]
+
+    def joined(self, table, anchors=1):
+        return b.concat([b.reshape(x, (1, -1, table.shape[1] // anchors)) for x in self.maps(table)], 1)
+
+    def scores(self, chances=CHANCES):
+        return sigmoid(self.joined(logit(chances)))
+
+    def distances(self):
+        means = b.dense(
+            b.softmax(b.reshape(self.joined(bins()), (1, -1, 4, 16))), ir.constant([np.arange(16.0)], "float32")
+        )
+        return b.squeeze(means, 3)
+
+    def corners(self):
+        return self.distances() * (STEPS * [-1, -1, 1, 1]) + np.tile(CENTRES, 2)
+
+    def centred(self):
+        low, high = (columns(corners := self.corners(), 0, 2), columns(corners, 2))
+        return b.concat([(low + high) * 0.5, high - low], 2)
+
+    def points(self, unit=(1, 1)):
+        raw = b.reshape(self.joined(raw_points()), (1, -1, 5, 3))
+        places = (columns(raw, 0, 2) * 2 + CELLS[:, None, :2]) * (STEPS[:, None] / unit)
+        return b.reshape(b.concat([places, sigmoid(columns(raw, 2))], 3), (1, -1, 15))
+
+    def angles(self):
+        return (sigmoid(self.joined(logit(ANGLES / np.pi + 0.25))) - 0.25) * np.pi
+
+    def best(self, *parts):
+        """The ten best rows, each with its score and class after the first part. The duplicate is left out."""
+        scores = self.scores(np.where(np.arange(len(CELLS))[:, None] == AT[2], 0.001, CHANCES))
+        best, kinds = b.reduce("max", scores, 2, True), b.cast(b.arg_reduce("max", scores, 2, True), "float32")
+        order = top_k(b.reshape(best, (-1,)), 10)[1]
+        return b.gather(b.concat([parts[0], best, kinds, *parts[1:]], 2), order, 1)
+
+    def module(self, *outputs):
+        values = [
+            x if isinstance(x, ir.Value) else ir.constant(x, "float32" if x.dtype.kind == "f" else None)
+            for x in outputs
+        ]
+        names = tuple(f"out{slot}" for slot in range(len(values)))
+        function = ir.Function("main", list(self.inputs.values()), values)
+        return ir.Module(
+            function, tuple(self.inputs), names, defaults={k: v for k, v in self.feed.items() if k[0] == "l"}
+        )
 
 
-def listed(unit=1):
-    """Those that suppression keeps, in ten rows."""
-    return [np.pad(x[KEPT], [(0, 7), (0, 0)][: x.ndim])[None] for x in (BOXES / unit, SCORES, KINDS)]
+def bins():
+    """DFL's logits, which share each distance between the two nearest bins."""
+    distances = np.abs(CORNERS - np.tile(CENTRES, 2)) / STEPS
+    return np.log((1 - np.abs(distances[..., None] - np.arange(16))).clip(1e-12)).reshape(-1, 64)
+
+
+def raw_points():
+    offsets = (POINTS[..., :2] / STEPS[:, None] - CELLS[:, None, :2]) / 2
+    return np.dstack([offsets, logit(POINTS[..., 2])]).reshape(-1, 15)
+
+
+def model(*outputs, size=(WIDTH, HEIGHT)):
+    """Each output is a function of a `Net`, which may give several, or else an array."""
+    net = Net(size)
+    made = [output(net) if callable(output) else output for output in outputs]
+    return net.module(*(x for one in made for x in (one if isinstance(one, list) else [one])))
+
+
+def predict(module, name="detect", view=WHOLE, settings=None, stored=None, **keywords):
+    task = plan_task(module, name, settings=stored, **keywords)
+    feed = {"image": np.zeros(module.main.params[0].shape, np.float32)} | task.settings(settings or {})
+    return task, task.read(module_runner(task.attach(module))(feed), view)
+
+
+def yolov8(net, *more, unit=1):
+    return swapped(b.concat([net.centred() / unit, net.scores(), *more], 2))
+
+
+def yolov5(net):
+    """Each cell has three anchors, of which the second holds what is planted."""
+    box, table = centred(CORNERS), np.full((len(CELLS), 3, 8), -9.0)
+    offsets = ((box[:, :2] / STEPS - CELLS[:, :2] + 1.5) / 4).clip(0.01, 0.99)
+    table[:, 1] = logit(np.hstack([offsets, np.sqrt(box[:, 2:] / 64) / 2, 0.95 + 0 * STEPS, CHANCES / 0.95]))
+    x, cells = sigmoid(net.joined(table.reshape(-1, 24), 3)), CELLS.repeat(3, 0)
+    sizes = columns(x, 2, 4) * columns(x, 2, 4) * 256
+    return b.concat([(columns(x, 0, 2) * 4 - 1.5 + cells[:, :2]) * cells[:, 2:], sizes, columns(x, 4)], 2)
+
+
+def yolox(net, decoded=False):
+    box = centred(CORNERS) / STEPS
+    offsets = net.centred() if decoded else net.joined(np.hstack([box[:, :2] - CELLS[:, :2], np.log(box[:, 2:])]))
+    return b.concat([offsets, net.scores(0.95 + 0 * STEPS), net.scores(CHANCES / 0.95)], 2)
+
+
+def yolov7(net):
+    rows = b.squeeze(net.best(net.corners()), 0)
+    return b.concat(
+        [ir.constant(np.zeros((10, 1)), "float32"), columns(rows, 0, 4), columns(rows, 5), columns(rows, 4, 5)], 1
+    )
+
+
+def cut(net, *tables, layout=(0, 3, 1, 2)):
+    return [b.transpose(b.concat(maps, 3), layout) for maps in zip(*map(net.maps, tables), strict=True)]
+
+
+def rockchip(net):
+    scores = list(map(sigmoid, cut(net, logit(CHANCES))))
+    sums = [b.minimum(b.reduce("sum", x, 1, True), 1) for x in scores]
+    return [x for level in zip(cut(net, bins()), scores, sums, strict=True) for x in level]
 
 
 def ssd(order):
-    boxes, scores, kinds = listed(SIDES)
-    scores[0, 5] = 0.99  # past the count
-    outputs = boxes[..., [1, 0, 3, 2]], kinds.astype(float), scores, np.array([3.0])
-    return model(*(outputs[at] for at in order))
+    def outputs(net):
+        with ir.originating_from(ir.Origin("post", "TFLite_Detection_PostProcess")):
+            rows = net.best(net.corners() / SIDES)
+        scores = b.squeeze(columns(rows, 4, 5), 2) + np.eye(10)[5] * 0.01  # past the count
+        made = b.gather(rows, [1, 0, 3, 2], 2), b.squeeze(columns(rows, 5), 2), scores, np.array([3.0])
+        return [made[at] for at in order]
+
+    return model(outputs)
 
 
-def postprocessed_detr():
-    boxes, scores, kinds = listed(SIDES)
-    fractions = ir.constant(boxes, "float32")
-    return model(kinds, scores, extra=lambda size: fractions * b.cast(b.concat([size, size], 1), "float32"))
+def postprocessed_detr(net):
+    rows, size = net.best(net.corners() / SIDES), b.cast(net.input("size", np.ones((1, 2), "int64")), "float32")
+    kinds, scores = (b.squeeze(columns(rows, at, at + 1), 2) for at in (5, 4))
+    return [b.cast(kinds, "int64"), columns(rows, 0, 4) * b.concat([size, size], 1), scores]
 
 
-def raw_detr(softmax):
-    boxes, scores, kinds = (x[0] for x in listed(SIDES))
-    chances = np.full((10, CLASSES + softmax), 1e-6)
-    chances[np.arange(10), kinds] += scores
-    if softmax:
-        chances[:, -1] = 1 - scores
-    return model(np.log(chances * 50 if softmax else chances / (1 - chances))[None], centred(boxes)[None])
+def queries(net):
+    return sigmoid(net.layer(logit(centred(CORNERS[QUERIES] / SIDES))[None]))
 
 
-def with_background():
-    corners, scores = dense()
-    scores[:, 0] = 1 - scores[:, 1:].sum(1)
-    return model(scores[None], corners[None] / SIDES)
+QUERIES = [*np.take(AT, KEPT), *range(7)]
+WITH_NO_OBJECT = np.log(np.hstack([CHANCES, 1 - CHANCES.sum(1, keepdims=True)]) * 50)
+WITH_BACKGROUND = np.log(np.hstack([1 - CHANCES[:, 1:].sum(1, keepdims=True), CHANCES[:, 1:]]))
 
 
-def quantized(table):
-    quant = ir.Quant.of("int16", 1 / 30000, -7)
-    return ir.constant(quant.encode(table), quant=quant)
+def quantized(x):
+    return b.convert(x if isinstance(x, ir.Value) else ir.constant(x, "float32"), ir.Quant.of("int16", 1 / 30000, -7))
 
 
 MODELS = [
-    ("yolov8", model(yolov8())),
-    ("yolov8", model(yolov8(SIDES))),
-    ("yolov8", model(quantized(yolov8(SIDES)))),
-    ("yolov5", model(yolov5())),
-    ("yolox", model(yolox())),
-    ("rows", model(np.dstack(listed()))),
-    ("rows", model(np.dstack(listed(SIDES)))),
+    ("yolov8", model(yolov8)),
+    ("yolov8", model(lambda net: swapped(yolov8(net)))),
+    ("yolov8", model(lambda net: quantized(yolov8(net, unit=SIDES)))),
+    ("yolov8", model(lambda net: swapped(b.concat([net.corners(), net.scores()], 2)))),
+    ("yolov8", model(lambda net: [swapped(net.scores()), swapped(net.centred())])),
+    ("yolov8", model(lambda net: yolov8(net, net.points(SIDES[:2]), unit=SIDES))),
+    ("yolov8-raw", model(lambda net: cut(net, bins(), logit(CHANCES)))),
+    ("yolov8-raw", model(lambda net: cut(net, logit(CHANCES), bins(), layout=range(4))[::-1])),
+    ("yolov8-raw", model(rockchip)),
+    ("yolov8-raw", model(lambda net: [swapped(net.joined(bins())), swapped(net.joined(logit(CHANCES)))])),
+    ("yolov8-raw", model(lambda net: [swapped(net.distances()), swapped(net.scores())])),
+    ("yolov5", model(yolov5)),
+    ("yolov5", model(lambda net: yolox(net, decoded=True))),
+    ("yolox", model(yolox)),
+    ("yolov7", model(yolov7)),
+    ("rows", model(lambda net: net.best(net.corners()))),
+    ("rows", model(lambda net: net.best(net.corners() / SIDES))),
     ("ssd", ssd([0, 1, 2, 3])),
     ("ssd", ssd([2, 0, 3, 1])),
-    ("detr", postprocessed_detr()),
-    ("detr", raw_detr(softmax=False)),
-    ("detr", raw_detr(softmax=True)),
-    ("corners", with_background()),
+    ("detr", model(postprocessed_detr)),
+    ("detr", model(lambda net: net.layer(logit(CHANCES[None, QUERIES])), queries)),
+    ("detr", model(lambda net: net.layer(WITH_NO_OBJECT[None, QUERIES]), queries)),
+    ("corners", model(lambda net: [b.softmax(net.joined(WITH_BACKGROUND)), net.corners() / SIDES])),
 ]
+FIXED = np.hstack([centred(CORNERS), CHANCES])  # a table that no sigmoid made
+ORIENTED = model(lambda net: yolov8(net, net.angles()))
 
 
 def assert_found(found, kept=KEPT):
@@ -141,44 +255,173 @@ def test_a_head_is_recognised_and_decoded(head, module):
     assert task.spec["head"] == head
     assert_found(found)
     assert_found(predict(module, settings={"min_score": 0.75})[1], [0, 1])
-    assert_found(predict(module, max_length=1)[1], [0])
+    with pytest.warns(BoundReached):
+        assert_found(predict(module, max_length=1)[1], [0])
 
 
-def test_blazeface_boxes_are_offsets_from_anchors():
+@pytest.mark.filterwarnings("error")
+def test_a_bound_that_is_just_filled_is_not_flagged_and_thresholds_are_stored():
+    assert_found(predict(model(yolov8), max_length=3)[1])
+    assert_found(predict(model(yolov8), stored={"min_score": 0.65, "max_overlap": 1})[1], [0, 1, 2])
+
+
+def test_a_class_is_chosen_on_every_bit_of_its_score():
+    table = np.float32(FIXED)
+    table[AT[0], 4:] = np.nextafter(np.float32(0.9), 0), 0.001, 0.9
+    assert_found(predict(model(table.T[None]), head="yolov8")[1])
+
+
+def test_the_spec_of_an_earlier_release_still_decodes_the_source_model():
+    task = plan_task(module := model(yolov8), "detect")
+    kept = ("name", "size", "layout", "head", "classes", "filled", "max_detections")
+    task.spec = {key: task.spec[key] for key in kept} | {"variant": "columns", "reads": [0], "coefficients": 0}
+    assert_found(task.read(module_runner(task.attach(module))({"image": np.zeros((1, 3, HEIGHT, WIDTH), "f4")}), WHOLE))
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda net: yolov8(net, net.points()),
+        lambda net: yolov8(net, net.points(), unit=SIDES),
+        lambda net: yolov8(net, net.points(SIDES[:2]), unit=SIDES),
+        lambda net: [swapped(part) for part in (net.points(), net.centred(), net.scores())],
+        lambda net: net.best(net.corners(), net.points()),
+        lambda net: cut(net, bins(), logit(CHANCES), raw_points()),
+    ],
+)
+def test_key_points_are_in_the_photos_pixels(output):
+    _, found = predict(model(output), "pose", View.of({}, (2 * WIDTH, HEIGHT), (WIDTH, HEIGHT)))
+    np.testing.assert_allclose(found.extras["keypoints"], POINTS[AT][KEPT] * [2, 1, 1], atol=0.01)
+
+
+def test_movenet_gives_y_first_for_one_person_or_several():
+    points = np.random.default_rng(0).uniform(0.3, 0.9, (17, 3))
+    wanted = points[:, [1, 0, 2]] * [WIDTH, HEIGHT, 1]
+    _, one = predict(model(lambda net: sigmoid(net.layer(logit(points)[None, None]))), "pose")
+    np.testing.assert_allclose(one.boxes, [[*wanted[:, :2].min(0), *wanted[:, :2].max(0)]], atol=1e-3)
+    rows = np.array([[*points.ravel(), 0.25, 0.5, 0.75, 0.875, score] for score in (0.1, 0.8, 0.01)])
+    _, several = predict(model(lambda net: sigmoid(net.layer(logit(rows)[None]))), "pose")
+    np.testing.assert_allclose(several.boxes, [[48, 16, 84, 48]], atol=1e-3)
+    np.testing.assert_allclose([one.extras["keypoints"], several.extras["keypoints"]], [[wanted]] * 2, atol=1e-3)
+
+
+def test_blazeface_boxes_and_key_points_are_offsets_from_anchors():
     offsets, logits = np.zeros((1, 896, 16)), np.full((1, 896, 1), -9.0)
-    offsets[0, 512 + 6 * 9 + 5, :4], logits[0, 512 + 6 * 9 + 5] = (2, -4, 20, 10), 0  # row 1, column 1, at stride 16
-    _, found = predict(model(offsets, logits, size=(128, 128)), view=View.of({}, (128, 128), (128, 128)))
+    at = 512 + 6 * 9 + 5  # row 1, column 1, at stride 16
+    offsets[0, at, :6], logits[0, at] = (2, -4, 20, 10, -3, 7), 0
+    module = model(lambda net: [net.layer(offsets), net.layer(logits)], size=(128, 128))
+    _, found = predict(module, "pose", View.of({}, (128, 128), (128, 128)))
     assert (found.boxes.tolist(), found.scores.tolist()) == ([[16, 15, 36, 25]], [0.5])
+    assert found.extras["keypoints"][0, :2].tolist() == [[21, 31, 1], [24, 24, 1]]
+
+
+def rotated(box, angle):
+    return tuple(box[:2]), tuple(box[2:]), np.degrees(angle)
+
+
+@pytest.mark.parametrize("module", [ORIENTED, model(lambda net: net.best(net.centred(), net.angles()))])
+def test_turned_boxes_have_opencvs_corners(module):
+    wanted = [np.roll(cv2.boxPoints(rotated(centred(CORNERS)[at], ANGLES[at, 0])), -1, 0) for at in np.take(AT, KEPT)]
+    np.testing.assert_allclose(predict(module, "oriented")[1].extras["corners"], wanted, atol=0.01)
+
+
+def test_the_true_overlap_is_opencvs():
+    rng = np.random.default_rng(0)
+    boxes = [rotated(rng.uniform(1, 40, 4), rng.choice([0, np.pi / 2, rng.uniform(-3, 3)])) for _ in range(40)]
+    corners = np.array([cv2.boxPoints(box) for box in boxes] + [np.ones((4, 2), "f4")])
+    got = true_overlap(ir.constant(corners[:, None]), ir.constant(corners)).array
+    areas = np.array([np.prod(box[1]) for box in boxes])
+    shared = np.array([[cv2.intersectConvexConvex(p, q)[0] for q in corners[:-1]] for p in corners[:-1]])
+    np.fill_diagonal(shared, areas)
+    np.testing.assert_allclose(got, np.pad(shared / (areas + areas[:, None] - shared), (0, 1)), atol=1e-3)
+
+
+def test_crossed_boxes_with_the_same_extent_both_stay():
+    table = np.array(
+        [[48, 32, 60, 6, 0.9, 0.78], [48, 32, 60, 6, 0.8, -0.78], [48, 32, 59, 6, 0.7, 0.79], *np.zeros((6, 6))]
+    )
+    _, found = predict(model(table.T[None]), "oriented", head="yolov8")
+    np.testing.assert_allclose(found.scores, [0.9, 0.8])
 
 
 def test_outputs_that_two_heads_share_need_a_head_or_the_count_of_names():
-    module = model(yolov5(anchors=1))
+    one_layer = np.hstack([0.95 + 0 * STEPS, CHANCES / 0.95, STEPS])
+    module = model(
+        lambda net: b.concat([net.centred(), columns(sigmoid(net.joined(logit(one_layer.clip(0, 0.99)))), 0, 4)], 2)
+    )
     with pytest.raises(OfframpError, match=r"cannot be told.*--head yolov8 or --head yolov5"):
         predict(module)
     assert_found(predict(module, head="yolov5")[1])
     assert_found(predict(module, labels=list("abc"))[1])
-    assert_found(predict(model(yolov8().swapaxes(1, 2)), head="yolo11")[1])
+
+
+def test_rows_of_padding_do_not_decide_the_unit():
+    rows = np.pad(np.column_stack([BOXES, SCORES, KINDS])[KEPT], ((0, 20), (0, 0)), constant_values=1e-20)
+    assert_found(predict(model(rows[None]), head="rows")[1])
+
+
+def test_rows_that_the_metadata_calls_a_detrs_are_centres_and_sizes():
+    rows = np.column_stack([centred(BOXES / SIDES), SCORES, KINDS])[None, KEPT]
+    assert_found(predict(model(rows), own=Metadata(head="RTDETRDecoder", task="detect"))[1])
 
 
 @pytest.mark.parametrize(
     ("module", "name", "keywords", "message"),
     [
-        (model(yolov8()), "detect", {"head": "ssd"}, r"ssd does not fit.*out0 float32\[1, 7, 126\].*--head yolov8"),
-        (model(yolov8()), "detect", {"head": "rcnn"}, "its heads are rows, yolov8"),
-        (model(yolov8() * 9), "detect", {}, "no known head fits"),
+        (model(yolov8), "detect", {"head": "ssd"}, r"ssd does not fit.*out0 float32\[1, 7, 126\]. Try --head yolov8$"),
+        (model(yolov8), "detect", {"head": "rcnn"}, "its heads are rows, yolov8"),
+        (model(yolox), "detect", {"head": "yolov5"}, "Try --head yolox$"),
+        (model(yolov5), "detect", {"head": "yolov8"}, "Try --head yolov5$"),
+        (model(FIXED.T[None]), "detect", {}, "cannot be told.*with --head yolov8$"),
+        # Its logits happen to lie from 0 to 1.
+        (model(lambda net: swapped(b.concat([net.centred(), net.joined(CHANCES)], 2))), "detect", {}, "no known head"),
+        (model(lambda net: cut(net, np.zeros((len(CELLS), 24)))), "detect", {}, "no known head"),
         (model(np.ones((1, 10))), "detect", {}, "no known head fits"),
-        (model(yolov8()), "detect", {"labels": ["a"]}, "scores 3 classes, but labels names 1"),
-        (model(yolov8()), "segment", {"head": "yolov8"}, "second output of prototypes"),
-        (model(yolov8()), "classify", {}, "one vector of scores"),
-        (model(yolov8()), "embed", {}, "--head first-token"),
+        (ORIENTED, "detect", {}, "Use --task oriented"),
+        (ORIENTED, "pose", {}, "Use --task oriented"),
+        (model(yolov8), "oriented", {}, "needs an angle.*Use --task detect"),
+        (model(yolov8), "detect", {"own": Metadata(task="classify")}, "metadata says that it classifies"),
+        (model(yolov8), "detect", {"labels": ["a"]}, "scores 3 classes, but labels names 1"),
+        (model(yolov8), "segment", {"head": "yolov8"}, "second output of prototypes"),
+        (model(yolov8), "classify", {}, "one vector of scores"),
+        (model(yolov8), "embed", {}, "--head first-token"),
         (model(np.ones((1, 10))), "segment", {}, "not a map"),
-        (model(yolov8()), "track", {}, "task must be one of"),
-        (model(yolov8()), None, {"head": "yolov8"}, "--task"),
+        (model(np.ones((1, 10))), None, {"settings": {"min_score": 0.5}}, "give it with a --task"),
+        (model(yolov8), "track", {}, "task must be one of"),
+        (model(yolov8), None, {"head": "yolov8"}, "--task"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(module, name, keywords, message):
     with pytest.raises(OfframpError, match=message):
         plan_task(module, name, **keywords)
+
+
+def test_boxes_that_make_no_sense_are_refused():
+    task, found = predict(model(yolov8))
+    assert task.makes_sense(found, "a.png") and not task.makes_sense(found._replace(boxes=found.boxes[:0]), "a.png")
+    with pytest.raises(OfframpError, match=r"3 of the 3 boxes in a\.png are empty"):
+        task.makes_sense(found._replace(boxes=found.boxes / 96), "a.png")
+
+
+def test_a_plugin_adds_a_head(request):
+    request.addfinalizer(PLUGINS.clear)
+    module = model(np.hstack([CHANCES, CORNERS / SIDES, POINTS[:, 0]]))
+
+    @offramp.register_head("mine")
+    def _(g, outputs, size):
+        (table,) = outputs
+        return {"boxes": table[:, 3:7] * (size * 2), "scores": table[:, :3], "keypoints": table[:, None, 7:]}
+
+    assert_found(found := predict(module, "pose", head="mine")[1])
+    np.testing.assert_allclose(found.extras["keypoints"], POINTS[AT][KEPT][:, :1], atol=1e-4)
+    for define, message in (
+        (lambda g, outputs, size: {"boxes": outputs[0], "scores": outputs[0]}, r"gives boxes the shape \[126, 10\]"),
+        (lambda g, outputs, size: outputs, "must return a dict"),
+        (lambda g, outputs, size: outputs[1], "failed on this model: IndexError"),
+    ):
+        offramp.register_head("bad")(define)
+        with pytest.raises(OfframpError, match=message):
+            predict(module, head="bad")
 
 
 @pytest.mark.parametrize("min_score", [0.3, 0.9, 1])  # past the shortlist, within it, and none
@@ -187,7 +430,7 @@ def test_suppression_keeps_what_opencv_keeps(min_score):
     boxes, scores = rng.uniform(60, 130, (1344, 4)), rng.random((1344, CLASSES), np.float32)
     module = model(np.hstack([boxes, scores]).T[None], size=(side, side))
     view, settings = View.of({}, (side, side), (side, side)), {"min_score": min_score, "max_overlap": 0.5}
-    _, found = predict(module, view=view, settings=settings)
+    _, found = predict(module, view=view, settings=settings, head="yolov8")
     from_corner = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, 2:]])
     kept = list(cv2.dnn.NMSBoxesBatched(from_corner, scores.max(1), scores.argmax(1), min_score, 0.5))
     assert found.scores.tolist() == scores.max(1)[kept].tolist()
@@ -204,22 +447,23 @@ def test_suppression_keeps_what_opencv_keeps(min_score):
     ],
 )
 def test_boxes_come_back_to_the_photo_in_python_and_in_a_framed_bundle(recipe, box):
-    module, photo = model(yolov8()), (192, 96)
+    module, photo = model(yolov8), (192, 96)
     task, found = predict(module, view=View.of(recipe, photo, (WIDTH, HEIGHT)))
     framed = module_runner(task.attach(module, recipe, photo))({"image": np.zeros((1, 3, HEIGHT, WIDTH), np.float32)})
     np.testing.assert_allclose([found.boxes[0], framed["task_boxes"][0]], [box, box], atol=0.01)
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-def test_instance_masks_are_mixed_from_prototypes_and_cut_to_their_boxes(channels_last):
+@pytest.mark.parametrize(("channels_last", "raw"), [(False, False), (True, False), (False, True)])
+def test_instance_masks_are_mixed_from_prototypes_and_cut_to_their_boxes(channels_last, raw):
     from pycocotools import mask
 
     rows, columns = np.indices((HEIGHT // 4, WIDTH // 4)) * 4 + 2
     prototypes = np.stack([columns - 30, 48 - rows]) / 4  # right of x = 30, and above y = 48
-    mixes = np.zeros((1, 2, len(CELLS)))
-    mixes[0, 0, 40], mixes[0, 0, 7], mixes[0, 1, 77] = 1, -1, 1
+    mixes = np.zeros((len(CELLS), 2))
+    mixes[AT[0], 0], mixes[AT[1], 0], mixes[AT[3], 1] = 1, -1, 1
     maps = (prototypes.transpose(1, 2, 0) if channels_last else prototypes)[None]
-    _, found = predict(model(np.concatenate([yolov8(), mixes], 1), maps), "segment")
+    head = (lambda net: cut(net, bins(), logit(CHANCES), mixes)) if raw else lambda net: yolov8(net, net.joined(mixes))
+    _, found = predict(model(head, maps), "segment")
     assert_found(found)
     assert mask.toBbox(found.extras["mask"]).tolist() == [[30, 8, 20, 32], [11, 8, 19, 33], [60, 30, 30, 18]]
 
@@ -237,6 +481,7 @@ ONE_HOT = np.eye(5)[CLASS_MAP][None]
         CLASS_MAP[None],
         CLASS_MAP[None, ..., None] * 0.2 + 0.4,
         CLASS_MAP[None, None] * 0.4 - 0.2,
+        lambda net: net.layer(CLASS_MAP[None, ..., None] * 0.4),  # logits, though they lie from 0 to 1
     ],
 )
 def test_class_maps_in_every_form(output):
@@ -245,12 +490,6 @@ def test_class_maps_in_every_form(output):
 
 def test_scores_beside_their_argmax_are_not_taken_for_prototypes():
     np.testing.assert_array_equal(predict(model(ONE_HOT, CLASS_MAP[None]), "segment")[1].classes, CLASS_MAP)
-
-
-def test_a_stray_box_does_not_change_the_unit():
-    table = yolov8(SIDES)
-    table[0, 0, 3] = 5
-    assert_found(predict(model(table))[1])
 
 
 def test_the_names_given_later_make_a_classifier_of_a_model_with_several_outputs():

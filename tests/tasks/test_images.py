@@ -1,5 +1,6 @@
 """Images as people have them, and their way into a model's input."""
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -7,8 +8,10 @@ from pycocotools import mask
 
 from offramp import OfframpError, Preprocess
 from offramp.deploy.vision.image import read_image
-from offramp.deploy.vision.view import run_lengths
+from offramp.deploy.vision.predictor import input_for
+from offramp.deploy.vision.view import View, run_lengths
 from offramp.tasks.data.ports import Port
+from offramp.tasks.data.preprocess import recipe_for
 from offramp.tasks.data.samples import open_samples
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
@@ -21,7 +24,7 @@ def port(shape=(1, 6, 8, 3), dtype="float32", scale=None, zero_point=None):
 
 def prepared(source, to=None, notices=None, **preprocess):
     notify = ([] if notices is None else notices).append
-    (feed,) = open_samples(source, [to or port()], Preprocess(**preprocess), notify)
+    (feed,) = open_samples(source, [to or port()], Preprocess(**{"std": 1} | preprocess), notify)
     return feed["x"]
 
 
@@ -129,6 +132,8 @@ def test_torchvision_constants_are_understood_with_a_notice():
         (port(), {"crop": 5}, "takes 6 x 8 images"),
         (port(), {"resize": 5}, "takes 6 x 8 images"),
         (port((1, 1, 6, 8)), {"mean": (1, 2, 3)}, "one channel"),
+        (port(), {"std": None, "fit": "letterbox"}, "nothing says how pixels are normalised.*--std 255 for"),
+        (port(dtype="int16", scale=0.01, zero_point=0), {"std": None}, "nothing says how"),
         (port((1, 784)), {}, "cannot take images"),
     ],
 )
@@ -151,3 +156,43 @@ def test_masks_are_encoded_as_pycocotools_encodes_them(share):
     pixels = np.random.default_rng(0).random((90, 70)) < share
     wanted = mask.encode(np.asfortranarray(pixels, np.uint8))
     assert run_lengths(pixels) == {"size": wanted["size"], "counts": wanted["counts"].decode()}
+
+
+@pytest.mark.parametrize("pixels", [GREY, PIXELS])
+def test_twelve_bits_in_a_16_bit_file_are_refused(tmp_path, pixels):
+    cv2.imwrite(tmp_path / "deep.png", pixels.astype(np.uint16) * 257)
+    assert prepared(tmp_path).max() == pixels.max()
+    cv2.imwrite(tmp_path / "deep.png", pixels.astype(np.uint16) * 16)
+    with pytest.raises(OfframpError, match="uses at most 14"):
+        prepared(tmp_path)
+
+
+def test_an_opened_image_is_turned_as_its_file_is(tmp_path):
+    image, keywords = rotated()
+    image.save(tmp_path / "a.png", **keywords)
+    for given in (Image.open(tmp_path / "a.png"), read_image(tmp_path / "a.png")):
+        np.testing.assert_array_equal(prepared(given)[0], PIXELS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "changed"),
+    [
+        ({"std": 3}, {"std": [3]}),
+        ({"mean": 0.5}, {"mean": [127.5]}),
+        ({"channels": "RGB"}, {"channels": "RGB"}),
+        ({"resize": 8}, {"resize": 8, "fit": "stretch"}),
+    ],
+)
+def test_a_flag_changes_only_what_it_names(flags, changed):
+    stored = recipe_for(Preprocess(mean=5, std=2, channels="BGR", fit="letterbox"), [port()], print)
+    assert recipe_for(Preprocess(**flags), [port()], print, stored) == stored | changed
+
+
+@pytest.mark.parametrize("recipe", [{}, {"fit": "letterbox"}, {"fit": "letterbox-centred"}, {"resize": 32}])
+@pytest.mark.parametrize("size", [(60, 90), (200, 50)])
+def test_a_photo_of_any_size_is_put_in_a_frame_where_its_view_says(recipe, size):
+    photo, spot = Image.new("RGB", size), np.array(size) * 0.5 + 4
+    photo.paste("white", (*map(int, spot - 4), *map(int, spot + 4)))
+    frame = input_for(photo, port(), recipe, {"format": "rgb", "width": 128, "height": 72})
+    view = View.of(recipe, size, (32, 32), (128, 72))
+    np.testing.assert_allclose(view.to_photo(np.argwhere(frame[..., 0] > 200).mean(0)[::-1] + 0.5), spot, atol=1)

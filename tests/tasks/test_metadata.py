@@ -4,12 +4,15 @@ import zipfile
 
 import flatbuffers
 import numpy as np
+import onnx
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 
-from offramp import Preprocess, loading
+from offramp import OfframpError, Preprocess, loading
 from offramp.frontends.metadata import Metadata, read_metadata
 from offramp.options import CompileOptions
+from offramp.tasks.data.ports import Port
+from offramp.tasks.data.preprocess import settled
 from support.tflite_models import Graph, options
 
 MEAN, STD, NAMES = (1.0, 2.0, 3.0), (50.0,), ("red", "grün", "blue")
@@ -57,7 +60,7 @@ def save(path, metadata, files):
     [
         ({}, MEAN, NAMES),
         ({"preprocess": Preprocess(fit="letterbox")}, MEAN, NAMES),
-        ({"preprocess": Preprocess(std=1), "labels": ["a", "c", "d"]}, (0,), ("a", "c", "d")),
+        ({"preprocess": Preprocess(std=1), "labels": ["a", "c", "d"]}, None, ("a", "c", "d")),
     ],
 )
 def test_metadata_serves_where_the_user_gives_nothing(tmp_path, given, mean, names):
@@ -82,3 +85,34 @@ def test_damaged_metadata_is_left_out(tmp_path):
     for at in range(len(whole)):
         damaged = whole[:at] + rng.bytes(1) + whole[at + 1 :]
         assert read_metadata(save(tmp_path / "m.tflite", damaged, {})).labels == ()
+
+
+IMAGE = [Port("x", (1, 3, 8, 8), np.dtype("float32"))]
+
+
+@pytest.mark.parametrize(
+    ("entries", "given", "wanted"),
+    [
+        ({"task": "pose"}, None, {"std": (255,), "fit": "letterbox-centred"}),
+        ({"task": "pose"}, Preprocess(fit="letterbox"), {"std": (255,), "fit": "letterbox"}),
+        ({"task": "obb"}, Preprocess(std=1), {"std": (1,), "fit": "letterbox-centred"}),
+        ({"task": "classify"}, None, {"std": (255,), "resize": 8}),
+        ({"task": "detect", "description": "Ultralytics RT-DETR-l model"}, None, {"std": (255,), "fit": "stretch"}),
+    ],
+)
+def test_an_onnx_file_of_ultralytics_gives_its_preprocessing(tmp_path, entries, given, wanted):
+    model = onnx.helper.make_model(onnx.helper.make_graph([], "g" * 300, [], []))
+    onnx.helper.set_model_props(model, {"author": "Ultralytics", "names": "{0: 'é'}", "kpt_shape": "[17, 3]"} | entries)
+    onnx.save(model, tmp_path / "m.onnx")
+    own = read_metadata(tmp_path / "m.onnx")
+    assert (own.labels, own.point_shape, own.task) == (("é",), (17, 3), entries["task"].replace("obb", "oriented"))
+    assert vars(settled(given, own, None, IMAGE, print)).items() >= wanted.items()
+
+
+def test_a_saved_calibration_gives_its_preprocessing_and_refuses_another():
+    saved = {"mean": [3.0], "std": [255.0], "channels": "BGR", "fit": "letterbox", "layout": "NCHW"}
+    own = Metadata(mean=(0,), std=(2,))
+    assert settled(None, own, saved, IMAGE, print) == settled(Preprocess(std=255), own, saved, IMAGE, print)
+    assert settled(None, own, saved, IMAGE, print) == Preprocess(**saved)
+    with pytest.raises(OfframpError, match="leave --std out, or calibrate again"):
+        settled(Preprocess(std=1), own, saved, IMAGE, print)

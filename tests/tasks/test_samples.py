@@ -13,6 +13,7 @@ from offramp.tasks.data.samples import for_calibration, open_samples, spread_ind
 FLOAT = np.dtype("float32")
 X = Port("x", (1, 3, 4, 5), FLOAT, None, None)
 RATE = Port("rate", (), np.dtype("int64"), None, None)
+HALVED = Preprocess(std=2)
 STACK = np.random.default_rng(0).normal(size=(6, 1, 3, 4, 5)).astype(np.float32)
 
 
@@ -69,10 +70,24 @@ def test_floats_for_a_quantized_input_are_reals_and_integers_are_codes():
         stacked(np.array([100.0, 120, 0]), ports)
 
 
-def test_bytes_are_pictures_when_preprocessing_is_given():
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_bytes_are_pictures_in_either_layout(axes):
     pictures = np.random.default_rng(1).integers(0, 256, (2, 4, 5, 3), dtype=np.uint8)
-    got = stacked({"images": pictures}, preprocess=Preprocess(std=2))
-    np.testing.assert_array_equal(got[:, 0], pictures.transpose(0, 3, 1, 2) / 2)
+    given = pictures.transpose(axes)
+    for source in ({"images": given}, given[:, None], list(given)):
+        np.testing.assert_array_equal(stacked(source, preprocess=HALVED)[:, 0], pictures.transpose(0, 3, 1, 2) / 2)
+    with pytest.raises(OfframpError, match="nothing says how pixels are normalised"):
+        stacked(given)
+
+
+def test_photos_that_span_few_levels_are_refused_and_arrays_are_not():
+    dim = np.random.default_rng(0).integers(0, 50, (4, 40, 50, 3), np.uint8)
+    dim[0, 0, 0] = 255
+    with pytest.raises(OfframpError, match="span only the levels 0 to 49"):
+        for_calibration(samples := open_samples(dim, [X], HALVED), [X], "the data")
+    assert [(end.min(), end.max()) for end in samples[1:].bounds["x"]] == [(0, 0), (127.5, 127.5)]
+    assert not for_calibration(open_samples(list(samples), [X], HALVED), [X], "the data").bounds
+    assert len(for_calibration(open_samples([dim, dim + 150], [X], HALVED), [X], "the data")) == 8
 
 
 def test_stray_files_are_skipped_and_named(tmp_path):
@@ -81,8 +96,8 @@ def test_stray_files_are_skipped_and_named(tmp_path):
         (tmp_path / stray).write_text("x")
     (tmp_path / "again").symlink_to(tmp_path)
     notices = []
-    assert len(stacked(tmp_path, notify=notices.append)) == 1
-    assert notices[0].endswith("array: labels.txt") and "no preprocessing was given" in notices[1]
+    assert len(stacked(tmp_path, preprocess=HALVED, notify=notices.append)) == 1
+    assert notices[0].endswith("array: labels.txt")
 
 
 def test_a_subset_meets_every_class_whether_the_data_is_sorted_or_cycles():
@@ -138,9 +153,9 @@ def test_a_truncated_array_is_named(tmp_path, suffix, keep):
 def test_a_blank_image_is_constant_and_a_two_tone_one_is_not(shape):
     ports, blank = [Port("x", shape, FLOAT)], Image.new("RGB", (5, 4), (10, 20, 30))
     with pytest.raises(OfframpError, match="is constant"):
-        for_calibration(open_samples([blank, blank], ports), ports, "the data")
+        for_calibration(open_samples([blank, blank], ports, HALVED), ports, "the data")
     blank.putpixel((2, 2), (30, 10, 200))
-    assert len(for_calibration(open_samples(blank, ports), ports, "the data")) == 1
+    assert len(for_calibration(open_samples(blank, ports, HALVED), ports, "the data")) == 1
 
 
 def test_pickles_are_never_loaded(tmp_path):

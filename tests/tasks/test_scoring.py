@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from offramp.deploy.vision.results import ClassMap, Detections
 from offramp.deploy.vision.view import View
 from offramp.tasks.data.ports import Port
 from offramp.tasks.detect import Detect
+from offramp.tasks.oriented import Oriented
+from offramp.tasks.pose import Pose
 from offramp.tasks.scoring import open_dataset
 from offramp.tasks.segment import Instances, Segment
 
@@ -49,8 +52,10 @@ def coco(tmp_path):
     return data
 
 
-def dataset(data, labels=None, names=(), task=Detect, classes=3, **keywords):
-    return open_dataset(task({"classes": classes, "size": SIZE}, [], names), data, PORTS, labels=labels, **keywords)
+def dataset(data, labels=None, names=(), task=Detect, classes=3, head=None, **keywords):
+    return open_dataset(
+        task({"classes": classes, "size": SIZE, "head": head}, [], names), data, PORTS, labels=labels, **keywords
+    )
 
 
 def noisy_detections(coco):
@@ -206,3 +211,113 @@ def test_bad_masks_are_refused(coco, tmp_path, pixels, message):
     save_masks(tmp_path, pixels, "RGB")
     with pytest.raises(OfframpError, match=message):
         dataset(tmp_path, task=Segment).figures([ClassMap(np.zeros((2, 4), int), VIEW)] * (PHOTOS - 1))
+
+
+def all_classes(opened):
+    return np.concatenate([truth.classes for truth in opened.truths])
+
+
+def test_an_ssds_class_is_the_id_less_one(coco, tmp_path):
+    ids = np.array([note["category_id"] for note in coco["annotations"]])
+    assert all_classes(dataset(tmp_path / "coco.json", classes=None, head="ssd")).tolist() == (ids - 1).tolist()
+
+
+@pytest.fixture
+def splits(coco, tmp_path):
+    """The same photos in images/train and images/val, of which only the second have labels."""
+    for folder in ("images/train", "images/val", "labels/val"):
+        shutil.copytree(tmp_path / folder.split("/")[0], tmp_path / "set" / folder)
+    (tmp_path / "set/data.yaml").write_text(
+        "path: /nowhere\ntrain: images/train\nval: ../images/val\nnames: [cat, dog, bird]"
+    )
+    return tmp_path / "set"
+
+
+@pytest.mark.parametrize(
+    ("data", "labels"),
+    [
+        ("data.yaml", None),
+        (".", None),
+        ("images", None),
+        (".", "labels/val"),
+        (".", "labels"),
+        ("images/val", "data.yaml"),
+    ],
+)
+def test_only_the_labelled_split_is_scored_and_by_its_names(splits, data, labels):
+    opened = dataset(splits / data, labels and splits / labels, NAMES[::-1])
+    assert [item.photo.path.parent.name for item in opened.samples.items] == ["val"] * PHOTOS
+    assert all_classes(opened).tolist() == (2 - all_classes(dataset(splits.parent / "images"))).tolist()
+
+
+def test_labels_that_fit_two_splits_are_refused(splits):
+    with pytest.raises(OfframpError, match="could label"):
+        dataset(splits / "images", splits.parent / "labels")
+
+
+def one_object(folder, line, **keywords):
+    for file in (folder / "labels").iterdir():
+        file.write_text(line)
+    return dataset(folder / "images", **keywords)
+
+
+def test_key_points_are_not_a_polygon(coco, tmp_path):
+    box, flat = [[0.25, 0.25, 0.75, 0.75]], "0 0.5 0.5 0.5 0.5 0.4 0.4 0.7 0.7"
+    assert one_object(tmp_path, "0 0.5 0.5 0.5 0.5 0.4 0.4 2 0 0 0").truths[1].boxes.tolist() == box
+    assert one_object(tmp_path, flat, task=Pose).truths[1].boxes.tolist() == box
+    with pytest.raises(OfframpError, match="could be a polygon, or a box with key points"):
+        one_object(tmp_path, flat)
+    for entry, wanted in (("kpt_shape: [2, 2]", box), ("", [[0.4, 0.4, 0.7, 0.7]])):
+        (tmp_path / "data.yaml").write_text(f"val: images\n{entry}")
+        assert one_object(tmp_path, flat).truths[1].boxes.tolist() == wanted
+
+
+def test_key_point_map_is_pycocotools(coco, tmp_path):
+    rng, found, rows = np.random.default_rng(0), [], []
+    for image in coco["images"]:
+        notes = [note for note in coco["annotations"] if note["image_id"] == image["id"]]
+        points, scores = rng.uniform(0, 20, (len(notes), 17, 3)), rng.random(len(notes))
+        points[..., 2] = rng.integers(3, size=points.shape[:2])
+        guesses = points + rng.normal(0, 0.5, points.shape)
+        for note, true, guess, score in zip(notes, points, guesses, scores, strict=True):
+            note |= {"keypoints": true.ravel().tolist(), "num_keypoints": int(np.count_nonzero(true[:, 2]))}
+            rows.append({key: note[key] for key in ("image_id", "category_id")})
+            rows[-1] |= {"keypoints": guess.ravel().tolist(), "score": score}
+        kinds = np.array([IDS.index(note["category_id"]) for note in notes], int)
+        found.append(Detections(random_boxes(rng, len(notes)), scores, kinds, VIEW, {"keypoints": guesses}))
+    (tmp_path / "coco.json").write_text(json.dumps(coco))
+    truth = COCO(str(tmp_path / "coco.json"))
+    judge = COCOeval(truth, truth.loadRes(rows), "keypoints")
+    judge.evaluate(), judge.accumulate(), judge.summarize()
+    opened = dataset(tmp_path / "coco.json", task=Pose)
+    assert 0.1 < judge.stats[0] < 0.9 and opened.figures(found)["keypoint_map"] == pytest.approx(judge.stats[0])
+    assert opened.task.agreement(found, found) == 1
+
+
+def test_turned_boxes_are_scored_by_their_true_overlap(coco, tmp_path):
+    strip = np.array([[10, 2], [12, 0], [30, 18], [28, 20]])
+    opened = one_object(tmp_path, "1 " + " ".join(map(str, (strip / SIZE).ravel())), task=Oriented)
+    for corners, wanted in ((strip, 1), (np.abs(strip - [40, 0]), 0), (strip + [0.25, -0.25], 0.6)):
+        box, extras = np.array([[10.0, 0, 30, 20]]), {"corners": corners[None]}
+        found = [Detections(box, np.array([at / 9]), np.array([1]), VIEW, extras) for at in range(PHOTOS)]
+        assert opened.figures(found)["map"] == pytest.approx(wanted)
+    with pytest.raises(OfframpError, match="its four corners"):
+        one_object(tmp_path, "1 0.5 0.5 0.2 0.2", task=Oriented).figures(found)
+
+
+def test_white_is_void_if_any_mask_of_the_set_has_class_numbers(coco, tmp_path):
+    save_masks(tmp_path, np.tile(np.repeat([0, 255], 20), (20, 1)))
+    Image.new("L", SIZE, 1).save(tmp_path / "masks" / "0.png")
+    assert np.unique(dataset(tmp_path, task=Segment, classes=2).truths[1].read(SIZE)).tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tag", "turns", "mask_turns", "tagged"), [(3, 2, 2, False), (6, 1, 1, False), (6, 1, 1, True), (6, 1, 0, False)]
+)
+def test_a_mask_turns_with_its_photo(coco, tmp_path, tag, turns, mask_turns, tagged):
+    upright, exif = np.random.default_rng(0).integers(0, 3, SIZE[::-1], np.uint8), Image.Exif()
+    exif[0x0112] = tag
+    save_masks(tmp_path, upright)
+    Image.fromarray(np.rot90(upright, turns)).save(tmp_path / "images" / "1.png", exif=exif)
+    Image.fromarray(np.rot90(upright, mask_turns)).save(tmp_path / "masks" / "1.png", exif=exif if tagged else b"")
+    np.testing.assert_array_equal(dataset(tmp_path, task=Segment).truths[0].read(SIZE), upright)

@@ -5,7 +5,9 @@ import json
 import re
 import subprocess
 import sys
+from unittest import mock
 
+import cv2
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -15,6 +17,7 @@ from pycocotools import mask
 import offramp
 from offramp.cli import main
 from offramp.demo import files
+from offramp.deploy.loader.frames import encode_frame
 from support.onnx_models import Net
 
 PIXELS = offramp.Preprocess(fit="letterbox", std=255)
@@ -43,6 +46,7 @@ def demo(tmp_path_factory):
     """`plain` has no task, and `out` has one, from `plain`'s calibration."""
     folder = tmp_path_factory.mktemp("tasks")
     files.write_files(folder)
+    (folder / "shapes.onnx.avi").write_bytes(b"RIFF")
     with contextlib.chdir(folder):
         offramp.compile(files.DETECTOR, "plain", calibration=files.SCENES, preprocess=PIXELS, effort="minmax")
         saved = "plain/tempDir/calibration.json"
@@ -103,6 +107,9 @@ def test_eval_sets_the_map_beside_the_sources():
     ("words", "message"),
     [
         (("run", "out", files.SCENES, "--draw", "one.png"), "give --draw a folder"),
+        (("run", "out", "gone.mp4"), "gone.mp4 does not exist"),
+        (("run", "out", "gone.mp4", files.SCENE), "must be the only input"),
+        (("run", "out", "shapes.onnx.avi"), "not a video that OpenCV reads"),
         (("run", "out", files.SCENE, "--draw", files.SCENE), "is also an input"),
         (("run", "out", files.SCENE, "--draw", "."), "is also an input, or holds one"),
         (("run", "out", "plain/tempDir/sample.npz", "--draw", "one.png"), "not arrays"),
@@ -144,3 +151,74 @@ def test_class_maps_and_embeddings():
         pytest.approx(second["embedding"][0]),
     )
     assert f"first input: {second['cosine']:.4f}" in image_script("vector", "red.png", "flag.png")
+
+
+def test_predict_gives_what_run_prints_for_any_form_of_a_picture():
+    (wanted,), photo = printed("run", "out", files.SCENE, "--resize", 160), Image.open(files.SCENE)
+    assert wanted["detections"]  # a flag leaves the stored normalisation as it is
+    (wanted,) = printed("run", "out", files.SCENE)
+    with offramp.load("out") as model:
+        assert model.predict(files.SCENE) == wanted
+        for given in (photo, np.array(photo), np.array(photo.convert("RGBA"))):
+            assert model.predict(given) == {"detections": wanted["detections"]}
+        assert model.predict(photo, min_score=1) == {"detections": []}
+        for bad, message in (
+            (np.zeros((1, 3, 160, 160), "f4"), "give what is prepared already to `run`"),
+            (np.zeros((0, 4, 3), "u1"), "no pixels"),
+            ("gone.png", "cannot read gone.png"),
+            ({}, "not dict"),
+        ):
+            with pytest.raises(offramp.OfframpError, match=message):
+                model.predict(bad)
+
+
+def test_a_video_is_run_frame_by_frame_and_drawn():
+    scene, writer = cv2.imread(files.SCENE), cv2.VideoWriter("in.avi", cv2.VideoWriter.fourcc(*"MJPG"), 12, (320, 240))
+    for frame in (scene, scene * 0 + 128, scene):
+        writer.write(frame)
+    writer.release()
+    results, still = printed("run", "out", "in.avi", "--draw", "drawn.mp4"), printed("run", "out", files.SCENE)[0]
+    kinds = [sorted(one["class"] for one in result["detections"]) for result in (still, *results)]
+    assert kinds[1:] == [kinds[0], [], kinds[0]] and results[2]["input"] == "in.avi[2]"
+    drawn = cv2.VideoCapture("drawn.mp4")
+    assert (drawn.get(cv2.CAP_PROP_FRAME_COUNT), drawn.get(cv2.CAP_PROP_FPS)) == (3, 12)
+    assert np.abs(drawn.read()[1] - scene.astype(int)).mean() < 20
+    assert len(printed("run", "out", "in.avi", "--limit", 2)) == 2
+
+
+def test_ctrl_c_ends_a_cameras_run_and_keeps_its_results(monkeypatch):
+    camera = mock.Mock(**{"get.return_value": 0})
+    camera.read.side_effect = [(True, cv2.imread(files.SCENE))] * 2 + [KeyboardInterrupt, (False, None)]
+    monkeypatch.setattr(cv2, "VideoCapture", opened := mock.Mock(return_value=camera))
+    assert [one["input"] for one in printed("run", "out", "camera:3")] == ["camera:3[0]", "camera:3[1]"]
+    opened.assert_called_once_with(3)
+    assert "gives no picture" in command("run", "out", "camera:3", status=1).stderr
+
+
+@pytest.mark.parametrize(("task", "field"), [("pose", "keypoints"), ("oriented", "corners")])
+def test_a_frame_bundle_decodes_points_and_takes_photos_of_any_size(task, field):
+    """Each of 8 x 8 cells is a box that scores by its redness, with a key point at its centre or with an angle."""
+    g, frame = offramp.Builder(), offramp.Frame("nv12", 256, 128)
+    weights = np.float32([[12, -6, -6]])[:, None, None] * np.ones((8, 8, 1), "f4") / 64
+    logits = g.conv(g.parameter("image", (1, 64, 64, 3)), weights, np.float32([-6]), strides=(8, 8))
+    y, x = (np.mgrid[0:64:8, 0:64:8] + 4).reshape(2, 64)
+    extra = np.float32([[x, y, x * 0 + 0.75] if task == "pose" else [x * 0 + np.pi / 2]])
+    rows = [np.float32([[x, y, x * 0 + 8, x * 0 + 4]]), g.sigmoid(g.reshape(logits, (1, 1, 64))), extra]
+    model = g.build({"rows": g.concatenate(rows, 1)})
+    offramp.compile(model, task, task=task, offload=False, preprocess=PIXELS, frame=frame, min_score=0.9)
+    photo = Image.new("RGB", (64, 64))  # fills half of the frame, so a cell is 16 of its pixels
+    photo.paste("red", (16, 32, 32, 48))
+    photo.paste((170, 0, 0), (48, 0, 64, 16))
+    photo.save("red-cell.png")
+    wanted = [[24, 40, 0.75]] if task == "pose" else [[28, 32], [28, 48], [20, 48], [20, 32]]
+    (result,) = printed("run", task, "red-cell.png", "--draw", "points.png")
+    np.testing.assert_allclose([one[field] for one in result["detections"]], [wanted], atol=0.01)
+    assert Image.open("points.png").getpixel((24, 40) if task == "pose" else (28, 44)) != (255, 0, 0)
+    assert image_script(task, "red-cell.png") == command("run", task, "red-cell.png").stdout
+    assert offramp.evaluate(task, "red-cell.png")["agreement"] == 1
+    with offramp.load(task) as loaded:
+        assert loaded.predict("red-cell.png") == result
+        assert len(loaded.predict(photo, min_score=0.5)["detections"]) == 2
+        pixels = np.pad(np.array(photo.resize((128, 128))), ((0, 0), (0, 128), (0, 0)))
+        (found,) = loaded.predict(encode_frame(pixels, frame).tobytes())["detections"]
+        np.testing.assert_allclose(np.array(found[field])[:, :2], np.array(wanted)[:, :2] * 2, atol=0.01)
