@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "export",
     "load",
+    "register_head",
     "register_operator",
 ]
 
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from offramp.frontends.builder.graph import Builder
     from offramp.frontends.plugins import register_operator
     from offramp.tasks.data.preprocess import Preprocess
+    from offramp.tasks.heads.plugin import register_head
 else:
     _MODULES = ("compat", "te", "tensorflow")
     _HOMES = {
@@ -56,6 +58,7 @@ else:
         "evaluate": "api.evaluate",
         "export": "api.export",
         "load": "deploy.loader.model",
+        "register_head": "tasks.heads.plugin",
         "register_operator": "frontends.plugins",
     }
 

@@ -18,9 +18,10 @@ from offramp.partitioner import Partition
 from offramp.partitioner.estimates import Ends, ends_of
 from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
-from offramp.tasks.data.preprocess import Recipe, recipe_for, with_own_normalisation
+from offramp.tasks.data.preprocess import Recipe, recipe_for, settled
 from offramp.tasks.data.samples import Samples, for_calibration, open_samples
-from offramp.tasks.planning import AnyTask, plan_task
+from offramp.tasks.planning import AnyTask, bounds_detections, plan_task
+from offramp.tasks.scoring import check_head
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,11 @@ class Prepared:
 
 def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
     return ImportOptions(
-        options.input_shapes, options.outputs, notify, signature=options.signature, max_length=options.max_length
+        options.input_shapes,
+        options.outputs,
+        notify,
+        signature=options.signature,
+        max_length=None if bounds_detections(options.task) else options.max_length,
     )
 
 
@@ -60,14 +65,15 @@ def load_source(source: Source, options: CompileOptions, notify: Notify = silent
 
 
 def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
-    """The options, with the mean and std of the model's metadata if the user gave none."""
-    stated = with_own_normalisation(options.preprocess, read_metadata(source), input_ports(module), notify)
+    """The options, with what the user left out of `preprocess` taken from a saved calibration or the model's file."""
+    saved = getattr(options.quantizing.calibration, "preprocess", None)
+    stated = settled(options.preprocess, read_metadata(source), saved, input_ports(module), notify)
     return options if stated is options.preprocess else replace(options, preprocess=stated)
 
 
 def choose_task(source: Source, module: Module, options: CompileOptions, notify: Notify = silent) -> AnyTask:
-    own = () if options.labels is not None else read_metadata(source, from_onnx=options.task is not None).labels
-    return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify)
+    own, settings = read_metadata(source), {"min_score": options.min_score, "max_overlap": options.max_overlap}
+    return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify, settings)
 
 
 def load_samples(module: Module, options: CompileOptions, notify: Notify = silent) -> Samples | None:
@@ -89,6 +95,8 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     imported = task.with_defaults(imported)
     options = with_own_preprocess(source, imported, options, notify)
     samples = load_samples(imported, options, notify)
+    if samples:
+        check_head(task, imported, samples, notify)
     recipe = samples.recipe if samples else None
     if options.preprocess:
         recipe = recipe_for(options.preprocess, input_ports(imported), notify)

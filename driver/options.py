@@ -63,10 +63,14 @@ class CompileOptions:
         None, instance(Frame | str, "an offramp.Frame, or text such as 'nv12:1920x1080'"), "FORMAT:WxH",
         "Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.", also="check")
     task: str | None = keyword(
-        None, checked_later(), "TASK", "classify, detect, segment or embed: decode the outputs in the bundle.",
+        None, checked_later(), "TASK", "classify, detect, segment, pose, oriented or embed: decode it in the bundle.",
         also="check")
     head: str | None = keyword(
         None, checked_later(), "HEAD", "How to decode them, where the model does not show it.", also="check")
+    min_score: float | None = keyword(
+        None, number(0, 1), "S", "The bundle keeps detections that score over this (default 0.25).")
+    max_overlap: float | None = keyword(
+        None, number(0, 1), "IOU", "It drops a box that overlaps a better one by more than this (default 0.65).")
     labels: LabelSource | None = keyword(
         None, instance(os.PathLike | Iterable, "a file or a list of names"), "FILE",
         "Class names, to store in the bundle.", also="check")

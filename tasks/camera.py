@@ -57,11 +57,6 @@ def plan_camera(frame: Frame | None, module: Module, recipe: Recipe | None, noti
         raise OfframpError("frames go to a model whose first and only input is an image; compile without --frame")
     if recipe is None:
         recipe = recipe_for(Preprocess(), ports, notify)
-        if ports[0].dtype.itemsize > 1:
-            notify(
-                "no preprocessing was given, so frames are stretched to the input's size as RGB values from 0 to 255; "
-                "if the model was trained on anything else, give --mean, --std, --fit and --channels"
-            )
     return Camera(frame, recipe, ports[0].shape)
 
 
