@@ -149,7 +149,8 @@ OFFRAMP_API const char *offramp_label(const offramp_model *model, int class_inde
 /* The index of the optional input that holds a threshold of the bundle's task: "min_score" or "max_overlap". */
 OFFRAMP_API int offramp_task_input(const offramp_model *model, const char *role);
 
-/* The index of an output of the task: "boxes", "scores", "classes", "masks", "class_map" or "embedding". */
+/* The index of an output of the task: "boxes", "scores", "classes", "keypoints", "corners", "masks",
+ * "class_map" or "embedding". */
 OFFRAMP_API int offramp_task_output(const offramp_model *model, const char *role);
 
 typedef struct {
@@ -162,6 +163,18 @@ typedef struct {
 /* Fills `found` with up to `capacity` detections, best first, and returns how many. With null `found`, counts all. */
 OFFRAMP_API int offramp_detections(const offramp_model *model, const offramp_tensor *outputs, offramp_detection *found,
                                    int capacity);
+
+/* One detection's part of the output with that role: for "keypoints", the floats x, y and score of each point; for
+ * "corners", x and y of all four. The output's shape says how many there are. */
+OFFRAMP_API const void *offramp_detection_data(const offramp_model *model, const offramp_tensor *outputs,
+                                               const char *role, int detection);
+
+/* These two fill a dense image that shows the whole of input 0, at its own size or any other. 0 on success.
+ * A mask is 255 on the detected object, and 0 elsewhere. A class is -1 where the model did not see the picture. */
+OFFRAMP_API int offramp_mask(const offramp_model *model, const offramp_tensor *outputs, int detection, uint8_t *pixels,
+                             int width, int height);
+OFFRAMP_API int offramp_class_map(const offramp_model *model, const offramp_tensor *outputs, int32_t *classes,
+                                  int width, int height);
 
 /* ---- Several bundles in one program
  *

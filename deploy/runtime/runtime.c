@@ -6,6 +6,7 @@
 #include "adapters/tvm.c"
 #include "core/decoder.c"
 #include "core/executor.c"
+#include "core/masks.c"
 #include "core/results.c"
 #include "posix/api.c"
 #include "posix/cpu.c"

@@ -36,6 +36,7 @@ struct session {
     int cores;
     atomic_int helpers; /* how many of the host's threads have come to help */
     struct ofr_region workspaces;
+    size_t stride;
 };
 
 static int check(ort_status status) {
@@ -77,7 +78,7 @@ static void take_shares(void *argument, size_t index) {
         counted_by = session;
         if (session->helpers < session->cores) session->helpers++;
     }
-    uint8_t *workspace = session->workspaces.data + index * session->hosted.program->workspace_bytes;
+    uint8_t *workspace = session->workspaces.data + index * session->stride;
     uint64_t hosts_mode = ofr_enter_float_mode();
     for (int64_t share; (share = loop->next_share++) < loop->shares;)
         loop->task(loop->closure, (int)(loop->count * share / loop->shares),
@@ -222,12 +223,13 @@ static int prepare(struct session *session, const void *graph, const void *node)
         check(ort.initializer_count(graph, &initializers)))
         return -1;
     session->cores = ofr_core_count();
+    session->stride = ofr_round_up(hosted->program->workspace_bytes, OFR_ALIGNMENT);
     SYMBOL(hosted->code, ofr_context_of)(session->model)->parallel = share_among_hosts_threads;
     const void **infos = ofr_allocate((session->operand_count + outputs + initializers) * sizeof *infos);
     session->operands = ofr_allocate(session->operand_count * sizeof *session->operands);
     session->wanted = ofr_allocate(hosted->program->output_count * sizeof *session->wanted);
     int failure = !infos || !session->operands || !session->wanted ||
-                  ofr_reserve(&session->workspaces, session->cores * hosted->program->workspace_bytes) ||
+                  ofr_reserve(&session->workspaces, session->cores * session->stride) ||
                   match_ports(session, graph, node, infos, outputs, initializers);
     free(infos);
     return failure;

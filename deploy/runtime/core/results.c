@@ -109,3 +109,13 @@ int offramp_detections(const offramp_model *model, const offramp_tensor *outputs
     }
     return count;
 }
+
+const void *offramp_detection_data(const offramp_model *model, const offramp_tensor *outputs, const char *role,
+                                   int detection) {
+    const uint8_t *data = role_data(model, outputs, role);
+    const int count = data ? offramp_detections(model, outputs, NULL, 0) : -1;
+    if (count < 0) return NULL;
+    if (detection < 0 || detection >= count) return ofr_fail("there is no detection %d", detection), NULL;
+    const offramp_tensor *port = offramp_output(model, offramp_task_output(model, role));
+    return data + port->bytes / (size_t)port->shape[0] * detection;
+}
