@@ -27,6 +27,8 @@ from offramp.tasks.data.text import (
 
 LabelSource = str | os.PathLike[str] | Iterable[str]
 _HEADING = re.compile(r"((class|label|category|display)[ _-]?)?(names?|labels?|class(es)?|categor(y|ies))", re.I)
+_INDEX_HEADING = re.compile(rf'"?((class|label|category)[ _-]?)?(id|index)"?([{SEPARATORS}]|$)', re.I)
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 _MAX_INDEX = 1_000_000
 _IMAGENET_CLASSES = 1000
 
@@ -63,9 +65,9 @@ def read_labels(source: LabelSource, model: Classes, notify: Notify) -> list[str
     classes = model.count
     if is_yaml(source):
         where, entries = str(source), read_data_yaml(str(source)).names_by_index
-        names = _by_index(where, list(entries.items()), classes) if entries else []
+        names = _by_index(where, [(at, name.replace(_NO_BREAK_SPACE, " ")) for at, name in entries.items()], classes)
     elif isinstance(source, str | os.PathLike):
-        where, text = str(source), read_text(Path(source))
+        where, text = str(source), read_text(Path(source)).replace(_NO_BREAK_SPACE, " ")
         is_json = where.lower().endswith(".json")
         names = _from_json(where, parse_json(text, where), model) if is_json else _from_text(where, text, classes)
     else:
@@ -100,10 +102,11 @@ def _from_text(where: str, text: str, classes: int | None) -> list[str]:
     """Where there is a line for each class, every line counts: an OCR alphabet has ",", "#" and a space."""
     if re.search(r"^names:", text, re.M):
         raise OfframpError(f"{where} looks like a data.yaml; give it a name that ends in .yaml")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")
     lines, filled = list(filter(None, split_lines(text))), [line for _, line in numbered_lines(text)]
     if indexed := _indexed(filled, complete=classes in (len(lines), len(filled))):
         return _by_index(where, indexed, classes)
+    if filled and _INDEX_HEADING.match(filled[0]) and (len(filled) == 1 or filled[1][0].isdecimal()):
+        raise OfframpError(f"{where} begins as a table of indices and names, but not every row below is one of each")
     readings = (lines, list(filter(str.strip, lines)))
     names = _only_column(next((reading for reading in readings if len(reading) == classes), filled))
     return names[1:] if len(names) != classes and names and _HEADING.fullmatch(names[0]) else names
@@ -159,6 +162,8 @@ def _name_in(row: list[str], index_column: int, headings: list[str], separator: 
 
 
 def _by_index(where: str, entries: list[tuple[int, str]], classes: int | None) -> list[str]:
+    if not entries:
+        return []
     names: dict[int, str] = {}
     for index, name in entries:
         if names.setdefault(index, name) != name:
@@ -176,11 +181,7 @@ def _from_json(where: str, data: Any, model: Classes) -> list[str]:
     if isinstance(data, dict) and "categories" in data:
         categories = require_form(data["categories"], list[Category], f"{where} does not list categories as COCO does")
         by_id = category_names(categories)
-        return (
-            _by_index(where, [(at, by_id[number]) for number, at in model.of_ids(list(by_id)).items()], None)
-            if by_id
-            else []
-        )
+        return _by_index(where, [(at, by_id[number]) for number, at in model.of_ids(list(by_id)).items()], None)
     table = data.get("id2label", data) if isinstance(data, dict) else None
     if not table or not isinstance(table, dict) or any(whole_number(key) is None for key in table):
         raise OfframpError(f"{where} must hold a list of class names, or an object from index to name")

@@ -58,7 +58,7 @@ def read_list(path: Path) -> list[Entry]:
     header = ""
     for count, (number, line) in enumerate(numbered_lines(read_text(path))):
         if not re.search(rf"({_ANY_SUFFIX})\b", line, re.I):
-            if entries or count >= _MOST_HEADING_LINES:
+            if entries or count >= _MOST_HEADING_LINES or _is_row(line, header):
                 raise OfframpError(f"{path}, line {number}: {line[:80]!r} names no image or array file")
             header = line
         elif entry := _read_row(line, header, path.parent):
@@ -68,6 +68,15 @@ def read_list(path: Path) -> list[Entry]:
     if not entries:
         raise OfframpError(f"{path} lists no images or arrays: it {'has only a header' if header else 'is empty'}")
     return entries
+
+
+def _is_row(line: str, above: str) -> bool:
+    """Whether a line that names no file is data all the same: it follows the header, or has a cell of a number."""
+    return any(
+        (len(cells := split_cells(line, separator)) > 1 and any(cell.isdecimal() for cell in cells[1:]))
+        or any(map(_CLASS_HEADING.fullmatch, split_cells(above, separator)))
+        for separator in SEPARATORS
+    )
 
 
 def _read_row(line: str, header: str, folder: Path) -> Entry | None:

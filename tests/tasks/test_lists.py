@@ -47,6 +47,8 @@ def test_lists_in_any_dress(listing, text, encoding):
         ("a cat.jpg\n\ngone.jpg 1", r"list\.txt, line 3: no file .* matches 'gone\.jpg 1'"),
         ("a cat.jpg\nnotes", "line 2: 'notes' names no image"),
         ("\n", "is empty"),
+        ("a dog,3\na cat.jpg,1", "line 1: 'a dog,3' names no image"),
+        ("file,label\na dog,dog\na cat.jpg,cat", "line 2: 'a dog,dog' names no image"),
         ("abc\0\1", "not a text file"),
     ],
 )
@@ -67,7 +69,7 @@ def test_a_bad_list_is_refused_by_line(listing, text, message):
         ("from-one.csv", "tabby cat;1\ntench, Tinca tinca;2\ncrème;3"),
         ("wide.csv", 'index,mid,display_name\n0.0,/m/1,tabby\xa0cat\n1E+00,/m/2,"tench, Tinca tinca"\n2,/m/3,crème'),
         ("data.yaml", "# a data set\nval: images\nnc: 3\nnames: ['tabby cat', 'tench, Tinca tinca', crème]"),
-        ("coco.YML", "names:\n  2: crème\n  0: tabby cat\n  1: tench, Tinca tinca\ndownload: |\n  import os"),
+        ("coco.YML", "names:\n  2: crème\n  0: tabby\xa0cat\n  1: tench, Tinca tinca\ndownload: |\n  import os"),
         ("tabs.tsv", "0\ttabby cat\n1\ttench, Tinca tinca\n2\tcrème"),
         ("keras.json", '{"0": ["n1", "tabby cat"], "1": ["n2", "tench, Tinca tinca"], "2": ["n3", "crème"]}'),
     ],
@@ -109,6 +111,13 @@ def test_a_legacy_code_page_is_not_guessed_at(tmp_path, names, encoding):
     (tmp_path / "labels.txt").write_bytes("\n".join(names).encode(encoding))
     with pytest.raises(OfframpError, match="save it as UTF-8"):
         read_labels(tmp_path / "labels.txt", Classes(count=3), print)
+
+
+@pytest.mark.parametrize("text", ["id,name", "id\n0\n1", "id,name\n0,\n1,", 'id,name\n0,"a\nb"\n1,c'])
+def test_a_broken_table_is_not_read_as_names(tmp_path, text):
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(OfframpError, match="begins as a table"):
+        read_labels(tmp_path / "labels.csv", Classes(), print)
 
 
 def test_names_in_yaml_stay_text(tmp_path):
