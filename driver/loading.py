@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offramp import __version__, frontends
+from offramp import __version__, frontends, quantizer
+from offramp.analysis.verdict import FEWEST_SAMPLES, Judge, hold_out, samples_to_judge
+from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source
 from offramp.frontends.fingerprint import fingerprint
 from offramp.frontends.identity import identify
@@ -16,6 +18,7 @@ from offramp.messages import Notify, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.partitioner.estimates import Ends, ends_of
+from offramp.pipeline import partition_model
 from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Recipe, recipe_for, settled
@@ -30,9 +33,16 @@ class Prepared:
     imported: Module
     task: AnyTask
     camera: Camera
-    samples: Samples | None
+    samples: Samples | None  # to calibrate on
+    held_out: Samples | None  # to judge by
     recipe: Recipe | None
     metadata: dict[str, Any]  # for the bundle
+
+    def judge(self, calibrated: bool = True) -> Judge:
+        """Where nothing was `calibrated`, any sample will do."""
+        unseen = self.held_out if calibrated else self.held_out or self.samples
+        source, frames = self.camera.attach(self.imported), self.camera.frames_like(unseen, self.imported)
+        return Judge(source, self.whole(self.imported), self.task, frames)
 
     def whole(self, network: Module) -> Module:
         """From the camera's frame to the task's results. Both ends stay out of calibration."""
@@ -82,7 +92,7 @@ def load_samples(module: Module, options: CompileOptions, notify: Notify = silen
     if source is None:
         return None
     samples = open_samples(source, ports, options.preprocess, notify)
-    if not options.offload or options.bits == 32:
+    if not options.calibrates:
         return samples
     return for_calibration(
         samples, ports, str(source) if isinstance(source, str | os.PathLike) else "the calibration data"
@@ -105,7 +115,29 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     metadata |= {key: value for key, value in (("library_name", options.library_name), ("preprocess", recipe)) if value}
     if not isinstance(source, Module) and (found := fingerprint(Path(source), imported, import_options(options))):
         metadata["source"] = found
-    return Prepared(name, imported, task, camera, samples, recipe, metadata | task.metadata | camera.metadata)
+    held_out = None
+    if samples and options.calibrates:
+        samples, held_out = hold_out(samples, imported)
+        if not held_out:
+            _require_enough_samples(imported, options, len(samples))
+    elif samples:
+        held_out = samples.spread(samples_to_judge(imported))
+    metadata |= task.metadata | camera.metadata
+    return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata)
+
+
+def _require_enough_samples(imported: Module, options: CompileOptions, count: int) -> None:
+    """Fitting weights to very few samples looks accurate on those alone, and leaves none to show otherwise."""
+    if options.saved_calibration is not None:
+        return
+    if options.effort == "minmax" or isinstance(options.effort, quantizer.Recipe):  # as TI's scripts give it
+        return
+    with_samples, without = (partition_model(simplify(imported), options, calibrated) for calibrated in (True, False))
+    if len(with_samples.subgraph_of) > len(without.subgraph_of):
+        raise OfframpError(
+            f"calibration needs {FEWEST_SAMPLES} samples or more, so that the result can be judged on one that it has "
+            f"not seen, and has {count}; give more, or --effort minmax to go unchecked"
+        )
 
 
 def name_of(source: Source) -> str:

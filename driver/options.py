@@ -61,7 +61,7 @@ class CompileOptions:
         None, instance(Preprocess, "an offramp.Preprocess", Preprocess), "", "", also="check export")
     frame: Frame | str | None = keyword(
         None, instance(Frame | str, "an offramp.Frame, or text such as 'nv12:1920x1080'"), "FORMAT:WxH",
-        "Take camera frames, as in nv12:1920x1080; also rgb, bgr and yuyv.", also="check")
+        "Take camera frames, as in nv12:1920x1080, or another of the manual's formats.", also="check")
     task: str | None = keyword(
         None, checked_later(), "TASK", "classify, detect, segment, pose, oriented or embed: decode it in the bundle.",
         also="check")
@@ -140,6 +140,10 @@ class CompileOptions:
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
         _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
+
+    @property
+    def calibrates(self) -> bool:
+        return self.offload and self.bits != 32
 
     @cached_property
     def camera_frame(self) -> Frame | None:

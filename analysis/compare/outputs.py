@@ -12,6 +12,7 @@ from offramp.ir import Array, Function, Module, Value
 from offramp.ir.probes import find_probes, output_parts, reordered
 from offramp.ir.traits import WEIGHTED
 from offramp.tasks.data.ports import output_ports, padded, real_values
+from offramp.tasks.planning import AnyTask
 
 _MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale
 
@@ -19,8 +20,7 @@ _MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, whic
 class OutputComparison:
     """Gathers differences over samples. `worst` gives the figure to judge an output by."""
 
-    def __init__(self, source: Module, is_embedding: bool | None = None) -> None:
-        """Unless the user has said, a vector that was normalized is an embedding, and any other holds class scores."""
+    def __init__(self, source: Module, task: AnyTask | None = None) -> None:
         self.ports, self._source = output_ports(source), source
         self._wholes = [Difference() for _ in self.ports]
         main, unordered = source.main, reordered(source.main)
@@ -37,10 +37,11 @@ class OutputComparison:
             for slot, numbers in numbered.items()
             if 0 < numbers.max(initial=0) < _MOST_PARTS
         }
-        if is_embedding is None:
-            is_embedding = _is_normalized(main.results[0])
         is_list = 0 in self._probes or self.ports[0].length  # of results, and not of scores
-        self._classes = None if is_embedding or is_list else class_count(self.ports)
+        count = None if is_list else class_count(self.ports)
+        is_named = task is not None and bool(task.spec or task.labels)
+        has_classes = task.name == "classify" if task and is_named else _scores_classes(main.results[0], count)
+        self._classes = count if has_classes else None
         self._agreed: list[bool] = []
         self._saw_layers = False
 
@@ -102,11 +103,14 @@ class OutputComparison:
         return float(np.mean(self._agreed)) if self._agreed else None
 
 
-def _is_normalized(value: Value) -> bool:
-    """Whether a layer norm, or a division by the vector's length, comes after the last layer with weights."""
+def _scores_classes(value: Value, count: int | None) -> bool:
+    """Whether a vector's elements are the channels of the last layer with weights, unlike the samples of a waveform.
+
+    After a layer norm, or a division by its length, it is an embedding.
+    """
     while (node := value.node) and node.op not in (*WEIGHTED, "matmul", "softmax") and node.inputs:
         live = [operand for operand in node.inputs if not operand.is_constant]
         if node.op == "normalize" or (node.op == "div" and len(live) == 2 and not live[0].producer("exp")):
-            return True
+            return False
         value = max(live, key=lambda operand: operand.size)
-    return False
+    return node is None or node.op not in WEIGHTED or value.shape[-1] >= (count or 0)

@@ -93,6 +93,8 @@ class Fidelity:
     method: str
     outputs: tuple[OutputFidelity, ...] = ()
     warnings: tuple[str, ...] = ()
+    metric: str | None = None  # what `agreement` is, from 0 to 1, for a task that finds many things in each sample
+    agreement: float | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from offramp.analysis.report.model import Layer, ReportData
+from offramp.analysis.report.model import Fidelity, Layer, ReportData
 from offramp.partitioner.advice import CHOICES, WIDESPREAD
 
 _MOST_ROWS, _MOST_NAMES = 8, 2
@@ -50,7 +50,7 @@ def summary_lines(report: ReportData) -> Iterator[Line]:
         ("On the CPU" if report.has_accelerator else "In float", list(_fallbacks(report))),
         ("Widened to 16 bits", _capped([Line(f"{one.name}: {one.reason}") for one in report.widened])),
         ("What would gain most", list(_advice(report))),
-        ("Against the source model", list(_fidelity(report))),
+        ("Against the source model", list(fidelity_lines(report.fidelity)) if report.fidelity else []),
         ("On the validation data", list(_validation(report))),
     ):
         if lines:
@@ -133,12 +133,12 @@ def _advice(report: ReportData) -> Iterator[Line]:
         yield Line(f"{advice.change}{gain}")
 
 
-def _fidelity(report: ReportData) -> Iterator[Line]:
-    if not report.fidelity:
-        return
-    yield Line(report.fidelity.method)
+def fidelity_lines(fidelity: Fidelity) -> Iterator[Line]:
+    yield Line(fidelity.method)
+    if fidelity.agreement is not None:
+        yield Line(f"{fidelity.metric}: {fidelity.agreement:.0%}")
     rows = []
-    for output in report.fidelity.outputs:
+    for output in fidelity.outputs:
         closeness = "identical" if output.sqnr_db >= 200 else f"{output.sqnr_db:.1f} dB signal to error"
         if output.top1_agreement is not None:
             closeness += f", top-1 agrees on {output.top1_agreement:.0%}"
@@ -146,7 +146,7 @@ def _fidelity(report: ReportData) -> Iterator[Line]:
             closeness += f", cosine {output.cosine:.4f}"
         rows.append(Line(f"{output.name}: {closeness}" + (f" ({output.basis})" if output.basis else "")))
     yield from _capped(rows)
-    yield from (Line(f"warning: {warning}", "bold red") for warning in report.fidelity.warnings)
+    yield from (Line(f"warning: {warning}", "bold red") for warning in fidelity.warnings)
 
 
 def _validation(report: ReportData) -> Iterator[Line]:

@@ -107,12 +107,14 @@ class Compilation:
         self, staged: Path, model: Prepared, lowered: Lowered, validation: Validation | None, debug: DebugLog
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
-        quantized, feeds = lowered.quantized, model.camera.frames_like(model.samples, model.imported)
-        is_lossy = quantized.module.is_quantized and feeds is not None
+        quantized = lowered.quantized
+        is_lossy = quantized.module.is_quantized and model.samples is not None
         by_layer = (is_lossy and layers_fit_in_memory(quantized.module)) or self.options.verbosity >= LAYERS
-        is_embedding = {"embed": True, "classify": False}.get(self.options.task or "")
-        source, built = model.camera.attach(model.imported), model.camera.attach(quantized.module)
-        fidelity, pairs = verify_bundle(staged, source, built, feeds, by_layer, is_embedding)
+        judge = model.judge(quantized.calibration is not None)
+        frames = model.camera.frames_like(model.held_out or model.samples, model.imported)
+        kept = frames[0] if frames else None
+        compared = (kept or next(iter(judge.feeds), None)) if by_layer else None
+        fidelity, pairs = verify_bundle(staged, model.whole(quantized.module), judge, validation, compared)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 
@@ -133,10 +135,10 @@ class Compilation:
         )
         for notice in report.notices:
             self._notify(notice)
-        shown = show_samples(staged, model.task, model.imported, quantized.module, model.samples)
+        shown = show_samples(staged, model.task, model.imported, quantized.module, model.held_out or model.samples)
         write_report(report, staged / TEMP_DIR, shown)
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
             quantized.calibration.save(staged / CALIBRATION)
-        record_source(staged, self.source, import_options(self.options), feeds[0] if feeds else None)
+        record_source(staged, self.source, import_options(self.options), kept)
         return report

@@ -122,7 +122,7 @@ def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Pr
     )
     source, decoded = _source_to_compare(stored, dataset, given.agreement, given.model, notify)
     # A detector's rows come in any order, which would drown their error.
-    found = Evaluation(dataset, OutputComparison(source) if source and not task.annotated else None)
+    found = Evaluation(dataset, OutputComparison(source, task) if source and not task.annotated else None)
     with load_anywhere(given.bundle, given.threads, notify) as loaded, contextlib.ExitStack() as stack:
         runner, reference = model_runner(loaded), None
         if decoded:

@@ -29,6 +29,14 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return importlib.import_module(f"{__name__}.{cmd_name}").command if cmd_name in COMMANDS else None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, words = super().resolve_command(ctx, args)
+        if command:
+            _refuse_repeats(command, words)
+        return name, command, words
+
     def invoke(self, ctx: click.Context) -> Any:
         """Every failure ends as a message on standard error and a non-zero status."""
         try:
@@ -39,6 +47,23 @@ class _Commands(click.Group):
             if ctx.params["show_traceback"]:
                 traceback.print_exc()
             _fail(*_explain(error))
+
+
+def _refuse_repeats(command: click.Command, words: list[str]) -> None:
+    """click would keep the last of an option's values, so a copy of the command reads them all first."""
+    options = [param for param in command.params if isinstance(param, click.Option)]
+    valued = {f"option_{at}": option for at, option in enumerate(options) if not option.is_flag}
+    copies: list[click.Parameter] = [click.Option([*one.opts, name], multiple=True) for name, one in valued.items()]
+    lenient = {"ignore_unknown_options": True, "allow_extra_args": True, "resilient_parsing": True}
+    found = click.Command(None, lenient, params=copies).make_context(None, list(words))
+    given = {one: found.params[name] or () for name, one in valued.items() if not one.multiple}
+    given |= {
+        one: [word for word in found.args if word in one.opts + one.secondary_opts] for one in options if one.is_flag
+    }
+    for option, values in given.items():
+        if len(differing := list(dict.fromkeys(values))) > 1:
+            first, second = (printable(repr(value)) for value in differing[:2])
+            raise click.UsageError(f"{option.opts[-1]} is given as {first} and as {second}; give it once")
 
 
 def _explain(error: BaseException) -> tuple[str, int]:

@@ -22,12 +22,13 @@ _OTHER_SPELLINGS = {"input_shapes": ("--input-shape",)}
 
 
 def _shapes(_context: Any, _parameter: Any, given: tuple[str, ...]) -> dict[str, tuple[int, ...]] | None:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for text in given:
         name, _, shape = text.rpartition("=" if "=" in text else ":")
         if not name:
             raise click.BadParameter(f"{text!r} is not NAME=SHAPE, as in image=1,3,224,224")
-        shapes[name] = parse_numbers(shape, int)
+        if shapes.setdefault(name, numbers := parse_numbers(shape, int)) != numbers:
+            raise click.BadParameter(f"{name!r} is given two shapes; give it once")
     return shapes or None
 
 

@@ -52,7 +52,7 @@ def _evaluate(frame: Array, *, packing: str, size: Pair, canvas: Pair, **attrs: 
     return planes if attrs["planar"] else planes.transpose(1, 2, 0)
 
 
-@define("resample_frame", "layer", _evaluate, Traits("none", reads="picks"))
+@define("resample_frame", "layer", _evaluate, Traits("none", reads="picks", stepped=True))
 def _resample_frame(
     frame: TensorType,
     *,

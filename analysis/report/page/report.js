@@ -193,7 +193,8 @@ byId("setting").textContent =
   (timed ? "Times are estimates for the SoC; none was measured on a board." : "`offramp bench` or the kit's runner gives its time.");
 byId("tiles").append(...tiles());
 byId("notices").append(...[...(report.fidelity?.warnings ?? []), ...report.notices].map((text) => html("li", {}, text)));
-byId("method").textContent = report.fidelity?.method ?? "";
+byId("method").textContent = [report.fidelity?.method, report.fidelity?.metric &&
+  `${report.fidelity.metric}: ${percent(report.fidelity.agreement)}`].filter(Boolean).join("; ");
 byId("memory-note").textContent =
   `estimated size of the tensors that are alive at each layer` +
   (report.on_chip_bytes ? `; the chip holds ${quantity(report.on_chip_bytes, "B")}` : "");
