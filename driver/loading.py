@@ -115,7 +115,7 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     metadata |= {key: value for key, value in (("library_name", options.library_name), ("preprocess", recipe)) if value}
     if not isinstance(source, Module) and (found := fingerprint(Path(source), imported, import_options(options))):
         metadata["source"] = found
-    held_out = None
+    samples, held_out = camera.as_seen(samples, imported), None
     if samples and options.calibrates:
         samples, held_out = hold_out(samples, imported)
         if not held_out:

@@ -4,7 +4,7 @@
 
 Each makes a model's input from an NV12 frame: normalised float32 with channels first, or uint8 with channels last.
 OpenCV's usual way converts the whole frame and then resizes. Its fastest resizes the two planes first, which halves the
-resolution of colour. Needs opencv-python.
+resolution of colour. A region has the frame's size, in a frame twice as wide and high. Needs opencv-python.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 
 import cv2
 import numpy as np
@@ -70,17 +71,28 @@ def compare(fit: str, dtype: str, arguments: argparse.Namespace) -> None:
         keywords = {"preprocess": offramp.Preprocess(std=std, fit=fit), "frame": offramp.Frame("nv12", width, height)}
         offramp.compile(returns_its_input, folder, offload=False, **keywords)
         model = offramp.load(folder, threads=arguments.threads)
+        keywords["frame"] = offramp.Frame("nv12", 2 * width, 2 * height)
+        offramp.compile(returns_its_input, folder, offload=False, **keywords)
+        cropping, larger = offramp.load(folder, threads=arguments.threads), make_frame(2 * width, 2 * height)
+
+    def in_region(region: np.ndarray) -> np.ndarray:
+        return cropping.run({"image": larger, "frame_region": region})[0]
+
     contenders = {
         "Offramp": lambda: model.run({"image": frame})[0],
         "OpenCV, convert then resize": lambda: to_tensor(convert_then_resize(frame, size), side, dtype),
     }
     if size[0] % 2 == size[1] % 2 == 0:
         contenders["OpenCV, resize then convert"] = lambda: to_tensor(resize_then_convert(frame, size), side, dtype)
+    for name, angle in (("upright", 0), ("turned", 0.5)):
+        region = np.float32([width, height, width, height, angle])
+        contenders[f"Offramp, {name} region"] = partial(in_region, region)
     ours, times = contenders["Offramp"](), median_ms(contenders, arguments.rounds)
     print(f"NV12 {width}x{height} to {side}x{side} {dtype}, {fit}, threads: {arguments.threads}")
     for name, ms in times.items():
         difference = std * np.abs(contenders[name]().astype(float) - ours).max()
-        print(f"  {name:28} {ms:7.3f} ms {ms / times['Offramp']:5.2f}x   differs by at most {difference:.0f} of 255")
+        differs = f"   differs by at most {difference:.0f} of 255" * name.startswith("OpenCV")
+        print(f"  {name:28} {ms:7.3f} ms {ms / times['Offramp']:5.2f}x{differs}")
 
 
 def main() -> None:

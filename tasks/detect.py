@@ -65,9 +65,9 @@ class Detect(Task[Detections, Objects]):
     def results(self, decoder: Decoder, found: Candidates, picks: Picks) -> dict[str, Value]:
         """A row for each of the picks, by role."""
         boxes = stack([b.gather(side, picks.indices) for side in found.box], 1)
-        if decoder.view:
+        if decoder.region:
             boxes = box_around(decoder.placed(b.gather(boxes, _CORNERS, 1)))
-        limits = decoder.view.photo if decoder.view else self.spec["size"]
+        limits = decoder.frame_size or self.spec["size"]
         return {
             "boxes": valid(clamp(boxes, 0, [*limits, *limits]), picks),
             "scores": valid(picks.scores, picks),

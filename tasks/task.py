@@ -25,6 +25,7 @@ from offramp.tasks.data.labels import Classes
 from offramp.tasks.data.ports import Port, describe, input_ports, output_ports
 from offramp.tasks.data.preprocess import Recipe
 from offramp.tasks.data.samples import Sample
+from offramp.tasks.region import REGION, REGION_TYPE, Region, whole_frame
 
 Json = dict[str, Any]
 Outputs = Mapping[str, Array]  # by name, trimmed to their valid lengths
@@ -72,9 +73,10 @@ class Subject:
 class Decoder:
     """The graph that a task adds to a model, while it is being built."""
 
-    def __init__(self, module: Module, view: View | None, defaults: Mapping[str, float]) -> None:
+    def __init__(self, module: Module, frame_size: Sequence[int] | None, defaults: Mapping[str, float]) -> None:
         self.module, self._defaults = module, defaults
-        self.view = view  # of a camera frame, if the bundle takes those
+        self.frame_size = frame_size  # of the camera's frames, if the bundle takes those
+        self.region: Region | None = None
         self.settings: dict[str, tuple[Value, Array]] = {}
 
     def setting(self, role: str) -> Value:
@@ -84,7 +86,7 @@ class Decoder:
 
     def placed(self, points: Value) -> Value:
         """[..., 2], from the pixels of the model's input to those that results are in."""
-        return (points - self.view.offset) * self.view.zoom if self.view else points
+        return self.region.to_frame(points) if self.region else points
 
 
 @dataclass(frozen=True)
@@ -213,17 +215,18 @@ class Task(ABC, Generic[Prediction, Truth]):
         This comes after quantization, so the decoder is float CPU code that calibration never sees. With `frame_size`,
         boxes are in the pixels of such a frame.
         """
-        framed = frame_size is not None and "size" in self.spec
-        decoder = Decoder(
-            module, View.of(recipe or {}, frame_size or (), self.spec["size"]) if framed else None, self.defaults
-        )
+        decoder, region = Decoder(module, frame_size, self.defaults), ir.parameter(REGION_TYPE)
         with ir.originating_from(ir.Origin(f"{self.name} head", "Decode")):
+            if frame_size and "size" in self.spec:
+                decoder.region = Region(region, recipe or {}, self.spec["size"])
             results = self.decode(decoder)
         if not results:
             return module
         names = _port_names([*decoder.settings, *results], module)
         self.spec["inputs"] = {role: names[role] for role in decoder.settings}
         self.spec["outputs"] = {role: names[role] for role in results if role not in (COUNT, OVERFLOW)}
+        if frame_size and decoder.region:  # the camera stage will share it
+            decoder.settings[REGION], names[REGION] = (region, whole_frame(frame_size)), REGION
         return _extended(self.with_defaults(module), decoder.settings, results, names)
 
 

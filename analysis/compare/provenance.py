@@ -50,7 +50,8 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
             raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
         model = str(path)
     task, camera = task_of(bundle), camera_of(bundle)
-    inputs = [port for port in bundle.inputs if port.name not in task.spec.get("inputs", {}).values()]
+    added = (*task.spec.get("inputs", {}).values(), *camera.added_inputs)
+    inputs = [port for port in bundle.inputs if port.name not in added]
     shapes = {port.name: port.shape for port in inputs}
     if camera.frame:
         shapes[inputs[0].name] = camera.shape
@@ -61,7 +62,7 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
         module = camera.attach(import_source(model, options))
     except OfframpError as error:
         raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
-    ours, theirs = (*inputs, *task.ports), (*input_ports(module), *output_ports(module))
+    ours, theirs = (*inputs, *task.ports), (*input_ports(module)[: len(inputs)], *output_ports(module))
     if [(port.shape, port.dtype) for port in ours] != [(port.shape, port.dtype) for port in theirs]:
         raise OfframpError(f"{model} does not have the inputs and outputs of {bundle.folder}")
     return task.with_defaults(module)

@@ -4,26 +4,60 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offramp.errors import OfframpError
 
-RAW_SUFFIXES = (".nv12", ".yuyv", ".yuv", ".rgb", ".bgr", ".raw")
-PIXEL_BYTES = {"rgb": 3, "bgr": 3, "nv12": 1, "yuyv": 2}  # in a row; NV12 has its colour in further rows
+
+class Component(NamedTuple):
+    """Where a format keeps one of R, G and B, or of Y, U and V."""
+
+    plane: int
+    offset: int  # of the first sample in a row
+    step: int  # bytes from one sample to the next
+    x_shift: int = 0  # 1 if two columns share a sample
+    y_shift: int = 0  # 1 if two rows do
+
+
+def _packed(step: int, *offsets: int) -> tuple[Component, ...]:
+    return tuple(Component(0, offset, step) for offset in offsets)
+
+
+FORMATS = {
+    "rgb": _packed(3, 0, 1, 2),
+    "bgr": _packed(3, 2, 1, 0),
+    "rgba": _packed(4, 0, 1, 2),
+    "bgra": _packed(4, 2, 1, 0),
+    "grey": _packed(1, 0),
+    "nv12": (Component(0, 0, 1), Component(1, 0, 2, 1, 1), Component(1, 1, 2, 1, 1)),
+    "nv21": (Component(0, 0, 1), Component(1, 1, 2, 1, 1), Component(1, 0, 2, 1, 1)),
+    "i420": (Component(0, 0, 1), Component(1, 0, 1, 1, 1), Component(2, 0, 1, 1, 1)),
+    "yuyv": (Component(0, 0, 2), Component(0, 1, 4, 1), Component(0, 3, 4, 1)),
+    "uyvy": (Component(0, 1, 2), Component(0, 0, 4, 1), Component(0, 2, 4, 1)),
+}
+RAW_SUFFIXES = (*(f".{name}" for name in FORMATS), ".yuv", ".raw")
 # The weights of red and blue in luma, and whether the codes span 0 to 255, not 16 to 235 (ITU-R BT.601, BT.709, T.871).
-COLORSPACES = {"bt601": (0.299, 0.114, False), "bt709": (0.2126, 0.0722, False), "jpeg": (0.299, 0.114, True)}
+COLORSPACES = {
+    "bt601": (0.299, 0.114, False),
+    "bt709": (0.2126, 0.0722, False),
+    "bt709-full": (0.2126, 0.0722, True),
+    "jpeg": (0.299, 0.114, True),
+}
+GREY = (0.299, 0.587, 0.114)  # ITU-R BT.601, as Pillow and OpenCV have it
 _MOST_FRAME_PIXELS, _MOST_STRIDE = 16384, 65536
+_BAND_ROWS = 64  # colours are converted in bands, since a large frame would take gigabytes as floats
 
 
 @dataclass(frozen=True)
 class Frame:
-    """A camera's frames: `format` is "rgb", "bgr", "nv12" or "yuyv".
+    """A camera's frames, in one of the formats that docs/camera-frames.md lists.
 
-    `stride` is the bytes from one row to the next, by default with no padding. `colorspace` matters to the last two.
+    `stride` is the bytes from one row to the next, and `rows` is how many the first plane has room for; by default
+    neither is padded. `rotation` is how far clockwise a frame must turn to be upright, in degrees.
     """
 
     format: str
@@ -31,9 +65,11 @@ class Frame:
     height: int
     stride: int = 0
     colorspace: str = "bt601"
+    rows: int = 0
+    rotation: int = 0
 
     def __post_init__(self) -> None:
-        for name, choices in (("format", PIXEL_BYTES), ("colorspace", COLORSPACES)):
+        for name, choices in (("format", FORMATS), ("colorspace", COLORSPACES)):
             given = getattr(self, name)
             if str(given).lower() not in choices:
                 raise OfframpError(f"a frame's {name} must be one of {', '.join(choices)}, not {given!r}")
@@ -41,7 +77,15 @@ class Frame:
         self._check_size("width", self.width, 4, _MOST_FRAME_PIXELS)
         self._check_size("height", self.height, 2, _MOST_FRAME_PIXELS)
         self._check_size("stride", self.stride or self.row_bytes, self.row_bytes, _MOST_STRIDE)
-        if (self.is_yuv and self.width % 2) or (self.format == "nv12" and self.height % 2):
+        self._check_size("rows", self.rows or self.height, self.height, _MOST_FRAME_PIXELS)
+        if self.rotation not in (0, 90, 180, 270):
+            raise OfframpError(f"a frame's rotation must be 0, 90, 180 or 270 degrees, not {self.rotation!r}")
+        object.__setattr__(self, "rotation", int(self.rotation))
+        last = self.components[-1]
+        halved = (
+            [self.width] * last.x_shift + [self.height, self.rows] * last.y_shift + [self.stride] * (last.plane > 1)
+        )
+        if any(size % 2 for size in halved):
             raise OfframpError(f"{self.format} pixels share their colour in pairs, so {self} must have an even size")
 
     def _check_size(self, name: str, given: object, least: int, most: int) -> None:
@@ -51,29 +95,45 @@ class Frame:
 
     def __str__(self) -> str:
         """As `--frame` takes it."""
-        words = [f"{self.format}:{self.width}x{self.height}"]
-        if self.stride != self.row_bytes:
-            words.append(f"stride={self.stride}")
-        if self.colorspace != "bt601":
-            words.append(f"colorspace={self.colorspace}")
-        return ",".join(words)
+        usual = {"stride": self.row_bytes, "colorspace": "bt601", "rows": self.height, "rotation": 0}
+        extras = [f"{name}={getattr(self, name)}" for name in usual if getattr(self, name) != usual[name]]
+        return ",".join([f"{self.format}:{self.width}x{self.height}", *extras])
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        return FORMATS[self.format]
 
     @property
     def is_yuv(self) -> bool:
-        return self.format in ("nv12", "yuyv")
+        return bool(self.components[-1].x_shift)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and height of the upright picture."""
+        return (self.height, self.width) if self.rotation % 180 else (self.width, self.height)
 
     @property
     def row_bytes(self) -> int:
-        return self.width * PIXEL_BYTES[self.format]
+        return self.width * self.components[0].step
+
+    @property
+    def planes(self) -> list[tuple[int, int]]:
+        """Each plane's offset and stride in bytes. They follow one another."""
+        found, end = [], 0
+        for one in {one.plane: one for one in self.components}.values():
+            stride = (self.stride * one.step >> one.x_shift) // self.components[0].step if one.plane else self.stride
+            found.append((end, stride))
+            end += stride * (self.rows >> one.y_shift)
+        return found
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the uint8 array that holds one: as OpenCV has it, or rows by stride if the rows are padded."""
-        if self.format == "nv12":
-            return self.height * 3 // 2, self.stride
-        if self.stride != self.row_bytes:
-            return self.height, self.stride
-        return self.height, self.width, PIXEL_BYTES[self.format]
+        if self.components[-1].plane:
+            return self.rows * 3 // 2, self.stride
+        if self.stride != self.row_bytes or self.stride == self.width:
+            return self.rows, self.stride
+        return self.rows, self.width, self.components[0].step
 
 
 def as_frame(given: Frame | str | Mapping[str, Any]) -> Frame:
@@ -82,72 +142,91 @@ def as_frame(given: Frame | str | Mapping[str, Any]) -> Frame:
         return given
     if isinstance(given, Mapping):
         return Frame(**given)
-    parts = re.fullmatch(r"(\w+):(\d{1,9})x(\d{1,9})((?:,stride=\d{1,9}|,colorspace=\w+)*)", str(given).lower())
-    if not parts:
+    optional = [field.name for field in fields(Frame)[3:]]
+    parts = re.fullmatch(r"(\w+):(\d{1,9})x(\d{1,9})((?:,\w+=[\w-]{1,12})*)", str(given).lower())
+    extras = re.findall(r"(\w+)=([\w-]+)", parts[4]) if parts else []
+    if not parts or len(set(optional) & {name for name, _ in extras}) != len(extras):
         raise OfframpError(
-            f"a frame is written FORMAT:WIDTHxHEIGHT, as in nv12:1920x1080 or "
-            f"nv12:1920x1080,stride=2048,colorspace=bt709, not {given!r}"
+            f"a frame is written FORMAT:WIDTHxHEIGHT, and then any of {', '.join(optional)} once each, as in "
+            f"nv12:1920x1080,stride=2048,colorspace=bt709; not {given!r}"
         )
-    extras = dict(re.findall(r"(\w+)=(\w+)", parts[4]))
-    return Frame(
-        parts[1], int(parts[2]), int(parts[3]), int(extras.get("stride", 0)), extras.get("colorspace", "bt601")
-    )
+    values: dict[str, Any] = {name: int(text) if text.isdecimal() else text for name, text in extras}
+    return Frame(parts[1], int(parts[2]), int(parts[3]), **values)
 
 
 def rgb_to_components(frame: Frame) -> np.ndarray[Any, Any]:
-    """The 4x4 matrix that takes (R, G, B, 1) to a pixel's three stored components and 1."""
+    """A row for each component: its gains for R, G and B, and its offset."""
     if not frame.is_yuv:
-        return np.eye(4)[[0, 1, 2, 3] if frame.format == "rgb" else [2, 1, 0, 3]]
+        return np.eye(3, 4) if len(frame.components) == 3 else np.array([[*GREY, 0]])
     red, blue, full_range = COLORSPACES[frame.colorspace]
     luma_gain, chroma_gain, black = (1.0, 1.0, 0) if full_range else (219 / 255, 224 / 255, 16)
     luma = np.array([red, 1 - red - blue, blue])
     u = (np.array([0, 0, 1]) - luma) / (2 - 2 * blue)
     v = (np.array([1, 0, 0]) - luma) / (2 - 2 * red)
-    return np.array([[*luma * luma_gain, black], [*u * chroma_gain, 128], [*v * chroma_gain, 128], [0, 0, 0, 1]])
+    return np.array([[*luma * luma_gain, black], [*u * chroma_gain, 128], [*v * chroma_gain, 128]])
 
 
-def _transform_colours(pixels: np.ndarray[Any, Any], matrix: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def components_to_rgb(frame: Frame) -> np.ndarray[Any, Any]:
+    """A row for each of R, G and B: its gain for each component, and its offset."""
+    if len(frame.components) == 1:
+        return np.array([[1.0, 0.0]] * 3)
+    return np.linalg.inv(np.vstack([rgb_to_components(frame), [0, 0, 0, 1]]))[:3]
+
+
+def _mixed(pixels: np.ndarray[Any, Any], matrix: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     matrix = matrix.astype(np.float32)
-    return np.asarray(pixels.astype(np.float32) @ matrix[:3, :3].T + matrix[:3, 3])
+    return np.asarray(pixels.astype(np.float32) @ matrix[:, :-1].T + matrix[:, -1])
 
 
 def _nearest_bytes(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return np.asarray(np.rint(values).clip(0, 255), np.uint8)
 
 
+def _samples(array: np.ndarray[Any, Any], frame: Frame, top: int) -> Iterator[tuple[Component, np.ndarray[Any, Any]]]:
+    """Each component, with a view of its samples in the band that starts at row `top`."""
+    for one in frame.components:
+        (start, stride), rows = frame.planes[one.plane], frame.height >> one.y_shift
+        plane = array.reshape(-1)[start : start + rows * stride].reshape(rows, stride)
+        band = plane[top >> one.y_shift : (top + _BAND_ROWS) >> one.y_shift]
+        yield one, band[:, one.offset :: one.step][:, : frame.width >> one.x_shift]
+
+
 def encode_frame(rgb: np.ndarray[Any, Any], frame: Frame | Mapping[str, Any]) -> np.ndarray[Any, Any]:
-    """The frame that shows a picture of [height, width, 3] bytes."""
+    """The frame that shows an upright picture of [height, width, 3] bytes."""
     frame = as_frame(frame)
-    height, width = frame.height, frame.width
-    if rgb.shape != (height, width, 3):
+    if rgb.shape != (*frame.size[::-1], 3):
         raise OfframpError(f"the picture is {rgb.shape[1]}x{rgb.shape[0]}, and the bundle takes frames of {frame}")
-    components = _transform_colours(rgb, rgb_to_components(frame))
-    luma, chroma = components[..., 0], components[..., 1:]
-    if frame.format == "nv12":
-        chroma = chroma.reshape(height // 2, 2, width // 2, 2, 2).mean(axis=(1, 3))
-        components = np.concatenate([luma, chroma.reshape(height // 2, width)])
-    elif frame.format == "yuyv":
-        chroma = chroma.reshape(height, width // 2, 2, 2).mean(axis=2)
-        components = np.stack([luma, chroma.reshape(height, width)], axis=-1)
-    rows = _nearest_bytes(components).reshape(-1, frame.row_bytes)
-    return np.pad(rows, ((0, 0), (0, frame.stride - frame.row_bytes))).reshape(frame.shape)
+    array, rgb = np.zeros(frame.shape, np.uint8), np.rot90(rgb, frame.rotation // 90)
+    for top in range(0, frame.height, _BAND_ROWS):
+        band = _mixed(rgb[top : top + _BAND_ROWS], rgb_to_components(frame))
+        for index, (one, samples) in enumerate(_samples(array, frame, top)):
+            tall, wide = 1 << one.y_shift, 1 << one.x_shift
+            sharing = [band[y::tall, x::wide, index] for y in range(tall) for x in range(wide)]
+            samples[:] = _nearest_bytes(np.mean(sharing, axis=0))
+    return array
 
 
 def decode_frame(array: np.ndarray[Any, Any], frame: Frame | Mapping[str, Any]) -> np.ndarray[Any, Any]:
-    """The picture in a frame, as [height, width, 3] bytes of RGB."""
+    """The upright picture in a frame, as [height, width, 3] bytes of RGB."""
     frame = as_frame(frame)
-    height, width = frame.height, frame.width
-    rows = array.reshape(-1, frame.stride)[:, : frame.row_bytes]
-    if frame.is_yuv:
-        luma = rows[:height] if frame.format == "nv12" else rows[:, ::2]
-        chroma = rows[height:].repeat(2, axis=0) if frame.format == "nv12" else rows[:, 1::2]
-        rows = np.dstack([luma, chroma.reshape(height, -1, 2).repeat(2, axis=1)])
-    return _nearest_bytes(_transform_colours(rows.reshape(height, width, 3), np.linalg.inv(rgb_to_components(frame))))
+    rgb = np.empty((frame.height, frame.width, 3), np.uint8)
+    for top in range(0, frame.height, _BAND_ROWS):
+        band = [
+            samples.repeat(1 << one.y_shift, axis=0).repeat(1 << one.x_shift, axis=1)
+            for one, samples in _samples(array, frame, top)
+        ]
+        rgb[top : top + _BAND_ROWS] = _nearest_bytes(_mixed(np.dstack(band), components_to_rgb(frame)))
+    return np.ascontiguousarray(np.rot90(rgb, -frame.rotation // 90))
 
 
 def read_frames(path: str | os.PathLike[str], frame: Frame | Mapping[str, Any]) -> list[np.ndarray[Any, Any]]:
     """The frames of a raw file, which is mapped and not read until they are used."""
-    frame = as_frame(frame)
+    frame, named = as_frame(frame), os.path.splitext(path)[1][1:].lower()
+    if (named in FORMATS and named != frame.format) or (named == "yuv" and not frame.is_yuv):
+        raise OfframpError(
+            f"{path} is named as {named}, and the bundle takes frames of {frame}; "
+            f"compile with another --frame, or end the name in .{frame.format} if that is what it holds"
+        )
     size, frame_bytes = os.path.getsize(path), frame.shape[0] * frame.stride
     if not size or size % frame_bytes:
         raise OfframpError(

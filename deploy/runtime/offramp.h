@@ -120,7 +120,18 @@ OFFRAMP_API int offramp_wait(offramp_job *job);
 
 /* ---- Camera frames */
 
-typedef enum { OFFRAMP_RGB, OFFRAMP_BGR, OFFRAMP_NV12, OFFRAMP_YUYV } offramp_pixel_format;
+typedef enum {
+    OFFRAMP_RGB,
+    OFFRAMP_BGR,
+    OFFRAMP_NV12,
+    OFFRAMP_YUYV,
+    OFFRAMP_RGBA,
+    OFFRAMP_BGRA,
+    OFFRAMP_GREY,
+    OFFRAMP_NV21,
+    OFFRAMP_I420,
+    OFFRAMP_UYVY
+} offramp_pixel_format;
 
 typedef struct {
     offramp_pixel_format format;

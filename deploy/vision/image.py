@@ -91,29 +91,38 @@ class Placement(NamedTuple):
     top: int = 0
 
 
-def placement(recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[int]) -> Placement:
-    """Both sizes are (width, height). Each way of fitting rounds as the library that made it common does."""
-    (photo_width, photo_height), (width, height) = photo, canvas
-    contain, cover = sorted([width / photo_width, height / photo_height])
+def placement(recipe: Mapping[str, Any], photo: Sequence[float], canvas: Sequence[int]) -> Placement:
+    """Both sizes are (width, height)."""
+    return Placement(*map(int, fitted(recipe, photo, canvas, np)))
 
-    def scaled(zoom: float) -> tuple[int, int]:
-        return max(1, int(photo_width * zoom + 1e-6)), max(1, int(photo_height * zoom + 1e-6))
+
+def fitted(recipe: Mapping[str, Any], photo: Sequence[Any], canvas: Sequence[int], ops: Any) -> tuple[Any, ...]:
+    """The fields of a `Placement`. Each way of fitting rounds as the library that made it common does.
+
+    `ops` is NumPy, or the same four functions on the IR, with which a bundle fits a region whose size it is given.
+    """
+    (photo_width, photo_height), (width, height) = photo, canvas
+    zooms = width / photo_width, height / photo_height
+    contain, cover = ops.minimum(*zooms), ops.maximum(*zooms)
+
+    def scaled(zoom: Any) -> list[Any]:
+        return [ops.maximum(ops.floor(side * zoom + 1e-6), 1) for side in photo]
 
     fit, resize = recipe.get("fit"), recipe.get("resize")
     if fit == "letterbox":  # as YOLOX
-        return Placement(*scaled(contain))
+        return (*scaled(contain), 0, 0)
     if fit == "letterbox-centred":  # as Ultralytics
-        size = max(1, round(photo_width * contain)), max(1, round(photo_height * contain))
-        return Placement(*size, (width - size[0]) // 2, (height - size[1]) // 2)
+        size = [ops.maximum(ops.rint(side * contain), 1) for side in photo]
+        return (*size, ops.floor((width - size[0]) / 2), ops.floor((height - size[1]) / 2))
     if isinstance(resize, int):
-        size = scaled(max(resize / min(photo), cover))
+        size = scaled(ops.maximum(resize / ops.minimum(*photo), cover))
     elif resize:
-        size = resize[1], resize[0]
+        size = [resize[1], resize[0]]
     elif recipe.get("crop"):
-        size = scaled(max(cover, 1))
+        size = scaled(ops.maximum(cover, 1))
     else:
-        return Placement(width, height)
-    return Placement(*size, -round((size[0] - width) / 2), -round((size[1] - height) / 2))  # as torchvision
+        return width, height, 0, 0
+    return (*size, -ops.rint((size[0] - width) / 2), -ops.rint((size[1] - height) / 2))  # as torchvision
 
 
 def frame_placement(recipe: Mapping[str, Any], photo: Sequence[int], frame: Sequence[int]) -> Placement:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from offramp.deploy.loader.bundle import Port
-from offramp.deploy.loader.frames import encode_frame
+from offramp.deploy.loader.frames import as_frame, encode_frame
 from offramp.deploy.vision.image import frame_placement, geometry, placed, prepare, read_image, to_rgb
 from offramp.deploy.vision.ports import class_count
 from offramp.deploy.vision.results import Display, read_result
@@ -36,7 +36,7 @@ class Runnable(Protocol):
 
 
 def frame_size(frame: Mapping[str, Any] | None) -> tuple[int, int] | None:
-    return (frame["width"], frame["height"]) if frame else None
+    return as_frame(frame).size if frame else None
 
 
 def input_for(image: Image.Image, port: Port, recipe: Mapping[str, Any], frame: Mapping[str, Any] | None) -> Any:

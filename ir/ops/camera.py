@@ -1,4 +1,4 @@
-"""The operator that turns a camera's frame into a picture of a model's size."""
+"""The operator that turns a region of a camera's frame into a picture of a model's size."""
 
 from typing import Any
 
@@ -7,78 +7,77 @@ import numpy as np
 from offramp.ir.ops.registry import Traits, define, require
 from offramp.ir.types import Array, TensorType
 
-PACKINGS = {"rgb": 3, "nv12": 1, "yuyv": 2}  # the bytes of a pixel in a row; "rgb" is any three components
-WEIGHT_STEPS = 256  # weights of 8 bits keep every blend exact in float32, and so equal on all targets
+WEIGHT_BITS = 8  # weights this short keep every blend exact in float32, and so equal on all targets
+_STEPS = 1 << WEIGHT_BITS
 
 Pair = tuple[int, int]  # rows, then columns
-Colours = tuple[tuple[float, float, float, float], ...]
+Components = tuple[tuple[int, int, int, int, int], ...]  # plane, offset, step, x shift and y shift
+Colours = tuple[tuple[float, ...], ...]
 
 
-def visible_taps(extent: int, resized: int, corner: int, canvas: int) -> tuple[slice, Array, Array]:
-    """Along one axis: the part of the canvas that the frame covers and, for each place there, the first of the two
-    pixels that it blends, and the weight of the second. Pixel centres are matched, as in OpenCV's INTER_LINEAR."""
-    covered = slice(max(corner, 0), min(corner + resized, canvas))
-    centres = (np.arange(covered.start, covered.stop) - corner + 0.5) * (extent / resized) - 0.5
-    first = np.floor(centres).clip(0, extent - 2).astype(np.int32)
-    weights = np.rint((centres - first).clip(0, 1) * WEIGHT_STEPS) / WEIGHT_STEPS
-    return covered, first, weights.astype(np.float32)
+def _taps(position: Array, extent: int, shift: int) -> tuple[Array, Array, Array]:
+    """Along one axis, the two samples around each position, and the weight of the second.
+
+    Pixels that share a sample each take all of it, so it blends with the next only where two pairs meet.
+    """
+    steps = np.rint(np.nan_to_num((position - 0.5) * _STEPS).clip(0, (extent - 1) * _STEPS)).astype(np.int32)
+    if shift:
+        steps = (steps >> (WEIGHT_BITS + 1)) * _STEPS + np.where(steps & _STEPS, steps % _STEPS, 0)
+    last = (extent >> shift) - 1
+    first = np.minimum(steps >> WEIGHT_BITS, max(last - 1, 0))
+    return first, np.minimum(first + 1, last), (steps / _STEPS - first).astype(np.float32)
 
 
-def _components(frame: Array, packing: str, height: int, y: Array, x: Array) -> Array:
-    """[3, rows, columns]. Pixels that share their colour each take all of it."""
-    rows, y = frame.reshape(len(frame), -1), y[:, None]
-    places = {
-        "rgb": [(y, 3 * x), (y, 3 * x + 1), (y, 3 * x + 2)],
-        "nv12": [(y, x), (height + y // 2, x // 2 * 2), (height + y // 2, x // 2 * 2 + 1)],
-        "yuyv": [(y, 2 * x), (y, x // 2 * 4 + 1), (y, x // 2 * 4 + 3)],
-    }
-    return np.stack([rows[place] for place in places[packing]]).astype(np.float32)
+def _evaluate(frame: Array, placing: Array, planes: Array, *, size: Pair, canvas: Pair, **attrs: Any) -> Array:
+    rows, columns = np.arange(canvas[0], dtype=np.float32)[:, None], np.arange(canvas[1], dtype=np.float32)
+    x, y = (across * columns + (down * rows + start) for across, down, start in placing[:6].reshape(2, 3))
+    left, top, right, bottom = placing[6:]
+    shown = (columns >= left) & (columns < right) & (rows >= top) & (rows < bottom)
+    shown &= (x >= 0) & (x <= size[1]) & (y >= 0) & (y <= size[0])
+
+    def sample(plane: int, offset: int, step: int, x_shift: int, y_shift: int) -> Array:
+        (*xs, across), (*ys, down) = _taps(x, size[1], x_shift), _taps(y, size[0], y_shift)
+        start, stride = planes[plane]
+        places = [start + offset + row * stride + column * step for row in ys for column in xs]
+        a, b, c, d = (frame.reshape(-1)[place].astype(np.float32) for place in places)
+        upper, lower = a + (b - a) * across, c + (d - c) * across
+        return np.asarray(upper + (lower - upper) * down)
+
+    blended = [sample(*component) for component in attrs["components"]]
+    channels = [
+        np.where(shown, np.rint(sum(map(np.multiply, gains, blended), offset)).clip(0, 255), attrs["fill"])
+        for *gains, offset in np.array(attrs["colours"], np.float32)
+    ]
+    return np.stack(channels, axis=0 if attrs["planar"] else -1).astype(np.uint8)
 
 
-def _evaluate(frame: Array, *, packing: str, size: Pair, canvas: Pair, **attrs: Any) -> Array:
-    (rows, y, down), (columns, x, across) = map(visible_taps, size, attrs["resized"], attrs["corner"], canvas)
-    colours = np.array(attrs["colours"], np.float32)
-
-    def blend_across(y: Array) -> Array:
-        left, right = (_components(frame, packing, size[0], y, x + step) for step in (0, 1))
-        return np.asarray(left + (right - left) * across)
-
-    top, bottom = blend_across(y), blend_across(y + 1)
-    blended = top + (bottom - top) * down[:, None]
-    planes = np.full((len(colours), *canvas), attrs["fill"], np.uint8)
-    for plane, (*gains, offset) in zip(planes, colours, strict=True):
-        values = sum((gain * component for gain, component in zip(gains, blended, strict=True)), offset)
-        plane[rows, columns] = np.rint(values).clip(0, 255)
-    return planes if attrs["planar"] else planes.transpose(1, 2, 0)
-
-
-@define("resample_frame", "layer", _evaluate, Traits("none", reads="picks", stepped=True))
+@define("resample_frame", "layer", _evaluate, Traits("none", reads="picks"))
 def _resample_frame(
     frame: TensorType,
+    placing: TensorType,
+    planes: TensorType,
     *,
-    packing: str,
+    components: Components,
     size: Pair,
-    resized: Pair,
-    corner: Pair,
     canvas: Pair,
     colours: Colours,
     fill: int,
     planar: bool,
 ) -> TensorType:
-    """A frame of `size`, scaled bilinearly to `resized`, with its top left at `corner` of a `canvas` of `fill`.
+    """Each place of a `canvas` takes a bilinear sample of a frame of `size`.
 
-    Each of `colours` makes one channel: three gains for the frame's components, and an offset. The result is
-    [channel, row, column] if `planar`, and otherwise has its channels last.
+    `placing` holds the frame's x as gains for the canvas's column and row and an offset, then its y likewise, and then
+    the left, top, right and bottom of the part of the canvas to cover. A pixel's centre is at its index plus a half.
+    The rest of the canvas, and whatever lies outside the frame, is `fill`.
+
+    `planes` holds each plane's offset and stride, which must keep it inside `frame`. Each of `colours` makes one
+    channel: a gain for each component, and an offset. The result has its channels first if `planar`, or else last.
     """
-    require(packing in PACKINGS, f"unknown packing {packing!r}")
-    (height, width), shares_rows = size, packing == "nv12"
-    is_even = (packing == "rgb" or width % 2 == 0) and not (shares_rows and height % 2)
-    require(height >= 2 and width >= 4 and is_even, f"a {packing} frame cannot be {width}x{height}")
-    rows = height * 3 // 2 if shares_rows else height
-    fits = frame.shape[:1] == (rows,) and frame.size >= rows * width * PACKINGS[packing]
-    require(frame.storage == "uint8" and not frame.quant and fits, f"{frame} is no {packing} frame of {width}x{height}")
-    overlap = [min(at + length, side) - max(at, 0) for length, at, side in zip(resized, corner, canvas, strict=True)]
-    require(len(overlap) == 2 and min(overlap) > 0, "the frame must cover some of the canvas")
-    is_matrix = 1 <= len(colours) <= 3 and all(len(row) == 4 and np.abs(row).max() < 1e4 for row in colours)
-    require(is_matrix and 0 <= fill <= 255, "needs up to three colours of four numbers each, and a byte to fill with")
+    require(frame.storage == "uint8" and not frame.quant and min(size) >= 2, f"{frame} is no frame of {size}")
+    require(placing == TensorType((10,)), "the placing is ten floats")
+    count = max(component[0] for component in components) + 1
+    require(planes == TensorType((count, 2), "int32"), f"needs an offset and a stride for each of {count} planes")
+    rows_fit = all(len(row) == len(components) + 1 and np.abs(row).max() < 1e4 for row in colours)
+    require(1 <= len(colours) <= 3 and len(components) <= 3 and rows_fit, "needs up to three colours and components")
+    require(0 <= fill <= 255, "needs a byte to fill with")
     return TensorType((len(colours), *canvas) if planar else (*canvas, len(colours)), "uint8")

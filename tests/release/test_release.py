@@ -54,7 +54,9 @@ def scores(bundle, stored):
 
 def test_no_public_name_flag_or_key_is_gone(stored, recompiled):
     today = surface(stored / "model.onnx", recompiled, stored / "images")
-    assert sorted(set(json.loads((stored / "surface.json").read_text())) - set(today)) == []
+    gone = set(json.loads((stored / "surface.json").read_text())) - set(today)
+    grown = {old for old in gone for new in today if "typedef enum" in old and new.startswith(old.split(" }")[0] + ",")}
+    assert sorted(gone - grown) == []
 
 
 @pytest.mark.parametrize("machine", [NATIVE, FOREIGN])

@@ -1,149 +1,204 @@
-/* From a camera's frame to a picture of the model's size, a row at a time.
+/* From a region of a camera's frame to a picture of the model's size, a row at a time.
  *
  * Only the four pixels around each result are read, and colours are converted after they are blended. So the work
- * follows the size of the result, whatever the size of the frame. */
+ * follows the size of the result, whatever the size of the frame. A tap says which pixels those are. An upright region
+ * has the same taps in every row, and finds them once; a turned one finds them for each row. */
 #ifndef OFFRAMP_RESAMPLE_FRAME_H
 #define OFFRAMP_RESAMPLE_FRAME_H
 
 #include "launch.h"
 
-enum frame_packing { PACKED_RGB, PACKED_NV12, PACKED_YUYV };
+struct frame_component {
+    int plane, offset, step, x_shift, y_shift;
+    int taps;         /* the component whose taps serve this one too */
+    int second_word;  /* where to load the bytes of two pixels that the first word leaves out */
+    int reads_halves; /* a whole word could pass the end of the frame */
+};
 
 struct resample_frame {
-    enum frame_packing packing;
-    int frame_height, stride;
-    int height, width, channels, planar, fill;
-    int top, rows, left, columns; /* the part of the result that the frame covers */
-    int padded_columns;           /* rounded up to a vector of bytes */
-    int weight_steps;             /* what the weights of two rows add up to */
+    int frame_height, frame_width;
+    int height, width, padded_width; /* the last is rounded up to a vector of bytes */
+    int channels, planar, fill, weight_bits, component_count;
+    struct frame_component components[3];
     float colours[3][4];
 };
 
-/* The weights hold four arrays of `padded_columns` words, and then a `frame_row_tap` for each row. */
-enum { PIXEL_OFFSETS, PIXEL_WEIGHTS, CHROMA_OFFSETS, CHROMA_WEIGHTS, COLUMN_ARRAYS };
-
-struct frame_row_tap {
-    int32_t upper, lower_weight;
+/* The second and third tensors. */
+struct frame_placing {
+    struct {
+        float across, down, start;
+    } x, y;
+    float left, top, right, bottom;
 };
 
-struct frame_row_pair {
-    const uint8_t *upper, *lower;
-    u16v upper_weight, lower_weight;
+struct frame_plane {
+    int32_t offset, stride;
 };
 
-/* Four neighbouring bytes in each lane, blended between two rows: bytes 0 and 2 in `even`, and 1 and 3 in `odd`. */
-struct blended_bytes {
-    u32v even, odd;
+/* The workspace holds a `frame_taps` for each vector of columns, and then a row of bytes for each channel. */
+struct frame_taps {
+    i32v shown;
+    struct {
+        i32v offsets;
+        f32v across;
+        i32v down; /* in both halves of each lane */
+    } of[3];
 };
 
-INLINE struct blended_bytes blend_frame_rows(const struct frame_row_pair *rows, const int32_t *offsets, int skip) {
-    u32v upper = {0}, lower = {0};
-    UNROLL for (int lane = 0; lane < LANES; lane++) {
-        upper[lane] = load_word(rows->upper + skip + offsets[lane]);
-        lower[lane] = load_word(rows->lower + skip + offsets[lane]);
-    }
-    u16v even = ((u16v)upper & 255) * rows->upper_weight + ((u16v)lower & 255) * rows->lower_weight;
-    u16v odd = ((u16v)upper >> 8) * rows->upper_weight + ((u16v)lower >> 8) * rows->lower_weight;
-    return (struct blended_bytes){(u32v)even, (u32v)odd};
+struct axis_taps {
+    i32v first, weight; /* of the second */
+};
+
+INLINE struct axis_taps taps_along(const struct resample_frame *s, f32v position, int extent, int shift) {
+    int bits = s->weight_bits, whole = 1 << bits, last_first = max((extent >> shift) - 2, 0);
+    f32v scaled = (position - 0.5f) * (float)whole;
+    i32v steps = round_to_int(vmin(choose(scaled > 0, scaled, splat(0)), splat((extent - 1) * whole)));
+    if (shift) steps = (steps >> (bits + 1) << bits) + (((steps & whole) != 0) & steps & (whole - 1));
+    i32v first = steps >> bits;
+    first += first > last_first; /* true is -1 */
+    return (struct axis_taps){first, steps - (first << bits)};
 }
 
-INLINE f32v blended_byte(struct blended_bytes bytes, int index) {
-    u32v pair = index % 2 ? bytes.odd : bytes.even;
+INLINE int rows_of_component(const struct resample_frame *s, int c) {
+    return s->frame_height >> s->components[c].y_shift;
+}
+
+/* For a turned region the offsets lead to the upper row's pixel, and for an upright one only along a row. */
+INLINE void find_frame_taps(const struct resample_frame *s, const struct frame_placing *p,
+                            const struct frame_plane *planes, int row, struct range columns, int is_turned,
+                            struct frame_taps *taps) {
+    f32v lanes;
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = lane;
+    float x_start = p->x.down * row + p->x.start, y_start = p->y.down * row + p->y.start;
+    ROLLED for (int at = columns.begin; at < columns.end; at += LANES) {
+        f32v column = lanes + (float)at, x = p->x.across * column + x_start, y = p->y.across * column + y_start;
+        struct frame_taps *found = taps + at / LANES;
+        found->shown = (column >= p->left) & (column < p->right) & (x >= 0) & (x <= (float)s->frame_width);
+        if (is_turned) found->shown &= (y >= 0) & (y <= (float)s->frame_height);
+        UNROLL for (int c = 0; c < s->component_count; c++) {
+            const struct frame_component *one = &s->components[c];
+            if (one->taps != c) continue;
+            struct axis_taps across = taps_along(s, x, s->frame_width, one->x_shift);
+            found->of[c].offsets = across.first * one->step;
+            found->of[c].across = to_float((u32v)across.weight) * (1.0f / (1 << s->weight_bits));
+            if (!is_turned) continue;
+            struct axis_taps down = taps_along(s, y, s->frame_height, one->y_shift);
+            found->of[c].offsets += down.first * planes[one->plane].stride;
+            found->of[c].down = down.weight | down.weight << 16;
+        }
+    }
+}
+
+struct frame_rows {
+    const uint8_t *upper, *lower;
+    u16v down;
+};
+
+/* Byte `index` from each lane's offset, blended between two rows. The compiler shares the loads of its neighbours. */
+INLINE f32v blended_byte(const struct resample_frame *s, const struct frame_component *one, struct frame_rows rows,
+                         const int32_t *offsets, int index) {
+    int skip = index < 4 ? 0 : one->second_word;
+    u32v upper = {0}, lower = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++) {
+        uint32_t above = 0, below = 0;
+        copy_bytes(&above, rows.upper + skip + offsets[lane], one->reads_halves ? 2 : 4);
+        copy_bytes(&below, rows.lower + skip + offsets[lane], one->reads_halves ? 2 : 4);
+        upper[lane] = above, lower[lane] = below;
+    }
+    index -= skip;
+    u16v above = index % 2 ? (u16v)upper >> 8 : (u16v)upper & 255,
+         below = index % 2 ? (u16v)lower >> 8 : (u16v)lower & 255;
+    u32v pair = (u32v)(above * ((uint16_t)(1 << s->weight_bits) - rows.down) + below * rows.down);
     return to_float(index < 2 ? pair & 0xFFFF : pair >> 16);
 }
 
-INLINE f32v blend_frame_columns(f32v left, f32v right, const int32_t *weights) {
-    return multiply_add(right - left, (f32v)load_vector(weights), left);
-}
-
-/* The three components of LANES results, each times `weight_steps`. `taps` points into the first of the four arrays. */
-INLINE void sample_frame_components(const struct resample_frame *s, const struct frame_row_pair *pixels,
-                                    const struct frame_row_pair *chroma, const int32_t *taps, f32v components[3]) {
-    const int32_t *weights = taps + PIXEL_WEIGHTS * s->padded_columns;
-    const int32_t *chroma_offsets = taps + CHROMA_OFFSETS * s->padded_columns;
-    const int32_t *chroma_weights = taps + CHROMA_WEIGHTS * s->padded_columns;
-    struct blended_bytes first = blend_frame_rows(pixels, taps, 0);
-    if (s->packing == PACKED_RGB) {
-        struct blended_bytes next =
-            blend_frame_rows(pixels, taps, 2); /* ends with the next pixel, and so inside the row */
-        UNROLL for (int c = 0; c < 3; c++) {
-            components[c] = blend_frame_columns(blended_byte(first, c), blended_byte(next, c + 1), weights);
-        }
-    } else if (s->packing == PACKED_NV12) { /* Y Y, and in another row U V U V */
-        struct blended_bytes uv = blend_frame_rows(chroma, chroma_offsets, 0);
-        components[0] = blend_frame_columns(blended_byte(first, 0), blended_byte(first, 1), weights);
-        components[1] = blend_frame_columns(blended_byte(uv, 0), blended_byte(uv, 2), chroma_weights);
-        components[2] = blend_frame_columns(blended_byte(uv, 1), blended_byte(uv, 3), chroma_weights);
-    } else { /* Y U Y V */
-        struct blended_bytes left = blend_frame_rows(pixels, chroma_offsets, 0),
-                             right = blend_frame_rows(pixels, chroma_offsets, 4);
-        components[0] = blend_frame_columns(blended_byte(first, 0), blended_byte(first, 2), weights);
-        components[1] = blend_frame_columns(blended_byte(left, 1), blended_byte(right, 1), chroma_weights);
-        components[2] = blend_frame_columns(blended_byte(left, 3), blended_byte(right, 3), chroma_weights);
-    }
-}
-
-INLINE i32v mix_frame_channel(const struct resample_frame *s, int channel, const f32v components[3]) {
+/* The components are still multiplied by what the weights of two rows add up to. */
+INLINE i32v mix_frame_channel(const struct resample_frame *s, int channel, const f32v components[3], i32v shown) {
     const float *colour = s->colours[channel];
-    f32v sum = splat(colour[3]);
-    UNROLL for (int c = 0; c < 3; c++) {
-        if (colour[c]) sum += components[c] * (colour[c] / s->weight_steps);
+    f32v sum = splat(colour[s->component_count]);
+    UNROLL for (int c = 0; c < s->component_count; c++) {
+        if (colour[c]) sum += components[c] * (colour[c] / (1 << s->weight_bits));
     }
-    return round_to_int(sum);
+    return round_to_int(choose(shown, sum, splat(s->fill)));
 }
 
-INLINE struct frame_row_pair pair_of_frame_rows(const struct resample_frame *s, const uint8_t *plane,
-                                                struct frame_row_tap tap, int shift) {
-    const uint8_t *upper = plane + (size_t)(tap.upper >> shift) * s->stride;
-    const uint8_t *lower = plane + (size_t)((tap.upper + 1) >> shift) * s->stride;
-    u16v lower_weight = (u16v){0} + (uint16_t)tap.lower_weight;
-    return (struct frame_row_pair){upper, lower, (uint16_t)s->weight_steps - lower_weight, lower_weight};
-}
-
-/* Leaves each channel of the covered columns in the workspace, `padded_columns` apart. */
-INLINE void sample_frame_row(const struct resample_frame *s, const struct job *job, int row) {
-    const int32_t *taps = (const int32_t *)job->weights;
-    struct frame_row_tap tap = ((const struct frame_row_tap *)(taps + COLUMN_ARRAYS * s->padded_columns))[row];
-    const uint8_t *frame = job->tensors[0];
-    struct frame_row_pair pixels = pair_of_frame_rows(s, frame, tap, 0), chroma = pixels;
-    if (s->packing == PACKED_NV12) chroma = pair_of_frame_rows(s, frame + (size_t)s->frame_height * s->stride, tap, 1);
-    ROLLED for (int x = 0; x < s->columns; x += VECTOR_BYTES) {
+/* Leaves each channel of those columns in `sampled`. `y` is where an upright region's row lies in the frame. */
+INLINE void sample_frame_row(const struct resample_frame *s, const struct job *job, float y, struct range columns,
+                             int is_turned, const struct frame_taps *taps, uint8_t *sampled) {
+    struct frame_rows rows[3];
+    UNROLL for (int c = 0; c < s->component_count; c++) {
+        const struct frame_component *one = &s->components[c];
+        struct frame_plane plane = ((const struct frame_plane *)job->tensors[2])[one->plane];
+        struct axis_taps down = taps_along(s, splat(y), s->frame_height, one->y_shift);
+        const uint8_t *upper = job->tensors[0] + plane.offset + (is_turned ? 0 : down.first[0] * plane.stride);
+        const uint8_t *lower = rows_of_component(s, c) > 1 ? upper + plane.stride : upper;
+        rows[c] = (struct frame_rows){upper, lower, (u16v)(down.weight | down.weight << 16)};
+    }
+    ROLLED for (int x = columns.begin; x < columns.end; x += VECTOR_BYTES) {
         i32v mixed[3][4];
         ROLLED for (int v = 0; v < 4; v++) {
+            const struct frame_taps *found = taps + x / LANES + v;
             f32v components[3];
-            sample_frame_components(s, &pixels, &chroma, taps + x + v * LANES, components);
+            UNROLL for (int c = 0; c < s->component_count; c++) {
+                const struct frame_component *one = &s->components[c];
+                const int32_t *offsets = (const int32_t *)&found->of[one->taps].offsets;
+                struct frame_rows pair = rows[one->taps];
+                if (is_turned) pair.down = (u16v)found->of[one->taps].down;
+                f32v left = blended_byte(s, one, pair, offsets, one->offset);
+                f32v right = blended_byte(s, one, pair, offsets, one->offset + one->step);
+                components[c] = multiply_add(right - left, found->of[one->taps].across, left);
+            }
             UNROLL for (int c = 0; c < s->channels; c++)
-                mixed[c][v] = mix_frame_channel(s, c, components);
+                mixed[c][v] = mix_frame_channel(s, c, components, found->shown);
         }
         UNROLL for (int c = 0; c < s->channels; c++) {
             u32v bytes = pack_bytes(mixed[c][0], mixed[c][1], mixed[c][2], mixed[c][3], 0);
-            store_vector(job->workspace + c * s->padded_columns + x, bytes);
+            store_vector(sampled + c * s->padded_width + x, bytes);
         }
     }
 }
 
 INLINE void store_frame_row(const struct resample_frame *s, const uint8_t *restrict sampled, uint8_t *restrict row) {
     size_t channel_step = s->planar ? (size_t)s->height * s->width : 1, column_step = s->planar ? 1 : s->channels;
-    for (int x = 0; x < s->columns; x++) {
-        UNROLL for (int c = 0; c < s->channels; c++) {
-            row[c * channel_step + (s->left + x) * column_step] = sampled[c * s->padded_columns + x];
-        }
+    for (int x = 0; x < s->width; x++) {
+        UNROLL for (int c = 0; c < s->channels; c++)
+            row[c * channel_step + x * column_step] = sampled[c * s->padded_width + x];
     }
 }
 
-/* An item is a covered row, with its share of the rows that are only filled: those a multiple of `rows` away. */
+/* The whole vectors of bytes that hold the covered columns. Any placing keeps them inside a row. */
+INLINE struct range covered_columns(const struct resample_frame *s, const struct frame_placing *p) {
+    int left = p->left > 0 ? (p->left < s->width ? p->left : s->width) : 0;
+    int right = p->right > 0 ? (p->right < s->width - 1 ? p->right + 1 : s->width) : 0;
+    return (struct range){left / VECTOR_BYTES * VECTOR_BYTES, ceil_div(right, VECTOR_BYTES) * VECTOR_BYTES};
+}
+
 INLINE void resample_frame(const struct resample_frame *s, const struct job *job) {
-    int planes = s->planar ? s->channels : 1, row_bytes = s->width * s->channels / planes;
-    for (int item = job->begin; item < job->end; item++) {
-        for (int y = (s->top + item) % s->rows; y < s->height; y += s->rows) {
-            uint8_t *row = job->tensors[1] + (size_t)y * row_bytes;
-            int covered = y == s->top + item;
-            for (int plane = 0; plane < planes && (!covered || s->columns < s->width); plane++)
-                __builtin_memset(row + (size_t)plane * s->height * row_bytes, s->fill, row_bytes);
-            if (!covered) continue;
-            sample_frame_row(s, job, item);
-            store_frame_row(s, job->workspace, row);
+    const struct frame_placing p = *(const struct frame_placing *)job->tensors[1];
+    const struct frame_plane *planes = (const struct frame_plane *)job->tensors[2];
+    struct frame_taps *taps = (struct frame_taps *)job->workspace;
+    uint8_t *sampled = (uint8_t *)(taps + s->padded_width / LANES);
+    struct range columns = covered_columns(s, &p);
+    int is_turned = p.x.down != 0 || p.y.across != 0;
+    int pictures = s->planar ? s->channels : 1, row_bytes = s->width * s->channels / pictures;
+    __builtin_memset(sampled, s->fill, s->channels * s->padded_width);
+    if (!is_turned) find_frame_taps(s, &p, planes, 0, columns, 0, taps);
+    for (int row = job->begin; row < job->end; row++) {
+        uint8_t *out = job->tensors[3] + (size_t)row * row_bytes;
+        float y = p.y.down * row + p.y.start;
+        if (!(row >= p.top && row < p.bottom && (is_turned || (y >= 0 && y <= s->frame_height)))) {
+            for (int c = 0; c < pictures; c++)
+                __builtin_memset(out + (size_t)c * s->height * row_bytes, s->fill, row_bytes);
+            continue;
         }
+        if (is_turned) {
+            find_frame_taps(s, &p, planes, row, columns, 1, taps);
+            sample_frame_row(s, job, 0, columns, 1, taps, sampled);
+        } else {
+            sample_frame_row(s, job, y, columns, 0, taps, sampled);
+        }
+        store_frame_row(s, sampled, out);
     }
 }
 

@@ -2,47 +2,50 @@
 
 import numpy as np
 
-from offramp.ir import Array, Node
-from offramp.ir.ops.camera import PACKINGS, WEIGHT_STEPS, visible_taps
+from offramp.ir import Node
+from offramp.ir.ops.camera import WEIGHT_BITS, Components
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.tuned.context import Context, kernel_of
-from offramp.targets.cpu.tuned.shape import KernelPlan, round_up
+from offramp.targets.cpu.tuned.shape import Fields, KernelPlan, round_up
 
 _CYCLES_PER_PIXEL = 6
+_WORKSPACE_BYTES_PER_COLUMN = 4 * (1 + 3 * 3) + 3  # a mask, three taps for each component, and three channels
 
 
 def resample_frame(context: Context, node: Node) -> Kernel:
-    (frame,), attrs = node.inputs, node.attrs
-    (height, width), canvas, packing = attrs["size"], attrs["canvas"], attrs["packing"]
-    (rows, y, down), (columns, x, across) = map(visible_taps, attrs["size"], attrs["resized"], attrs["corner"], canvas)
-    padded_columns = round_up(len(x), 4 * context.target.lanes)
+    attrs = node.attrs
+    (height, width), components = attrs["canvas"], attrs["components"]
+    padded_width = round_up(width, 4 * context.target.lanes)
     shape = {
-        "packing": f"PACKED_{packing.upper()}",
-        "frame_height": height,
-        "stride": frame.size // frame.shape[0],
-        "height": canvas[0],
-        "width": canvas[1],
+        "frame_height": attrs["size"][0],
+        "frame_width": attrs["size"][1],
+        "height": height,
+        "width": width,
+        "padded_width": padded_width,
         "channels": len(attrs["colours"]),
         "planar": attrs["planar"],
         "fill": attrs["fill"],
-        "top": rows.start,
-        "rows": len(y),
-        "left": columns.start,
-        "columns": len(x),
-        "padded_columns": padded_columns,
-        "weight_steps": WEIGHT_STEPS,
+        "weight_bits": WEIGHT_BITS,
+        "component_count": len(components),
+        "components": [_component_fields(components, index) for index in range(len(components))],
         "colours": np.array(attrs["colours"], np.float32).tolist(),
     }
-    pairs, pair_weights = _chroma_taps(x, across, width)
-    arrays = (x * PACKINGS[packing], across, pairs * 2 * PACKINGS[packing], pair_weights)
-    column_taps = b"".join(np.pad(array, (0, padded_columns - len(x))).tobytes() for array in arrays)
-    row_taps = np.stack([y, down * WEIGHT_STEPS], axis=1).astype(np.int32).tobytes()
-    cycles = _CYCLES_PER_PIXEL * len(y) * len(x)
-    plan = KernelPlan("resample_frame", shape, len(y), cycles, column_taps + row_taps, 3 * padded_columns)
-    return kernel_of(plan, [node], [frame])
+    cycles, workspace = _CYCLES_PER_PIXEL * height * width, _WORKSPACE_BYTES_PER_COLUMN * padded_width
+    return kernel_of(KernelPlan("resample_frame", shape, height, cycles, b"", workspace), [node], node.inputs)
 
 
-def _chroma_taps(x: Array, weights: Array, width: int) -> tuple[Array, Array]:
-    """The same for the colour that each pair of pixels shares. The last pair is read as the second of two."""
-    first = np.minimum(x // 2, width // 2 - 2)
-    return first, np.where(x % 2, weights, x // 2 - first).astype(np.float32)
+def _component_fields(components: Components, index: int) -> Fields:
+    """Components that are interleaved at one step share their taps, and the words that are loaded for them."""
+    plane, offset, step, x_shift, y_shift = components[index]
+    group = [at for at, other in enumerate(components) if (other[0], other[2]) == (plane, step)]
+    last_byte = step + max(components[at][1] for at in group)
+    return {
+        "plane": plane,
+        "offset": offset,
+        "step": step,
+        "x_shift": x_shift,
+        "y_shift": y_shift,
+        "taps": group[0],
+        "second_word": max(last_byte - 3, 0),
+        "reads_halves": step == 1 and (plane > 0 or len(components) == 1),
+    }
