@@ -3,6 +3,7 @@
 import msgspec
 
 from offramp.errors import OfframpError
+from offramp.frontends.metadata import Metadata
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.heads import ALIASES, HEADS, find_head, head_names
 from offramp.tasks.heads.evidence import Evidence
@@ -41,9 +42,9 @@ def recognise_head(subject: Subject, task: str, asked: str | None) -> Json:
     require_head(task, asked, head_names())
     prototypes, name = find_prototypes(subject), asked if asked in PLUGINS else ALIASES.get(asked or "", asked)
     evidence = _evidence(subject, task, prototypes)
-    matches = _matches(evidence, name)
+    matches = _matches(evidence, name, subject.own)
     if not matches and prototypes and task != "segment":  # the finest map may be a level of the head after all
-        matches = _matches(evidence := _evidence(subject, task, None), name)
+        matches = _matches(evidence := _evidence(subject, task, None), name, subject.own)
     usable = {head: match for head, match in matches.items() if _gives(match, task)}
     if matches and not usable:
         raise _wrong_task(subject, task, next(iter(matches.values())))
@@ -65,9 +66,18 @@ def recognise_head(subject: Subject, task: str, asked: str | None) -> Json:
     return subject.canvas | layout | {"head": name, "filled": filled}
 
 
-def _matches(evidence: Evidence, asked: str | None) -> dict[str, Match]:
+def _matches(evidence: Evidence, asked: str | None, own: Metadata) -> dict[str, Match]:
     heads = {asked: PLUGINS[asked]} if asked in PLUGINS else HEADS
-    return {name: match for name, head in heads.items() if (match := head.match(evidence))}
+    matches = {name: match for name, head in heads.items() if (match := head.match(evidence))}
+    if not own.task or asked in PLUGINS:
+        return matches
+    # The model's file speaks against a head that finds other classes than it names, or misses the angle of its boxes.
+    return {
+        name: match
+        for name, match in matches.items()
+        if (not own.labels or match.classes in (None, len(own.labels)))
+        and (own.task != "oriented" or "angle" in match.parts)
+    }
 
 
 def _evidence(subject: Subject, task: str, prototypes: tuple[int, int] | None) -> Evidence:

@@ -106,7 +106,7 @@ class Dataset:
 
 def check_head(task: AnyTask, source: Module, samples: Samples, notify: Notify) -> None:
     """Runs the source model on a few photos, until its results on one show whether the head reads them rightly."""
-    if not (task.default_settings and samples.bounds):
+    if not (task.default_settings and samples.photo_port):
         return
     data = Dataset(task, samples.spread(_PHOTOS_CHECKED), None, Labelling(None))
     runner = module_runner(task.attach(source))

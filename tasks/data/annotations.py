@@ -146,7 +146,9 @@ def classes_by_name(
     by_name = indices_by_name(classes.names)
     strangers = [name for number, name in names.items() if number in used and plain_name(name) not in by_name]
     if not strangers:
-        same = {number for number in used if number < len(classes.names) and classes.names[number] == names[number]}
+        same = {
+            number for number in used if 0 <= number < len(classes.names) and classes.names[number] == names[number]
+        }
         return {number: number if number in same else by_name[plain_name(names[number])] for number in used}
     if len(names) != len(classes.names):
         known = ", ".join(classes.names[:5])

@@ -70,7 +70,7 @@ class Samples(Sequence[Feed]):
     items: Sequence[Sample]
     recipe: Recipe | None  # how images are prepared, if there are any
     screen: Callable[[str, Feed], None] | None = None  # sees each feed as it is loaded
-    bounds: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)  # of an input of photos: black, and white
+    photo_port: Port | None = None  # the input that the recipe makes from photos, if every sample is one
     _kept: dict[int, Feed] = field(default_factory=dict, init=False)  # calibration makes several passes over photos
 
     def __len__(self) -> int:
@@ -90,6 +90,15 @@ class Samples(Sequence[Feed]):
 
     def __iter__(self) -> Iterator[Feed]:
         return (self[index] for index in range(len(self)))
+
+    @property
+    def bounds(self) -> dict[str, tuple[Array, Array]]:
+        """What an input of photos holds for a black picture, and for a white one."""
+        if not (port := self.photo_port):
+            return {}
+        stretched = {**(self.recipe or {}), "fit": "stretch", "resize": None, "crop": None}
+        black, white = (input_for(Image.new("RGB", (1, 1), name), port, stretched, None) for name in ("black", "white"))
+        return {port.name: (black, white)}
 
     def spread(self, count: int) -> "Samples":
         return self.pick(spread_indices(len(self), count))
@@ -123,7 +132,8 @@ def open_samples(
     items = reader.read(source, where)
     if not items:
         raise OfframpError(f"{where} is empty: it holds no samples")
-    return Samples(items, reader.recipe, bounds=reader.bounds() if all(item.photo for item in items) else {})
+    are_photos = frame is None and all(item.photo for item in items)
+    return Samples(items, reader.recipe, photo_port=reader.ports[0] if are_photos else None)
 
 
 def bundle_recipe(bundle: Bundle, preprocess: Preprocess | None, notify: Notify) -> Recipe | None:
@@ -183,7 +193,7 @@ def for_calibration(samples: Samples, ports: Sequence[Port], where: str) -> Samp
             f"{where} is constant (every sample is filled with {value:.6g}), so it says nothing of the model's ranges; "
             "calibrate on inputs like those that the model will see"
         )
-    if samples.bounds:
+    if samples.photo_port:
         _require_contrast(samples, where)
     return screened
 
@@ -231,13 +241,6 @@ class _Reader:
         if isinstance(source, Iterable) and not isinstance(source, bytes):
             return self._stream(iter(source))
         raise OfframpError(f"{where} must be a path, or {{input name: array}} feeds, not {type(source).__name__}")
-
-    def bounds(self) -> dict[str, tuple[Array, Array]]:
-        if self.frame or not self.recipe:
-            return {}
-        port, stretched = self.ports[0], self.recipe | {"fit": "stretch", "resize": None, "crop": None}
-        black, white = (input_for(Image.new("RGB", (1, 1), name), port, stretched, None) for name in ("black", "white"))
-        return {port.name: (black, white)}
 
     def _item(self, item: Any, where: str) -> list[Sample]:
         if isinstance(item, list | tuple) and len(item) == len(self.ports):  # as TFLite's representative data sets

@@ -41,8 +41,8 @@ def _fields(evidence: Evidence, tables: list[Table]) -> tuple[dict[str, Table], 
             block for block in (blocks[0][: 4 * _BINS], blocks[0][4 * _BINS : end], blocks[0][end:]) if block.width
         ]
         shown = len(blocks) > 1 and blocks[1].width == evidence.names
-    if len(blocks) > 2 and blocks[-1].width == 1 and blocks[-1].probabilities.all():
-        blocks.pop()  # the sum of the scores, which Rockchip's exports add
+    if len(blocks) > 2 and _is_sum(blocks[-1], blocks[-2]):
+        blocks.pop()
     sides = [block for block in blocks if block.width in (4 * _BINS, 4) and not block.probabilities.all()]
     if not sides or len(blocks) not in (2, 3) or any(block.placed.any() for block in blocks):
         return None
@@ -63,6 +63,12 @@ def _fields(evidence: Evidence, tables: list[Table]) -> tuple[dict[str, Table], 
     distances = box.width > 4 or box.within(0, _BINS).all() or bool(evidence.exporter_head)
     alike = others[0].width == box.width and not others[0].probabilities.all()
     return fields | {"scores": others[0]}, bool(shown and distances and not alike and box.live.all())
+
+
+def _is_sum(total: Table, scores: Table) -> bool:
+    """Rockchip's exports add the sum of each cell's scores, clipped at 1."""
+    sums = np.minimum(scores.wild.sum(1, keepdims=True), 1)
+    return total.wild.shape == sums.shape and np.allclose(total.wild, sums, atol=0.01)
 
 
 def _point_width(evidence: Evidence) -> int:

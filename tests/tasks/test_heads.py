@@ -377,6 +377,15 @@ def test_rows_that_the_metadata_calls_a_detrs_are_centres_and_sizes():
         (model(lambda net: swapped(b.concat([net.centred(), net.joined(CHANCES)], 2))), "detect", {}, "no known head"),
         (model(lambda net: cut(net, np.zeros((len(CELLS), 24)))), "detect", {}, "no known head"),
         (model(np.ones((1, 10))), "detect", {}, "no known head fits"),
+        (model(yolov8), "detect", {"own": Metadata(task="oriented")}, "no known head"),
+        (model(yolov8), "detect", {"own": Metadata(task="pose", labels=("person",))}, "no known head"),
+        # The last map of each level is a turned box's angle, not the sum of its scores.
+        (
+            model(lambda net: [*cut(net, bins(), logit(CHANCES)), *map(sigmoid, cut(net, ANGLES))]),
+            "detect",
+            {},
+            "no known",
+        ),
         (ORIENTED, "detect", {}, "Use --task oriented"),
         (ORIENTED, "pose", {}, "Use --task oriented"),
         (model(yolov8), "oriented", {}, "needs an angle.*Use --task detect"),
