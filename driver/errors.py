@@ -1,5 +1,7 @@
 """The errors that Offramp raises. This module imports nothing of ours, so every folder may use it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 
