@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from offramp.errors import OfframpError
 from offramp.ir.types import Array
 
 _STREAM = 0  # the legacy default stream, on which copies wait for kernels
+_PTX_VERSION = re.compile(r"^\.version (\d+)\.(\d+)$", re.MULTILINE)
+_OLDEST_PTX = 40  # in tenths: the first version to know a GPU that CUDA 12 supports
 
 
 def _bindings(name: str) -> Any:
@@ -26,9 +29,35 @@ def _checked(returned: Sequence[Any]) -> Any:
     """The bindings return a status, and then any result."""
     if status := returned[0]:
         too_new = status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
-        remedy = "; update the driver, or build with an NVRTC no newer than it" if too_new else ""
+        remedy = "; update the driver" if too_new else ""
         raise OfframpError(f"CUDA reports {status.name}{remedy}")
     return returned[-1]
+
+
+def _assembles(ptx: str, architecture: int) -> bool:
+    linker = _bindings("nvjitlink")
+    try:
+        handle = linker.create(2, [f"-arch=sm_{architecture}", "-O0"])
+    except RuntimeError:
+        raise OfframpError("NVIDIA's nvJitLink was not found; install Offramp with its `cuda` extra") from None
+    try:
+        linker.add_data(handle, linker.InputType.PTX, ptx.encode(), len(ptx), "function.ptx")
+        linker.complete(handle)
+    except linker.nvJitLinkError:
+        return False
+    finally:
+        linker.destroy(handle)
+    return True
+
+
+def _in_lowest_version(ptx: str, architecture: int) -> str:
+    """NVRTC names its own version, which every older driver refuses. NVIDIA's assembler says which one is enough."""
+    ((major, minor),) = _PTX_VERSION.findall(ptx)
+    for tenths in range(_OLDEST_PTX, 10 * int(major) + int(minor)):
+        lowered = _PTX_VERSION.sub(f".version {tenths // 10}.{tenths % 10}", ptx)
+        if _assembles(lowered, architecture):
+            return lowered
+    return ptx
 
 
 def compile_to_ptx(source: str) -> str:
@@ -50,7 +79,7 @@ def compile_to_ptx(source: str) -> str:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             raise RuntimeError(f"NVRTC rejects the generated code:\n{log}")
-        return text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        return _in_lowest_version(text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), oldest)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -98,7 +127,9 @@ class CudaDevice:
         return memory
 
     def upload(self, memory: CudaMemory, array: Array) -> None:
+        """The copy may return once the data is staged, and another library's stream would not wait for the rest."""
         _checked(self._cu.cuMemcpyHtoD(memory.address, array.ctypes.data, array.nbytes))
+        _checked(self._cu.cuStreamSynchronize(_STREAM))
 
     def download(self, memory: CudaMemory, array: Array) -> None:
         _checked(self._cu.cuMemcpyDtoH(array.ctypes.data, memory.address, array.nbytes))

@@ -17,9 +17,25 @@ int cuCtxPushCurrent(void *context) { return depth++, !context; }
 int cuCtxPopCurrent(void **context) { return IN_CONTEXT(depth--); }
 int cuMemAlloc(void **memory, size_t size) { return size ? IN_CONTEXT(*memory = malloc(size)) : INVALID_VALUE; }
 int cuMemFree(void *memory) { return IN_CONTEXT(free(memory)); }
-int cuMemcpyHtoD(void *to, const void *from, size_t size) { return IN_CONTEXT(memcpy(to, from, size)); }
 int cuMemcpyDtoH(void *to, const void *from, size_t size) { return IN_CONTEXT(memcpy(to, from, size)); }
 int cuFuncGetAttribute(int *value, int attribute, void *kernel) { return *value = MOST_THREADS, attribute; }
+
+/* As with the real driver, an upload is only staged when the call returns. */
+static struct {
+    void *to, *staged;
+    size_t size;
+} upload;
+
+int cuStreamSynchronize(void *stream) {
+    if (upload.size) memcpy(upload.to, upload.staged, upload.size);
+    return IN_CONTEXT(upload.size = 0);
+}
+
+int cuMemcpyHtoD(void *to, const void *from, size_t size) {
+    cuStreamSynchronize(NULL);
+    upload.to = to, upload.size = size;
+    return IN_CONTEXT(upload.staged = memcpy(realloc(upload.staged, size), from, size));
+}
 
 int cuModuleLoadData(char **module, const char *ptx) {
     return strstr(ptx, ".entry") ? IN_CONTEXT(*module = strdup(ptx)) : INVALID_PTX;

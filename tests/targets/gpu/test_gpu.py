@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -230,6 +231,12 @@ def test_what_is_missing_is_named(tmp_path):
             assert "OfframpError" in last and said in last
 
 
+def test_the_ptx_asks_for_no_newer_driver_than_its_gpu_does(tmp_path):
+    te.build(vector_add(), target="cuda").export_library(tmp_path / "add")
+    found = re.search(rb"\.version (\S+?)\\n.target (sm_\d+)", (tmp_path / "add").read_bytes())
+    assert found.groups() in ((b"4.0", b"sm_50"), (b"6.3", b"sm_75"))  # of CUDA 12 and 13
+
+
 def test_cuda_is_launched_and_shares_memory_on_a_mock_of_the_driver(tmp_path):
     require(shutil.which("gcc"), "gcc")
     mock = Path(__file__).with_name("mock_libcuda.c")
@@ -238,6 +245,7 @@ def test_cuda_is_launched_and_shares_memory_on_a_mock_of_the_driver(tmp_path):
     te.build(vector_add(), target="cuda").export_library(tmp_path / "add")
     code = """
 from concurrent.futures import ThreadPoolExecutor
+from offramp.targets.gpu import dlpack
 
 class Foreign:
     def __init__(self, array):
@@ -247,9 +255,10 @@ sys.modules["cuda.bindings.nvrtc"] = None
 add, kept = te.load("add"), te.to_device(out, "cuda")
 add(x, Foreign(te.to_device(x, "cuda")), Foreign(kept))
 ThreadPoolExecutor(1).submit(add, kept, x, out).result()
-print(np.array_equal(out, 3 * x), kept.__dlpack_device__())
+uploaded = dlpack.describe(te.to_device(5 * x, "cuda"))  # the mock's memory is the host's, so it can be read
+print(np.array_equal(out, 3 * x), np.array_equal(uploaded, 5 * x), kept.__dlpack_device__())
 add(Foreign(kept), x, kept)
 """
     done = python(code, tmp_path, LD_LIBRARY_PATH=str(tmp_path))
-    assert done.stdout == "True (2, 0)\n", done.stderr
+    assert done.stdout == "True True (2, 0)\n", done.stderr
     assert "a and c overlap" in done.stderr
