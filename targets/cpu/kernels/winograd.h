@@ -2,16 +2,21 @@
  *
  * The transforms are scaled to whole numbers, so for 8-bit operands the result is exact: transformed values fit 16
  * bits, sums wrap modulo 2^32, and the scale divides out at the end. Weights are transformed as they are needed,
- * which keeps the bundle small and the weights in cache. */
+ * which keeps the bundle small and the weights in cache.
+ *
+ * In floats the transforms mix a patch's inputs, so a NaN, or the rounding error of a no-data value such as -9999,
+ * would reach outputs whose windows do not hold it. A patch with such an outlier is computed directly. */
 #ifndef OFFRAMP_WINOGRAD_H
 #define OFFRAMP_WINOGRAD_H
 
 #include "launch.h"
 #include "packing.h"
 #include "epilogue.h"
+#include "rows.h"
 
 #define MAX_POINTS 6
-#define PREFETCHES_PER_ROW 2 /* in each step of `winograd_row`; one would leave out cache lines */
+#define OUTLIER_ENERGY 0x1p14f /* a patch's sum of squares over one pixel's, where 36 is usual */
+#define PREFETCHES_PER_ROW 2   /* in each step of `winograd_row`; one would leave out cache lines */
 
 struct winograd {
     struct packing input;
@@ -26,6 +31,7 @@ struct winograd {
     int splits_panels;
     int patch_pitch, point_pitch;                   /* bytes, in the transformed input */
     int points_offset, weights_offset, sums_offset; /* in the workspace, after the packed rows */
+    int outliers_offset;                            /* likewise: a byte for each patch of a band of floats */
 };
 
 enum lane_type { LANE_F32, LANE_I16, LANE_I32 };
@@ -110,16 +116,53 @@ INLINE ptrdiff_t winograd_sums_pitch(const struct winograd *s) {
     return ((ptrdiff_t)s->band * s->nv + 1) * VECTOR_BYTES;
 }
 
-INLINE void winograd_inputs(const struct winograd *s, const uint8_t *packed, struct range patches, uint8_t *to) {
-    const int points = s->size + 2, across = winograd_across(s);
+/* A patch's first input, among the packed rows of the band that begins with patch `first`. */
+INLINE const uint8_t *winograd_corner(const struct winograd *s, const struct job *job, int first, int patch) {
+    const int across = winograd_across(s);
+    return job->workspace + s->size * ((patch / across - first / across) * packed_row(&s->input) +
+                                       patch % across * packed_pixel(&s->input));
+}
+
+/* Without the lanes that lie past a pixel's last channel, for a vector loaded `at` bytes into the pixel. */
+INLINE f32v own_channels(const struct winograd *s, f32v x, int at) {
+    const int rest = s->steps % LANES;
+    return rest && at == 4 * (s->steps - rest) ? first_lanes(x, rest, 0) : x;
+}
+
+/* Whether a patch, whose squares add up to `energy`, dwarfs some output's own window. Each window holds one of the
+ * pixels in rows and columns 2 to `size - 1`, or the map's last, so only those are looked at. NaN fails the test. */
+INLINE int has_outlier(const struct winograd *s, const uint8_t *corner, int patch, f32v energy) {
+    const int last_row = s->input.top + s->input.height - 1 - patch / winograd_across(s) * s->size,
+              last_column = s->input.left + s->input.width - 1 - patch % winograd_across(s) * s->size,
+              side = s->size / 2;
+    int found = 0;
+    UNROLL for (int i = 0; i < side * side; i++) {
+        const uint8_t *pixel = corner + min(2 + i / side, last_row) * packed_row(&s->input) +
+                               min(2 + i % side, last_column) * packed_pixel(&s->input);
+        f32v own = {0};
+        for (int at = 0; at < 4 * s->steps; at += VECTOR_BYTES) {
+            const f32v x = own_channels(s, (f32v)load_vector(pixel + at), at);
+            own = multiply_add(x, x, own);
+        }
+        found |= !(sum_of_lanes(energy - OUTLIER_ENERGY * own)[0] <= 0);
+    }
+    return found;
+}
+
+INLINE void winograd_inputs(const struct winograd *s, const struct job *job, struct range patches) {
+    const int points = s->size + 2, in_floats = operand_lane(s) == LANE_F32;
+    uint8_t *to = job->workspace + s->points_offset, *outliers = job->workspace + s->outliers_offset;
     ROLLED for (int patch = patches.begin; patch < patches.end; patch++, to += s->patch_pitch) {
-        const uint8_t *corner = packed + s->size * ((patch / across - patches.begin / across) * packed_row(&s->input) +
-                                                    patch % across * packed_pixel(&s->input));
+        const uint8_t *corner = winograd_corner(s, job, patches.begin, patch);
+        f32v energy = {0};
         ROLLED for (int at = 0; at < 4 * s->steps; at += VECTOR_BYTES) {
             u32v half[MAX_POINTS][MAX_POINTS], in[MAX_POINTS], out[MAX_POINTS];
+            f32v squares[2] = {0};
             ROLLED for (int x = 0; x < points; x++) {
-                UNROLL for (int y = 0; y < points; y++)
+                UNROLL for (int y = 0; y < points; y++) {
                     in[y] = load_vector(corner + y * packed_row(&s->input) + x * packed_pixel(&s->input) + at);
+                    if (in_floats) squares[y % 2] = multiply_add((f32v)in[y], (f32v)in[y], squares[y % 2]);
+                }
                 transform_input(operand_lane(s), s->size, in, out);
                 UNROLL for (int y = 0; y < points; y++)
                     half[y][x] = out[y];
@@ -129,7 +172,9 @@ INLINE void winograd_inputs(const struct winograd *s, const uint8_t *packed, str
                 UNROLL for (int x = 0; x < points; x++)
                     store_vector(to + (ptrdiff_t)(y * points + x) * s->point_pitch + at, out[x]);
             }
+            if (in_floats) energy += own_channels(s, squares[0] + squares[1], at);
         }
+        if (in_floats) *outliers++ = (uint8_t)has_outlier(s, corner, patch, energy);
     }
 }
 
@@ -206,9 +251,26 @@ INLINE void winograd_row(const struct winograd *s, const uint8_t *input, const u
         store_vector(to + i / s->mr * winograd_sums_pitch(s) + i % s->mr * VECTOR_BYTES, sums[i]);
 }
 
-/* One patch of one panel. The sink starts at the image's first output in the panel's first channel. */
-INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, const uint8_t *constants, int patch,
-                             struct sink sink) {
+/* One row of a patch's outputs, right to left, by plain sums over the windows from `first` on. */
+INLINE void winograd_direct_row(const struct winograd *s, const uint8_t *first, const uint8_t *constants, u32v *row) {
+    const uint8_t *taps = constants + constants_size(&s->epilogue, s->nv);
+    load_bias(constants, BIAS, s->size, s->nv, row);
+    ROLLED for (int tap = 0; tap < 9; tap++) {
+        const uint8_t *pixel = first + tap / 3 * packed_row(&s->input) + tap % 3 * packed_pixel(&s->input);
+        ROLLED for (ptrdiff_t step = 0; step < s->steps; step++) {
+            UNROLL for (int i = 0; i < s->size * s->nv; i++) {
+                const float x = ((const float *)pixel)[(s->size - 1 - i / s->nv) * s->steps + step];
+                const u32v weights = load_vector(taps + ((step * s->nv + i % s->nv) * 9 + tap) * VECTOR_BYTES);
+                row[i] = (u32v)multiply_add(splat(x), (f32v)weights, (f32v)row[i]);
+            }
+        }
+    }
+}
+
+/* One patch of one panel. The sink starts at the image's first output in the panel's first channel.
+ * `corner` is null unless the patch must be computed directly. */
+INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, const uint8_t *corner,
+                             const uint8_t *constants, int patch, struct sink sink) {
     const int points = s->size + 2, top = patch / winograd_across(s) * s->size,
               left = patch % winograd_across(s) * s->size;
     const int columns = min(s->filters, s->nv * LANES);
@@ -233,6 +295,8 @@ INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, cons
                 row[(s->size - 1 - x) * s->nv + vector] =
                     unscale(lane, s->size, out[x], channel_constant(constants, s->nv, vector, BIAS));
         }
+        if (__builtin_expect(corner != NULL, 0))
+            winograd_direct_row(s, corner + y * packed_row(&s->input), constants, row);
         UNROLL for (int x = 0; x < s->size; x++) {
             const int column = s->out_width % s->size ? min(left + x, s->out_width - 1) : left + x;
             places[s->size - 1 - x] = ((ptrdiff_t)(top + y) * s->out_width + column) * s->filters;
@@ -272,8 +336,11 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
     const ptrdiff_t first =
         (ptrdiff_t)image * s->out_height * s->out_width * s->filters + max(0, min(index * width, s->filters - width));
     const struct sink sink = sink_at(&s->epilogue, job, first);
-    ROLLED for (int i = 0; i < count; i++)
-        winograd_outputs(s, sums + i * s->nv * VECTOR_BYTES, constants, patches.begin + i, sink);
+    ROLLED for (int i = 0; i < count; i++) {
+        const int directly = operand_lane(s) == LANE_F32 && job->workspace[s->outliers_offset + i];
+        const uint8_t *corner = directly ? winograd_corner(s, job, patches.begin, patches.begin + i) : NULL;
+        winograd_outputs(s, sums + i * s->nv * VECTOR_BYTES, corner, constants, patches.begin + i, sink);
+    }
 }
 
 INLINE void winograd(const struct winograd *s, const struct job *job) {
@@ -287,9 +354,8 @@ INLINE void winograd(const struct winograd *s, const struct job *job) {
         const int count = ceil_div(left, ceil_div(left, s->band / s->mr));
         const struct range patches = {first * s->mr, min((first + count) * s->mr, per_image)};
         const int top = patches.begin / across, rows = ((patches.end - 1) / across - top + 1) * s->size + 2;
-        const uint8_t *packed =
-            pack_input_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
-        winograd_inputs(s, packed, patches, job->workspace + s->points_offset);
+        pack_input_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
+        winograd_inputs(s, job, patches);
         ROLLED for (int index = panels.begin; index < panels.end; index++)
             winograd_panel(s, job, image, patches, index);
         next += count;

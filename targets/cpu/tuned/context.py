@@ -20,7 +20,6 @@ def cheapest(layer: Convolution, tail: Tail, candidates: Sequence[Tiling]) -> Ti
 @dataclass(frozen=True)
 class KernelOptions:
     tap_all: bool = False  # no fusion may hide a quantized tensor from `compare` or a dump
-    float_winograd: bool = True
     choose: Chooser = cheapest
 
 

@@ -32,12 +32,11 @@ def candidates(context: Context, layer: Convolution, tail: Tail) -> list[Tiling]
     """Never empty, since the direct convolution runs anything."""
     target = context.target
     found: list[Tiling] = [*depthwise_dot.candidates(layer, tail, target), *depthwise.candidates(layer, tail, target)]
-    if found:
-        return found
-    found = [*conv.candidates(layer, tail, target), *matrix_conv.candidates(layer, tail, target)]
-    if layer.input.quant or context.options.float_winograd:
-        found += winograd.candidates(layer, tail, target)
-    return found
+    return found or [
+        *conv.candidates(layer, tail, target),
+        *matrix_conv.candidates(layer, tail, target),
+        *winograd.candidates(layer, tail, target),
+    ]
 
 
 def _kernel(context: Context, match: _Match, *others: Value) -> Kernel:

@@ -28,7 +28,8 @@ _SUM_TRAFFIC = 5  # loads that cost as much as passing a vector of sums through 
 
 def _is_exact(layer: Convolution, size: int) -> bool:
     if not layer.input.quant:
-        return layer.input.shape[3] <= LONG_FLOAT_SUM and bool(np.isfinite(layer.weights).all())
+        reaches_map = np.max(layer.window.pads) <= 2  # `has_outlier` needs a pixel of the map in each window
+        return layer.input.shape[3] <= LONG_FLOAT_SUM and bool(reaches_map and np.isfinite(layer.weights).all())
     if not sums_bytes(layer) or not gemm.has_byte_weights(layer):
         return False
     low, high = layer.input.quant.limits
@@ -157,6 +158,7 @@ class _Tiling:
         points_offset = aligned((patch_rows * size + 2) * packing.row_bytes + SLACK)
         weights_offset = points_offset + self.points * point_pitch
         sums_offset = weights_offset + aligned((size + 2) * (self.chunk * self.nv + 2) * self.vector_bytes)
+        outliers_offset = sums_offset + self.points * (band * self.nv + 1) * self.vector_bytes
         splits_panels = self.panels > 1 and batch * self.tiles < 2 * self.band
         weights = self._pack()
         shape = {
@@ -180,8 +182,9 @@ class _Tiling:
             "points_offset": points_offset,
             "weights_offset": weights_offset,
             "sums_offset": sums_offset,
+            "outliers_offset": outliers_offset,
         }
-        workspace = sums_offset + self.points * (band * self.nv + 1) * self.vector_bytes
+        workspace = outliers_offset + band
         items = self.panels if splits_panels else batch * self.tiles
         return KernelPlan("winograd", shape, items, self.cost(), weights + self.epilogue.table_bytes, workspace)
 

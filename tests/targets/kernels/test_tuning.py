@@ -83,14 +83,3 @@ def test_what_cannot_be_tuned_or_followed_is_refused(tmp_path):
         Tuner(stored(tmp_path, HOST, "conv FMA_F32 3x1"), FOREIGN, measures=False)
     with pytest.raises(OfframpError, match="needs a file"):
         offramp.compile("model.onnx", tmp_path / "bundle", tune=True)
-
-
-def test_without_winograd_a_no_data_value_stays_in_its_windows(tmp_path):
-    function = convolution(24, 3, 64)
-    assert "winograd" in tuned_kernels(function, HOST)[0].source
-    offramp.compile(ir.Module(function, ("x",), ("y",)), tmp_path, offload=False, winograd=False)
-    model, x = offramp.load(tmp_path), np.random.default_rng(1).standard_normal((1, 24, 24, 64), "float32")
-    (clean,) = model.run({"x": x})
-    x[0, 9, 9] = -9999
-    rows, columns = np.nonzero((model.run({"x": x})[0] != clean).any((0, 3)))
-    assert {*rows, *columns} == {8, 9, 10}
