@@ -153,27 +153,43 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
     }
 }
 
+/* Tiles of one image, whose input is packed together. */
+struct band {
+    int image;
+    struct range tiles;
+    int first_row;   /* of the output */
+    int packed_rows; /* of the input */
+};
+
+/* The job's tiles, counted through all the images. */
+INLINE struct range conv_share(const struct conv *s, const struct job *job) {
+    return share_of(job, !s->splits_panels, s->batch * ceil_div(conv_pixels(s), s->mr));
+}
+
+/* Takes a band from the tiles that are `left`. */
+INLINE struct band conv_next_band(const struct conv *s, struct range *left) {
+    const int per_image = ceil_div(conv_pixels(s), s->mr), image = left->begin / per_image,
+              first = left->begin % per_image, count = min(s->band, min(per_image - first, left->end - left->begin));
+    const int first_row = conv_tile_start(s, first) / s->out_width;
+    const int last_row = (conv_tile_start(s, first + count - 1) + s->mr - 1) / s->out_width;
+    left->begin += count;
+    return (struct band){image, {first, first + count}, first_row, conv_rows_read(s, last_row - first_row + 1)};
+}
+
 INLINE void conv(const struct conv *s, const struct job *job) {
-    const int per_image = ceil_div(conv_pixels(s), s->mr);
-    const struct range all = share_of(job, !s->splits_panels, s->batch * per_image),
-                       panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->nv * LANES));
-    for (int next = all.begin; next < all.end;) {
-        const int image = next / per_image, first = next % per_image,
-                  count = min(s->band, min(per_image - first, all.end - next));
-        const int first_row = conv_tile_start(s, first) / s->out_width;
-        const int last_row = (conv_tile_start(s, first + count - 1) + s->mr - 1) / s->out_width;
-        const int packed_rows = conv_rows_read(s, last_row - first_row + 1);
-        const struct range tiles = {first, first + count};
+    const struct range panels = share_of(job, s->splits_panels, ceil_div(s->filters, s->nv * LANES));
+    for (struct range left = conv_share(s, job); left.begin < left.end;) {
+        const struct band band = conv_next_band(s, &left);
         ROLLED for (int group = 0; group < s->groups; group++) {
-            const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
-                                                    packed_rows, job->workspace);
-            if (s->input.saturation.plane) conv_mark(s, tiles, packed, first_row, conv_bitmap(s, job, 0));
+            const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], band.image, group,
+                                                    band.first_row * s->strides[0], band.packed_rows, job->workspace);
+            if (s->input.saturation.plane) conv_mark(s, band.tiles, packed, band.first_row, conv_bitmap(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++)
                 WITH_PANEL(s->filters, s->nv, index,
-                           conv_panel(s, job, columns, tiles, packed, first_row, conv_panel_at(s, job, group, index),
-                                      conv_first_output(s, image, group, first)));
+                           conv_panel(s, job, columns, band.tiles, packed, band.first_row,
+                                      conv_panel_at(s, job, group, index),
+                                      conv_first_output(s, band.image, group, first)));
         }
-        next += count;
     }
 }
 

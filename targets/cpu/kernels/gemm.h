@@ -45,6 +45,20 @@ INLINE void multiply_block(enum product product, int widens, int mr, int columns
         rows[row] += 4;
     }
 }
+
+/* The same for weights that have been unpacked into registers. Bytes of the input are signed, whatever the product. */
+INLINE void multiply_codes(enum product product, int in_halves, int mr, int nv, int steps, u32v *sums,
+                           const uint8_t **rows, const u32v *weights) {
+    UNROLL for (int row = 0; row < mr; row++) {
+        u32v *sum = sums + row * nv;
+        if (product != DOT4_I8) multiply_row(product, nv, sum, rows[row], weights);
+        UNROLL for (int v = 0; v < (product == DOT4_I8 ? nv : 0); v++)
+            sum[v] = dot4_signed(sum[v], rows[row], weights[v], in_halves);
+        UNROLL for (int v = 0; v < nv; v++)
+            sum[v] = in_order(sum[v]);
+        rows[row] += 4;
+    }
+}
 #endif
 
 /* A product that holds its sums in another order needs this before a tile's first step, and again after its last. */

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -26,6 +27,8 @@ _MORE_THAN_PIXELS = 16  # channels; fewer tend to be an image's, whose codes are
 _STEPS_PER_WORD = header_constant("saturation.h", "STEPS_PER_WORD")
 _MARKED_SHARE = 0.05  # of steps that have an unusual saturation residual, in typical networks
 
+Layer = TypeVar("Layer", bound=Convolution)
+
 
 def _products(layer: Convolution, target: Target) -> Iterator[Product]:
     """Those that are exact for the layer, and worth weighing."""
@@ -39,7 +42,7 @@ def _products(layer: Convolution, target: Target) -> Iterator[Product]:
             yield product
 
 
-def as_column(layer: Convolution) -> Convolution:
+def as_column(layer: Layer) -> Layer:
     """A pointwise layer sees its input as one column of pixels, whose addresses are linear."""
     if layer.window != Window((1, 1)):
         return layer
@@ -49,8 +52,7 @@ def as_column(layer: Convolution) -> Convolution:
 
 def _packing(layer: Convolution, product: Product, target: Target, segment: int) -> Packing:
     window, source = layer.window, layer.input
-    width = (window.output_size(*source.shape[1:3])[1] - 1) * window.strides[1] + window.span(1)
-    packing = Packing(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
+    packing = Packing.of(layer, product, target)
     unchanged = item_size(source) == product.size and not packing.offset and not window.padded and layer.groups == 1
     reads_past_end = gemm.depth_read(product, target, segment) > segment
     if accumulator_of(layer) == "ACC_I48":  # its last chunk may end anywhere in a block
@@ -70,19 +72,68 @@ def _safe_chunk(segments: Array, largest_code: int) -> int:
         pieces = max(pieces + 1, pieces * 5 // 4)
 
 
-class Direct:
+class Sliding:
+    """Where a layer's windows lie in its packed input, and how its work is cut into bands and shares."""
+
+    def __init__(self, layer: Convolution, packing: Packing) -> None:
+        self.layer, self.packing, self.target, self.product = layer, packing, packing.target, packing.product
+        self.out_height, self.out_width = layer.window.output_size(*layer.input.shape[1:3])
+        self.pixels = self.out_height * self.out_width
+        self.filters = len(layer.weights) // layer.groups
+
+    @property
+    def most_rows(self) -> int:
+        """Of a tile."""
+        return min(self.pixels, gemm.MAX_MR if self.out_width == 1 else _POINTER_ROWS)
+
+    def packed_bytes(self, out_rows: int) -> int:
+        rows = (min(out_rows, self.out_height) - 1) * self.layer.window.strides[0] + self.layer.window.span(0)
+        return 0 if self.packing.in_place else rows * self.packing.row_bytes
+
+    def band_pixels(self, weight_bytes: int, tile_pixels: int) -> int:
+        """Weights that stay in the first-level cache want small bands, which stay there too.
+
+        Weights too large for the second are read again for each band, so they want as many inputs as that holds.
+        """
+        core, window, width = self.target.core, self.layer.window, self.out_width
+        pixel_bytes = self.packing.row_bytes * window.strides[0] / width
+        if weight_bytes <= core.second_level_bytes:
+            pixel_bytes += self.filters * item_size(self.layer.output.type)
+        small = core.first_level_bytes // 2
+        budget = small if weight_bytes <= small else core.second_level_bytes
+        halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
+        return max(int(budget / pixel_bytes), halo, 4 * tile_pixels if weight_bytes > budget else 1)
+
+    def splits_panels(self, weight_bytes: int, tiles: int, panels: int) -> bool:
+        """Whether the threads should share out panels, and so each read all the input but a part of the weights."""
+        heavy = weight_bytes > 2 * self.layer.input.size * self.product.size
+        return panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
+
+    def geometry(self, mr: int, nv: int, residual_plane: int = 0) -> Fields:
+        layer = self.layer
+        return {
+            "input": self.packing.fields(residual_plane),
+            "batch": layer.input.shape[0],
+            "out_height": self.out_height,
+            "out_width": self.out_width,
+            "groups": layer.groups,
+            "filters": self.filters,
+            "strides": layer.window.strides,
+            "dilations": layer.window.dilations,
+            "mr": mr,
+            "nv": nv,
+        }
+
+
+class Direct(Sliding):
     """A layer by one product, whichever tile it gets."""
 
     def __init__(self, layer: Convolution, tail: Tail, target: Target, product: Product) -> None:
         window = layer.window
-        self.layer, self.target, self.product = layer, target, product
-        self.out_height, self.out_width = window.output_size(*layer.input.shape[1:3])
-        self.pixels = self.out_height * self.out_width
-        self.filters = len(layer.weights) // layer.groups
         self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
         self.segments = layer.weights.reshape(len(layer.weights), self.layout[0] * self.layout[1], -1)
         self.steps = gemm.steps_of(product, self.segments.shape[-1])
-        self.packing = _packing(layer, product, target, self.segments.shape[-1])
+        super().__init__(layer, _packing(layer, product, target, self.segments.shape[-1]))
         self.epilogue = Epilogue(layer, tail, accumulator_of(layer), self.packing.zero - self.packing.usual_residual)
         self.widens = product is DOT2_I16 and gemm.has_byte_weights(layer)
         self._finish_cycles = self.epilogue.cycles(target)
@@ -90,16 +141,12 @@ class Direct:
     def tile_cycles(self, mr: int, nv: int) -> float:
         if not mr or not nv:
             return 0
-        step = gemm.step_cycles(self.product, self.target, mr, nv, self.widens)
+        step = gemm.step_cycles(self.product, self.target, mr, nv, nv * self.widens)
         step *= 1 + _MARKED_SHARE * self.packing.splits
         regrouping = 2 * self.target.core.vector * (self.product.rows > 1)
         finish = mr * nv * (self._finish_cycles + regrouping)
         finish += gemm.store_cycles(self.target, mr, nv, item_size(self.layer.output.type))
         return self.segments.shape[1] * (self.steps * step + 1) + finish + _TILE_OVERHEAD
-
-    def packed_bytes(self, out_rows: int) -> int:
-        rows = (min(out_rows, self.out_height) - 1) * self.layer.window.strides[0] + self.layer.window.span(0)
-        return 0 if self.packing.in_place else rows * self.packing.row_bytes
 
     def packing_cycles(self) -> float:
         vectors = self.layer.input.size * self.product.size / (4 * self.target.lanes)
@@ -121,25 +168,6 @@ class Direct:
         groups = (range(start, start + filters) for start in range(0, len(self.layer.weights), filters))
         return self.pack(group[first : first + width] for group in groups for first in range(0, filters, width))
 
-    def band_pixels(self, weight_bytes: int, tile_pixels: int) -> int:
-        """Weights that stay in the first-level cache want small bands, which stay there too.
-
-        Weights too large for the second are read again for each band, so they want as many inputs as that holds.
-        """
-        core, window, width = self.target.core, self.layer.window, self.out_width
-        pixel_bytes = self.packing.row_bytes * window.strides[0] / width
-        if weight_bytes <= core.second_level_bytes:
-            pixel_bytes += self.filters * item_size(self.layer.output.type)
-        small = core.first_level_bytes // 2
-        budget = small if weight_bytes <= small else core.second_level_bytes
-        halo = 2 * window.span(0) * width if window.span(0) > 1 or width > 1 else 0
-        return max(int(budget / pixel_bytes), halo, 4 * tile_pixels if weight_bytes > budget else 1)
-
-    def splits_panels(self, weight_bytes: int, tiles: int, panels: int) -> bool:
-        """Whether the threads should share out panels, and so each read all the input but a part of the weights."""
-        heavy = weight_bytes > 2 * self.layer.input.size * self.product.size
-        return panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
-
     def _chunk(self) -> int:
         if self.epilogue.accumulator == "ACC_I48":
             return _safe_chunk(self.segments, 1 << 15 if item_size(self.layer.input) == 2 else 255)
@@ -147,24 +175,14 @@ class Direct:
         return math.isqrt(terms) if self.product is FMA_F32 and terms > LONG_FLOAT_SUM else 0
 
     def fields(self, mr: int, nv: int, weight_bytes: int = 0, residual_plane: int = 0) -> Fields:
-        layer = self.layer
         return {
-            "input": self.packing.fields(residual_plane),
+            **self.geometry(mr, nv, residual_plane),
             "epilogue": self.epilogue.fields(weight_bytes),
-            "batch": layer.input.shape[0],
-            "out_height": self.out_height,
-            "out_width": self.out_width,
-            "groups": layer.groups,
-            "filters": self.filters,
-            "strides": layer.window.strides,
-            "dilations": layer.window.dilations,
             "segments": self.layout,
             "steps": self.steps,
             "chunk": self._chunk(),
             "unrolls": self.segments.shape[1] * self.steps <= _UNROLLED_STEPS,
             "widens": self.widens,
-            "mr": mr,
-            "nv": nv,
         }
 
 
@@ -213,7 +231,6 @@ class _Tiling:
 def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
     for product in _products(layer, target):
         direct = Direct(as_column(layer), tail, target, product)
-        most_rows = min(direct.pixels, gemm.MAX_MR if direct.out_width == 1 else _POINTER_ROWS)
-        for mr, nv in gemm.tiles(product, target, most_rows):
+        for mr, nv in gemm.tiles(product, target, direct.most_rows):
             if (nv - 1) * target.lanes < direct.filters:
                 yield _Tiling(direct, mr, nv)

@@ -8,12 +8,13 @@ from offramp.ir import Node, Value
 from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.isa import FMA_F32
 from offramp.targets.cpu.kernel import Kernel
-from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, matrix_conv, winograd
+from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, matrix_conv, small_weights, winograd
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.epilogue import Tail
 from offramp.targets.cpu.tuned.shape import Tiling, item_size
 from offramp.targets.layers.definitions import Convolution, Elementwise
 from offramp.targets.layers.lowering import lower
+from offramp.targets.layers.small_weights import SmallConvolution, lower_small
 from offramp.targets.layers.tables import find_table
 
 _WORTH_NOT_STORING = 256 << 10  # bytes
@@ -31,6 +32,8 @@ class _Match:
 def candidates(context: Context, layer: Convolution, tail: Tail) -> list[Tiling]:
     """Never empty, since the direct convolution runs anything."""
     target = context.target
+    if isinstance(layer, SmallConvolution):
+        return list(small_weights.candidates(layer, tail, target))
     found: list[Tiling] = [*depthwise_dot.candidates(layer, tail, target), *depthwise.candidates(layer, tail, target)]
     return found or [
         *conv.candidates(layer, tail, target),
@@ -46,7 +49,7 @@ def _kernel(context: Context, match: _Match, *others: Value) -> Kernel:
 
 def _producer(value: Value) -> _Match | None:
     node = value.producer(*WEIGHTED)
-    layer = lower(node) if node else None
+    layer = lower_small(node) or lower(node) if node else None
     return _Match(layer, Tail(), (node,)) if node and isinstance(layer, Convolution) else None
 
 
@@ -101,7 +104,7 @@ def with_gains(context: Context, node: Node) -> Kernel | None:
         value, gains = node.inputs[slot], node.inputs[1 - slot]
         per_channel = gains.is_constant and gains.size == (gains.shape or (1,))[-1]
         match = _producer(value) if per_channel and not value.quant else None
-        if match and match.layer.output.curve:
+        if match and match.layer.output.curve and not isinstance(match.layer, SmallConvolution):
             output = replace(layer.output, activation=match.layer.output.activation)
             tail = Tail(np.broadcast_to(gains.array.ravel(), value.shape[-1]), output)
             return _kernel(context, _Match(match.layer, tail, (*match.nodes, node)))
@@ -149,7 +152,7 @@ def into_depthwise(context: Context, node: Node) -> Kernel | None:
     if not isinstance(layer, Convolution) or not match or match.nodes[0].op != "conv2d":
         return None
     source = match.layer
-    if source.input.quant or source.groups > 1:
+    if source.input.quant or source.groups > 1 or isinstance(source, SmallConvolution):
         return None
     # Every block of channels reads the source's input again, and wide windows are better served by Winograd.
     if source.input.size > value.size or (source.window.taps > 1 and source.input.shape[3] > 4):

@@ -62,11 +62,14 @@ def stall_cycles(product: Product, target: Target, mr: int, nv: int) -> float:
     return 2 * max(target.core.stall * mr * nv / batch(mr, nv) - mr * nv, 0) if batch else 0
 
 
-def step_cycles(product: Product, target: Target, mr: int, nv: int, widens: bool = False) -> float:
-    """The slowest of the arithmetic, the loads and the sums' latency, and a little for each other instruction."""
+def step_cycles(product: Product, target: Target, mr: int, nv: int, extra: float = 0) -> float:
+    """The slowest of the arithmetic, the loads and the sums' latency, and a little for each other instruction.
+
+    `extra` counts the vector instructions beyond the product's own, such as those that widen weights.
+    """
     form, core = target.products[product], target.core
     cost, latency = core.products[product]
-    arithmetic = mr * nv * cost + nv * widens * core.vector
+    arithmetic = mr * nv * cost + extra * core.vector
     arithmetic += stall_cycles(product, target, mr, nv)
     loads = mr * form.row_loads + nv
     return max(arithmetic, loads * core.load, latency) + core.issue * (loads + _LOOP_INSTRUCTIONS / form.block_steps)

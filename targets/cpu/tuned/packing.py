@@ -6,6 +6,7 @@ from offramp.ir import TensorType
 from offramp.targets.cpu.isa import Product
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import Fields, element, item_size
+from offramp.targets.layers.definitions import Convolution
 
 _SAFE_BELOW_ZERO = 74  # more than half of 128, because the limit above the zero point is on the sum of two codes
 
@@ -32,6 +33,17 @@ class Packing:
     left: int
     least_width: int
     in_place: bool = False
+    depth: int = 0  # operands in a packed pixel, where they are not just a group's channels
+
+    @staticmethod
+    def of(layer: Convolution, product: Product, target: Target) -> "Packing":
+        window, source = layer.window, layer.input
+        width = (window.output_size(*source.shape[1:3])[1] - 1) * window.strides[1] + window.span(1)
+        return Packing(source, product, target, layer.groups, window.pads[0][0], window.pads[1][0], width)
+
+    @property
+    def _packed_channels(self) -> int:
+        return self.depth or self.input.shape[3] // self.groups
 
     @property
     def offset(self) -> int:
@@ -46,7 +58,7 @@ class Packing:
 
     @property
     def splits(self) -> bool:
-        return self.target.products[self.product].saturates
+        return self.input.quant is not None and self.target.products[self.product].saturates
 
     @property
     def usual_residual(self) -> int:
@@ -58,7 +70,7 @@ class Packing:
 
     @property
     def row_bytes(self) -> int:
-        return self.width * self.input.shape[3] // self.groups * self.product.size
+        return self.width * self._packed_channels * self.product.size
 
     def fields(self, residual_plane: int = 0) -> Fields:
         (_, height, width, channels), size = self.input.shape, self.product.size
@@ -71,7 +83,7 @@ class Packing:
             "top": self.top,
             "left": self.left,
             "packed_width": self.width,
-            "packed_channels": channels // self.groups,
+            "packed_channels": self._packed_channels,
             "flip": repeated(self.offset, size),
             "padding": repeated(self.zero, size),
             "in_place": self.in_place,

@@ -7,7 +7,7 @@ from offramp.ir import Function, Node
 from offramp.ir.traits import WEIGHTED
 from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned import attention, cached_attention, camera, convolutions, matmul, simple
+from offramp.targets.cpu.tuned import attention, cached_attention, camera, convolutions, matmul, simple, small_weights
 from offramp.targets.cpu.tuned.context import Context, KernelOptions
 
 
@@ -29,6 +29,7 @@ PATTERNS = (
     Pattern(convolutions.with_gains, ("mul",)),
     Pattern(convolutions.into_depthwise, ("conv2d",)),
     Pattern(convolutions.alone, WEIGHTED),
+    Pattern(small_weights.gather, ("gather",)),
     Pattern(camera.resample_frame, ("resample_frame",)),
     Pattern(cached_attention.over_valid_rows, ("cached_attention",)),
     Pattern(attention.in_bands, ("matmul", "transpose")),

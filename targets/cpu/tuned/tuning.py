@@ -18,6 +18,7 @@ from offramp.targets.cpu.tuned.epilogue import Tail
 from offramp.targets.cpu.tuned.measure import least_seconds
 from offramp.targets.cpu.tuned.shape import Tiling
 from offramp.targets.layers.definitions import Convolution
+from offramp.targets.layers.small_weights import SmallConvolution
 
 VERSION = 1
 _MEASURED = 8  # candidates for a layer
@@ -46,6 +47,7 @@ def _layer_name(layer: Convolution, tail: Tail) -> str:
     words = [layer.input.storage, sizes(layer.input.shape), "to", stage.type.storage, sizes(stage.type.shape)]
     words += [f"kernel {sizes(window.kernel)} strides {sizes(window.strides)} dilations {sizes(window.dilations)}"]
     words += [f"groups {layer.groups}", stage.curve.kind if stage.curve else ""]
+    words += [f"weights of {layer.small.bits} bits" if isinstance(layer, SmallConvolution) else ""]
     words += ["table" if tail.table else "", "add" if tail.add else ""]
     return " ".join(filter(None, words))
 

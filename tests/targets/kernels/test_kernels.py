@@ -17,6 +17,7 @@ from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate
 from support.random_convolutions import random_convolution, random_wide_convolution
 from support.random_layers import KINDS, random_layer
+from support.random_small_weights import random_small_layer
 from support.tools import require
 
 HERE = Path(__file__).parent
@@ -148,6 +149,23 @@ ANY_TILE_TARGETS = ["host", "x86-64-avx2", "cortex-a53", "cortex-a72", "cortex-a
 def test_any_tile_with_any_fused_layers_equals_the_definition(tmp_path, block, name):
     target, cases = find_target(name), range(1000 * block, 1000 * block + 3 * ROUNDS)
     check(tmp_path, target, with_zig(target), cases, launcher_for(target), random_convolution, any_candidate(block))
+
+
+@pytest.mark.parametrize(("block", "name"), list(enumerate(["x86-64-avx2", "cortex-a53", "cortex-a76", "portable"])))
+def test_small_weights_equal_the_definition(tmp_path, block, name):
+    target, cases = find_target(name), range(1204 * block, 1204 * block + 2 * ROUNDS)
+    check(tmp_path, target, with_zig(target), cases, launcher_for(target), random_small_layer)
+
+
+@pytest.mark.parametrize("name", ["host", "x86-64-avx512", "x86-64-vnni"])
+def test_small_weights_equal_the_definition_on_any_tile(tmp_path, name):
+    """Under the sanitizers, or else on emulated intrinsics."""
+    target = find_target(name)
+    build = with_sanitizers(target)
+    if not runs_here(target):
+        require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
+        build = with_gcc("-include", HERE / "emulated_avx512.h", *target.defines)
+    check(tmp_path, target, build, range(6 * ROUNDS), (), random_small_layer, any_candidate(0))
 
 
 def on_the_matrix_unit(layer, tail, candidates):

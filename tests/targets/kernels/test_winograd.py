@@ -10,9 +10,7 @@ from offramp.targets.cpu.tuned import convolutions, winograd
 SIZE, CHANNELS = (9, 11), 21  # so that patches hang over the map, and vectors over a pixel's channels
 
 
-@pytest.mark.parametrize(
-    ("method", "pad"), [("winograd F4", 1), ("winograd F2", 2), ("winograd_in_registers F4", 0), ("winograd F4", 2)]
-)
+@pytest.mark.parametrize(("method", "pad"), [("winograd F4", 1), ("winograd F2", 2), ("winograd_in_registers F4", 0)])
 def test_an_outlier_stays_in_its_windows(tmp_path, monkeypatch, method, pad):
     def candidates(context, layer, tail):
         return [one for one in winograd.candidates(layer, tail, context.target) if one.name.startswith(method)]

@@ -11,6 +11,11 @@ INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
     return (u32v)_mm512_dpbusd_epi32((__m512i)sum, broadcast_word(x), (__m512i)weights);
 }
 
+#define dot4_signed dot4_signed
+INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) {
+    return (u32v)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, broadcast_word(x));
+}
+
 /* The 256-bit forms take half the time on AMD's Zen 4. */
 #ifndef OFR_EMULATED_AVX512
 #define multiply_short_row multiply_short_row

@@ -105,6 +105,16 @@ INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
 INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) { __builtin_trap(); }
 #endif
 
+/* The same for signed values. Where dot4_i8 takes unsigned ones, it is the weights that are unsigned here.
+ * Where that product saturates, `in_halves` leaves each sum as two halves of 16 bits, which add_halves joins. */
+#ifndef dot4_signed
+INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) { return dot4_i8(sum, x, weights); }
+#endif
+
+#ifndef add_halves
+INLINE u32v add_halves(u32v halves) { __builtin_trap(); }
+#endif
+
 /* For depthwise layers, and planned only where DOT4_I8 is exact.
  *
  * store_interleaved turns four vectors of bytes into four in which each lane has one byte of each, in the order that

@@ -154,3 +154,22 @@ INLINE void multiply_block(enum product product, int widens, int mr, int columns
     if (product == FMA_F32 || product == DOT2_I16) multiply_by_lane(product, widens, mr, nv, steps, sums, rows, packed);
     else multiply_bytes(product, mr, nv, steps, sums, rows, packed);
 }
+
+INLINE void multiply_codes(enum product product, int in_halves, int mr, int nv, int steps, u32v *sums,
+                           const uint8_t **rows, const u32v *weights) {
+#ifndef __ARM_FEATURE_DOTPROD
+    if (product == DOT4_I8) {
+        multiply_bytes(product, mr, nv, steps, sums, rows, &(const uint8_t *){(const uint8_t *)weights});
+        return;
+    }
+#endif
+    u32v x[MAX_MR];
+    UNROLL for (int row = 0; row < mr; row++)
+        x[row] = load_steps(product, &rows[row], steps);
+    UNROLL for (int i = 0; i < steps * nv; i++) {
+        UNROLL for (int row = 0; row < mr; row++) {
+            u32v *sum = &sums[row * nv + i % nv];
+            *sum = in_order(multiply_lane(product, 0, *sum, weights[i], x[row], i / nv));
+        }
+    }
+}

@@ -37,10 +37,19 @@ INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)X86(madd_epi16)(broadcast_word(x), (x86v)weights);
 }
 
+#define add_halves add_halves
+INLINE u32v add_halves(u32v halves) { return (u32v)X86(madd_epi16)((x86v)halves, X86(set1_epi16)(1)); }
+
 /* Unsigned values and signed weights. It saturates: see saturation.h. */
 #define dot4_i8 dot4_i8
 INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
-    return sum + (u32v)X86(madd_epi16)(X86(maddubs_epi16)(broadcast_word(x), (x86v)weights), X86(set1_epi16)(1));
+    return sum + add_halves((u32v)X86(maddubs_epi16)(broadcast_word(x), (x86v)weights));
+}
+
+#define dot4_signed dot4_signed
+INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) {
+    const u32v halves = (u32v)X86(maddubs_epi16)((x86v)weights, broadcast_word(x));
+    return in_halves ? (u32v)((u16v)sum + (u16v)halves) : sum + add_halves(halves);
 }
 #endif
 
