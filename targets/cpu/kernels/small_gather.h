@@ -27,7 +27,7 @@ INLINE void small_gather(const struct small_gather *s, const struct job *job) {
         const uint8_t *indices = job->tensors[0];
         int64_t row = s->long_indices ? ((const int64_t *)indices)[item] : ((const int32_t *)indices)[item];
         if (row < -s->rows || row >= s->rows) {
-            job->context->error = OFR_BAD_INDEX;
+            job->context->error = OFR_INDEX_MESSAGE;
             row = 0;
         }
         row += row < 0 ? s->rows : 0;
