@@ -35,6 +35,7 @@ from offramp.tasks.data.samples import SampleSource
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OF_CALIBRATION = ("bits", "latency_budget", "widen", "saved_calibration", "max_loss")
 DEBUG_LEVELS = range(5)
 DEBUG_VARIABLE = "TIDL_RELAY_IMPORT_DEBUG"
 
@@ -108,6 +109,8 @@ class CompileOptions:
         None, checked_later(), "PATH", "Data to score the build on, with or without labels.")
     max_loss: float | None = keyword(
         None, number(0, 100), "POINTS", "Find the fastest build that loses no more there.")
+    weight_bits: int | None = keyword(
+        None, one_of(8, 4), "8|4", "In place of calibration: small weights, and inputs rounded as they come.")
 
     # The code
     target: str = keyword(
@@ -118,8 +121,6 @@ class CompileOptions:
         "Make it libNAME.so, so that a C program can link several bundles.")
     tap_all: bool = keyword(
         False, SWITCH, "", "Store every quantized tensor, so that compare has a row for each.")
-    winograd: bool = keyword(
-        True, SWITCH, "", "Whether float convolutions may use Winograd's method.")
     tuning: str | os.PathLike[str] | None = keyword(
         None, FILE, "FILE", "Take the convolutions' tiles from this file.")
     tune: bool = keyword(
@@ -139,11 +140,16 @@ class CompileOptions:
                 raise OfframpError(f"{name} must be {declared.kind.wanted}, not {value!r}")
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
+        if self.weight_bits and (clash := [name for name in _OF_CALIBRATION if self._is_given(name)]):
+            raise OfframpError(f"weight_bits takes the place of calibration, so it does not go with {clash[0]}")
         _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
 
     @property
     def calibrates(self) -> bool:
-        return self.offload and self.bits != 32
+        return self.offload and self.bits != 32 and not self.weight_bits
+
+    def _is_given(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(CompileOptions, name))
 
     @cached_property
     def camera_frame(self) -> Frame | None:
@@ -160,10 +166,10 @@ class CompileOptions:
     @cached_property
     def kernels(self) -> KernelOptions:
         if self.tuning is not None:
-            return KernelOptions(self.tap_all, self.winograd, Tuner(self.tuning, self.cpu, self.tune))
+            return KernelOptions(self.tap_all, Tuner(self.tuning, self.cpu, self.tune))
         if self.tune:
             raise OfframpError("tuning needs a file for its choices; name one with --tuning (tuning=)")
-        return KernelOptions(self.tap_all, self.winograd)
+        return KernelOptions(self.tap_all)
 
     @cached_property
     def quantizing(self) -> QuantizeOptions:

@@ -6,6 +6,7 @@ from functools import partial
 
 from offramp.errors import OfframpError
 from offramp.ir import Module
+from offramp.ir.passes.small_weights import decode_blocks, shrink_tables, shrink_weights
 from offramp.messages import Progress, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition, partition
@@ -83,3 +84,25 @@ def lower(
         quantized = replace(quantized, calibration=replace(quantized.calibration, float_layers=keep_float))
     finished("quantize", quantized.module)
     return Lowered(options, parts, quantized)
+
+
+def lower_for_bundle(
+    module: Module,
+    samples: Sequence[Feed] | None,
+    options: CompileOptions,
+    progress: Progress = silent,
+    finished: Callable[[str, Module], None] = silent,
+) -> Lowered:
+    """`lower`, with small weights, which only a bundle's own kernels read."""
+    if options.weight_bits:
+        has_codes = any(value.quant for node in module.main.walk() for value in node.outputs)
+        lowered = lower(module, None, replace(options, offload=options.offload and has_codes), progress, finished)
+        small = shrink_weights(lowered.quantized.module, options.weight_bits)
+    elif options.offload and (samples is not None or options.saved_calibration or options.bits == 32):
+        lowered = lower(decode_blocks(module), samples, options, progress, finished)
+        if options.bits != 8 or not lowered.quantized.calibration:
+            return lowered
+        small = shrink_tables(lowered.quantized.module)
+    else:
+        return lower(module, samples, options, progress, finished)
+    return replace(lowered, quantized=replace(lowered.quantized, module=small))

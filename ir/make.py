@@ -107,6 +107,12 @@ def _move_per_axis_codes(node: Node, codes: Array, quant: Quant) -> Value | None
     """Keeps weights quantized through a change of layout, if their scales still run along one axis afterwards."""
     move = OPS[node.op].evaluate
     assert move is not None
+    if quant.block:
+        if node.op != "transpose":
+            return None
+        scales, points = (move(part, **node.attrs) for part in quant.grid(codes.shape))
+        turned = Quant.in_blocks(quant.dtype, scales, points, node.attrs["axes"].index(quant.axis), quant.block)
+        return constant(move(codes, **node.attrs), quant=turned)
     along = np.arange(len(quant.scales), dtype=np.int32).reshape(quant.spread(codes.ndim)[0].shape)
     channels = move(np.broadcast_to(along, codes.shape), **node.attrs)
     for axis in range(channels.ndim):

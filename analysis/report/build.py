@@ -4,7 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from offramp.analysis.report.layers import describe_layers, group_nodes
-from offramp.analysis.report.model import Advice, Fidelity, Layer, LayerError, Subgraph, Tensor, Validation, Widening
+from offramp.analysis.report.model import (
+    Advice,
+    Fidelity,
+    Layer,
+    LayerError,
+    SmallWeightCount,
+    Subgraph,
+    Tensor,
+    Validation,
+    Widening,
+)
 from offramp.analysis.report.summary import Report
 from offramp.ir import Module, Node, Value
 from offramp.ir.cost import macs
@@ -12,6 +22,7 @@ from offramp.partitioner import Partition
 from offramp.partitioner.advice import best_changes
 from offramp.partitioner.estimates import NO_ENDS, Ends
 from offramp.partitioner.footprint import weight_bytes
+from offramp.targets.layers.small_weights import small_constants
 from offramp.targets.mma import timing
 
 
@@ -35,6 +46,7 @@ def build_report(
     mixed = quantized if widened else None
     priced = mixed or parts.module
     estimate = timing.estimate(priced, parts.soc, parts.bits)
+    small = small_constants(quantized) if quantized else {}
     groups = group_nodes(parts)
     layers = describe_layers(parts, groups, mixed, layer_errors)
     index_of = {node: index for index, nodes in enumerate(groups) for node in nodes}
@@ -63,7 +75,7 @@ def build_report(
         estimated_frame_ms=shown(ends.frame_ms),
         estimated_head_ms=shown(ends.head_ms),
         estimated_for=parts.core,
-        estimated_weight_bytes=weight_bytes(parts),
+        estimated_weight_bytes=_stored_bytes(quantized, small) if quantized and small else weight_bytes(parts),
         estimated_activation_bytes=max((layer.estimated_live_bytes for layer in layers), default=0),
         on_chip_bytes=parts.soc.on_chip_bytes,
         inputs=tuple(tensor(name, value, main.users[value]) for name, value in source.inputs.items()),
@@ -84,12 +96,26 @@ def build_report(
         ),
         notices=tuple(dict.fromkeys((*notices, *parts.notices, *_caveats(parts)))),
         widened=widened,
+        small_weights=_counts(small),
         fidelity=fidelity,
         validation=validation,
         files=dict(files or {}),
         layers=layers,
         memory=dict(memory or {}),
     )
+
+
+def _counts(small: Mapping[Value, tuple[int, bool]]) -> tuple[SmallWeightCount, ...]:
+    counts: dict[int, SmallWeightCount] = {}
+    for value, (bits, rounds) in small.items():
+        before = counts.get(bits, SmallWeightCount(bits, 0, False))
+        counts[bits] = SmallWeightCount(bits, before.weights + value.size, before.rounds_inputs or rounds)
+    return tuple(counts.values())
+
+
+def _stored_bytes(module: Module, small: Mapping[Value, tuple[int, bool]]) -> int:
+    constants = {value for node in module.main.walk() for value in node.inputs if value.is_constant}
+    return sum(value.size * small[value][0] // 8 if value in small else value.type.nbytes for value in constants)
 
 
 def _subgraph(call: Node, estimate: timing.Estimate | None, layers: Sequence[Layer]) -> Subgraph:

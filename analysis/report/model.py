@@ -78,6 +78,15 @@ class Widening:
 
 
 @dataclass(frozen=True)
+class SmallWeightCount:
+    """The weights of one width that float layers and embedding tables keep as codes."""
+
+    bits: int
+    weights: int
+    rounds_inputs: bool  # whether any of those layers rounds its input as it comes
+
+
+@dataclass(frozen=True)
 class OutputFidelity:
     name: str
     sqnr_db: float
@@ -148,6 +157,7 @@ class ReportData:
     advice: tuple[Advice, ...]  # the largest gain first
     notices: tuple[str, ...]
     widened: tuple[Widening, ...] = ()
+    small_weights: tuple[SmallWeightCount, ...] = ()
     fidelity: Fidelity | None = None
     validation: Validation | None = None
     files: Mapping[str, int] = field(default_factory=dict)  # the bundle's, with their sizes

@@ -84,6 +84,9 @@ def _overview(report: ReportData) -> Iterator[Line]:
         yield Line(f"  {heading}        {share}{layers}, in {counted(len(report.subgraphs), 'subgraph')}")
     else:
         yield Line(f"  {heading}        nothing: {counted(len(report.layers), 'layer')} on the CPU", "yellow")
+    for small in report.small_weights:
+        inputs = ", with inputs rounded to 8 bits as they come" * small.rounds_inputs
+        yield Line(f"  Small weights      {quantity(small.weights, '').strip()} of {small.bits} bits{inputs}")
     if report.estimated_ms is not None:
         yield Line(f"  Estimated latency  {milliseconds(report.estimated_ms)}{_shares_of_latency(report)}")
         ends = {"to prepare the frame": report.estimated_frame_ms, "to decode": report.estimated_head_ms}

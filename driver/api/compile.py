@@ -90,7 +90,7 @@ class Compilation:
         debug.finished("simplify", module)
 
         def lower(options: CompileOptions) -> Lowered:
-            return pipeline.lower(module, model.samples, options, self.progress, debug.finished)
+            return pipeline.lower_for_bundle(module, model.samples, options, self.progress, debug.finished)
 
         if self.options.validation is None:
             return lower(self.options), None

@@ -13,6 +13,7 @@ from offramp.exporters import exporters_for
 from offramp.exporters.exporter import Exporter
 from offramp.frontends import Source
 from offramp.ir import Module
+from offramp.ir.passes.small_weights import decode_blocks
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.quantizer import Quantized
@@ -80,7 +81,7 @@ def _contents(model: Source, options: CompileOptions, notify: Notify, progress: 
     samples = loading.load_samples(module, options, notify)
 
     def calibrate(options: CompileOptions) -> Quantized:
-        lowered = pipeline.lower(module, samples, options, progress)
+        lowered = pipeline.lower(decode_blocks(module), samples, options, progress)
         for notice in lowered.notices:
             notify(notice)
         return lowered.quantized

@@ -1,8 +1,8 @@
 """Folds arithmetic with one constant per channel, such as batch norm, into layers.
 
 Before: maps are channels-last, and activations are recognized.
-After: such arithmetic is left only where no layer beside it can take it exactly. The weights of an integer layer are
-never rescaled, and nothing is folded across a rounding.
+After: such arithmetic is left only where no layer beside it can take it exactly. Small weights, and those of an
+integer layer, are never rescaled, and nothing is folded across a rounding.
 """
 
 from dataclasses import dataclass, replace
@@ -66,9 +66,8 @@ def _float32(array: Array) -> Value | None:
 def _can_take(layer: Node, x: Value, scales: bool) -> bool:
     """Whether `layer`, reading `x`, has constants that may change."""
     weights, bias = layer.inputs[1:]
-    return (
-        weights.is_constant and bias.is_constant and bool(weights.size) and not (scales and x.quant and weights.quant)
-    )
+    keeps_codes = weights.quant and (x.quant or weights.quant.block or weights.quant.dynamic)
+    return weights.is_constant and bias.is_constant and bool(weights.size) and not (scales and keeps_codes)
 
 
 def fold_affine_backward(function: Function) -> Function:

@@ -40,7 +40,7 @@ def _shuffle_dense_weights(node: Node, uses: Uses) -> Value | None:
         return None
     x, weights, bias = node.inputs
     source, view, chain = trace(x)
-    if view.in_order or weights.data is None or (weights.quant and weights.quant.axis == 1):
+    if view.in_order or weights.data is None or (weights.quant and (weights.quant.axis == 1 or weights.quant.block)):
         return None
     depth = x.shape[-1]
     rows = view.reshaped((x.size // depth, depth))

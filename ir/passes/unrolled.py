@@ -81,7 +81,11 @@ def _joined_filters(weights: Sequence[Value]) -> Value | None:
     data = np.concatenate([value.data for value in weights if value.data is not None])
     if not quants:
         return constant(data)
-    if len(quants) < len(weights) or len({quant.dtype for quant in quants}) > 1 or any(q.axis for q in quants):
+    if (
+        len(quants) < len(weights)
+        or len({quant.dtype for quant in quants}) > 1
+        or any(q.axis or q.block for q in quants)
+    ):
         return None
     filters = weights[0].shape[0]
     scales = [np.broadcast_to(quant.scales, filters) for quant in quants]

@@ -34,12 +34,15 @@ def decode(x: Tensor, value: Value, precision: str) -> Tensor:
         return x if x.dtype == precision else mapped(x, precision, lambda element: element.astype(precision))
     if quant.axis is None:
         return mapped(x, precision, lambda code: _less(code.astype(precision), quant.zero_point) * quant.scale)
-    scales, points = (constant_tensor(part.astype(precision)) for part in quant.spread(x.rank))
-    return View(
-        x.shape,
-        precision,
-        lambda *at: (x.at(*at).astype(precision) - broadcast_at(points, at)) * broadcast_at(scales, at),
-    )
+    scales, points = (constant_tensor(part.astype(precision)) for part in quant.grid(value.shape))
+
+    def real(*at: Expr) -> Expr:
+        cell = tuple(
+            index // quant.block if quant.block and axis == quant.axis else index for axis, index in enumerate(at)
+        )
+        return (x.at(*at).astype(precision) - broadcast_at(points, cell)) * broadcast_at(scales, cell)
+
+    return View(x.shape, precision, real)
 
 
 def _less(x: Expr, amount: int) -> Expr:

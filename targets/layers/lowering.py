@@ -17,6 +17,7 @@ from offramp.targets.layers import definitions as layers
 from offramp.targets.layers.arithmetic import OutputStage, all_codes, largest_step
 from offramp.targets.layers.definitions import Layer
 from offramp.targets.layers.runtimes import Mean
+from offramp.targets.layers.small_weights import lower_small
 
 NARROW_LIMIT = 2**31  # sums below this fit one 32-bit accumulator
 WIDE_LIMIT = 2**47 - 2**31  # and these a pair of them
@@ -69,7 +70,7 @@ def _convolution(node: Node, output: OutputStage) -> Layer | None:
             source, weights.array.reshape(filters), bias.array, np.ones(count), window, groups, output
         )
         return layer if is_layer_tensor(output.type) else None
-    if not weights.quant or weights.quant.axis or weights.quant.bits > 16:
+    if not weights.quant or weights.quant.axis or weights.quant.block or weights.quant.bits > 16:
         return None
     steps = weights.data.astype(np.int32) - weights.quant.spread(weights.rank)[1].astype(np.int32)
     unit = np.broadcast_to(x.quant.scale * np.array(weights.quant.scales), count)
@@ -197,7 +198,7 @@ def lower(node: Node) -> Layer | None:
 
 def run_layer(node: Node, operands: Sequence[Array]) -> list[Array]:
     """What a node computes in a bundle, bit for bit."""
-    if layer := lower(node):
+    if layer := lower_small(node) or lower(node):
         return [layer.run(*(operands[node.inputs.index(value)] for value in layer_operands(node)))]
     return evaluate_node(node, operands)
 

@@ -21,4 +21,5 @@ from offramp.frontends.onnx.ops import (  # noqa: F401
     sequences,
     shapes,
     signal,
+    small_weights,
 )

@@ -19,9 +19,8 @@ from offramp.frontends.onnx.ops.quantized import (
 from offramp.frontends.onnx.ops.recurrent import activation_named, lstm
 from offramp.frontends.onnx.ops.reduction import softmax_family
 from offramp.frontends.onnx.registry import MICROSOFT, NodeInfo, converts
-from offramp.ir import Value, constant
+from offramp.ir import Value
 from offramp.ir import builder as b
-from offramp.ir.refusals import Unsupported
 
 contrib = partial(converts, domain=MICROSOFT)
 
@@ -133,38 +132,6 @@ def dynamic_quantize_lstm(x: Value, w: Value, r: Value, *operands: Value, **attr
 
     products = partial(dense, w_scale, w_zero), partial(dense, r_scale, r_zero)
     return lstm(x, b.move_axis(w, 1, 2), b.move_axis(r, 1, 2), *optional, products=products, **attributes)
-
-
-@contrib("MatMulNBits", note="computed in float")
-def matmul_n_bits(
-    x: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Value:
-    """`accuracy_level` only permits less precision."""
-    if weight_prepacked:
-        raise Unsupported("its weights are packed for a GPU's kernels; quantize the model again without prepacking")
-    if groups is not None or bits not in (2, 4, 8):
-        raise Unsupported("only 2, 4 and 8 bits are supported, and no g_idx")
-
-    def rows(data: Value, count: int) -> Value:
-        if data.dtype == "uint8":
-            data = b.elementwise("shift_right", b.expand_dims(data, -1), range(0, 8, bits)) & (2**bits - 1)
-        return b.slice_axis(b.reshape(data, (N, -1)), 1, 0, count)
-
-    blocks = -(-K // block_size)
-    zeros = constant(2 ** (bits - 1)) if zeros is None else rows(zeros, blocks)
-    return b.dense(x, dequantize(rows(packed, K), rows(scales, blocks), zeros, 1, block_size), bias)
 
 
 @contrib("FusedConv")

@@ -39,7 +39,20 @@ def _static_quant(dtype: str, scale: Value, zero: Value | None, axis: int | None
     return None if axis is None else Quant.of(dtype, scales, points, axis)
 
 
+def _in_blocks(codes: Value, scale: Value, zero: Value | None, axis: int, block_size: int) -> Value | None:
+    """A matrix of weights that keeps its codes, if a type can hold its scales."""
+    zero = constant(0) if zero is None else zero
+    if not all(part.is_constant for part in (codes, scale, zero)) or not codes.rank == scale.rank == 2:
+        return None
+    if codes.dtype not in ("int8", "uint8") or zero.dtype not in INTEGERS or not np.isfinite(scale.array).all():
+        return None
+    quant = Quant.in_blocks(codes.dtype, scale.array, zero.array, b.axis_of(codes, axis), block_size)
+    return constant(codes.array, quant=quant)
+
+
 def dequantize(codes: Value, scale: Value, zero: Value | None = None, axis: int = 1, block_size: int = 0) -> Value:
+    if block_size and (weights := _in_blocks(codes, scale, zero, axis, block_size)):
+        return weights
     per_axis = codes.is_constant and not block_size and max(scale.size, zero.size if zero else 1) > 1
     if per_axis and scale.is_constant and 0 < np.count_nonzero(scale.array) < scale.size:
         # A pruned channel may have the scale 0. All its weights are zero, which any scale can say.

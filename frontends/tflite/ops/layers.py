@@ -14,16 +14,17 @@ from offramp.ir import builder as b
 from offramp.ir.compose import resample, windows
 from offramp.ir.compose.arithmetic import require_fits
 from offramp.ir.compose.windows import Sliding
+from offramp.ir.passes.small_weights import as_dynamic
 from offramp.ir.refusals import known
 from offramp.ir.types import FLOATS
 
-# Dynamic-range layers run in float on their decoded weights, so their inputs are never rounded.
+# A dynamic-range layer's input is rounded in our own way, which is finer than either of LiteRT's.
 KERNEL_CHOICES = ("quantized_bias_type", "asymmetric_quantize_inputs")
 
 
 def _operands(x: Value, weights: Value, bias: Value | None) -> tuple[Value, Value, Value | None]:
     """An integer bias is in the accumulator's units, whatever scale it declares."""
-    weights = b.cast(weights if x.quant else signed_weights(weights), x.dtype)
+    weights = b.cast(weights if x.quant else as_dynamic(signed_weights(weights)), x.dtype)
     if bias is None or not bias.size:
         return x, weights, None
     bias = b.reshape(bias, (-1,))
