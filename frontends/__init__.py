@@ -19,7 +19,7 @@ _MISTAKEN_FOR_MODELS = {
     b"/annex/objects/": "is a git-annex pointer, not the model itself; fetch the model with `git annex get`",
     b"<!doctype html": "is a web page, not a model; download the raw file instead",
     b"<html": "is a web page, not a model; download the raw file instead",
-    b"pk\x03\x04": "is a zip archive, as PyTorch and Keras checkpoints are; unpack it, or export to ONNX or TFLite",
+    b"pk\x03\x04": "is a zip archive, as PyTorch and Keras checkpoints are; export to ONNX, TFLite or .pt2",
     b"\x1f\x8b": "is gzip-compressed; unpack it first",
     b"\x89hdf": "is an HDF5 file, as Keras checkpoints are; export the model to ONNX or TFLite",
     b"\x80\x02": "is a Python pickle, as PyTorch checkpoints are; export the model to ONNX",
@@ -35,8 +35,6 @@ def import_source(source: Source, options: ImportOptions) -> Module:
 
 
 def _import_any(source: Source, options: ImportOptions) -> Module:
-    if not isinstance(source, str | os.PathLike | Module):
-        raise OfframpError(f"the model must be a file's path or what a Builder built, not {type(source).__name__}")
     if not isinstance(source, Module):
         if not is_module_text(Path(source)):
             return import_model(source, options)

@@ -85,4 +85,4 @@ def test_scripts_use_only_the_public_api():
 def test_the_product_imports_no_other_runtime(folder):
     """Qualcomm's compiler is a plug-in of ONNX Runtime. It is an optional extra, in a process of its own."""
     found = {(path, name[0]) for path, name in imports(folder) if name[0] in ORACLES}
-    assert found <= {("exporters/qnn/worker.py", "onnxruntime")}
+    assert found <= {("exporters/qnn/worker.py", "onnxruntime"), ("frontends/in_memory.py", "torch")}

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+from offramp.deploy.formats.destination import TEMP_DIR
 from offramp.deploy.loader.bundle import Bundle
 from offramp.errors import OfframpError
 from offramp.frontends import ImportOptions, Source, import_source
+from offramp.frontends.in_memory import HeldModel, as_source
 from offramp.ir import Module
 from offramp.ir.text import format_module
 from offramp.tasks.camera import camera_of
@@ -18,11 +21,14 @@ from offramp.tasks.planning import task_of
 
 FORMAT_VERSION = 1
 CALIBRATION = "tempDir/calibration.json"
-_RECORD, _BUILT = "tempDir/source.json", "tempDir/source.ir"
+_RECORD, _BUILT, _KEPT = "tempDir/source.json", "tempDir/source.ir", "tempDir/source"
 
 
-def record_source(folder: Path, source: Source, options: ImportOptions, sample: Feed | None) -> None:
-    """A file is referred to, and a module that exists nowhere else is written out."""
+def record_source(folder: Path, final: Path, source: Source, options: ImportOptions, sample: Feed | None) -> Path:
+    """Into `folder`, which will become `final`. Returns where the model will then be.
+
+    A file is referred to. A model that exists nowhere else, or only in the tempDir that is being replaced, is kept.
+    """
     record: dict[str, object] = {
         "format_version": FORMAT_VERSION,
         "outputs": options.outputs,
@@ -31,11 +37,20 @@ def record_source(folder: Path, source: Source, options: ImportOptions, sample: 
     }
     if isinstance(source, Module):
         (folder / _BUILT).write_text(format_module(source, constants=True), "utf-8")
+        path = Path(_BUILT)
     else:
-        record |= {"path": str(Path(source).resolve()), "sha256": _digest(Path(source))}
+        path, replaced = Path(source).resolve(), (final / TEMP_DIR).resolve()
+        record["sha256"] = _digest(path)
+        if isinstance(source, HeldModel) or path.parent == (final / _KEPT).resolve():
+            shutil.copytree(path.parent, folder / _KEPT)  # with any external data
+            path = Path(_KEPT, path.name)
+        elif path.parent == replaced:
+            path = Path(shutil.copy(path, folder / TEMP_DIR)).relative_to(folder)
+        record["path"] = str(path)
     (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
     if sample is not None:
         save_arrays(folder / KEPT_SAMPLE, sample)
+    return final / path
 
 
 def find_source(bundle: Bundle, model: str | None = None) -> Module:
@@ -44,7 +59,7 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
     if model is None:
         if not record:
             raise OfframpError(f"{bundle.folder} has no {_RECORD} to say what it was compiled from; give --model")
-        path = Path(record.get("path", bundle.folder / _BUILT))
+        path = bundle.folder / record.get("path", _BUILT)
         if not path.is_file() or ("sha256" in record and _digest(path) != record["sha256"]):
             fate = "has changed since" if path.is_file() else "is gone"
             raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
@@ -59,7 +74,7 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
         shapes, record.get("outputs"), signature=record.get("signature"), max_length=record.get("max_length")
     )
     try:
-        module = camera.attach(import_source(model, options))
+        module = camera.attach(import_source(as_source(model), options))
     except OfframpError as error:
         raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
     ours, theirs = (*inputs, *task.ports), (*input_ports(module)[: len(inputs)], *output_ports(module))

@@ -4,7 +4,7 @@ from typing import Any
 
 from offramp.analysis.report import Report, build_report
 from offramp.errors import OfframpError
-from offramp.frontends import Source
+from offramp.frontends.in_memory import AnyModel, as_source
 from offramp.ir import Module
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
@@ -18,12 +18,13 @@ from offramp.pipeline import partition_model
 
 
 @listing_keywords
-def check(model: Source, *, require_offload: bool = False, **keywords: Any) -> Report:
+def check(model: AnyModel, *, example_inputs: Any = None, require_offload: bool = False, **keywords: Any) -> Report:
     """The report that a compile would give, less what it measures. Needs no C compiler.
 
     With `require_offload`, a layer that computes on the CPU is an error.
     """
     chosen = options_for("check", keywords, target="portable")  # so that the report is the same on every computer
+    model = as_source(model, example_inputs)
     notices: list[str] = []
     has_ends = any(flag is not None for flag in (chosen.task, chosen.head, chosen.frame))
     prepared = prepare(model, chosen, notices.append) if has_ends else None

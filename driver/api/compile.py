@@ -1,6 +1,7 @@
 """`offramp.compile`: the pipeline's stages in order, and what they leave in the bundle's folder."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from offramp.analysis.compare.provenance import CALIBRATION, record_source
 from offramp.analysis.report import LayerError, Report, Validation, Widening, build_report, write_report
 from offramp.analysis.report.samples import show_samples
 from offramp.analysis.verification import layers_fit_in_memory, verify_bundle
+from offramp.config import record_config
 from offramp.debugging import LAYERS, DebugLog
 from offramp.deploy.formats.destination import TEMP_DIR, check_destination
 from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
+from offramp.frontends.in_memory import AnyModel, HeldModel, as_source
 from offramp.host import require_linux
 from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
@@ -31,14 +34,17 @@ from offramp.tasks.scoring import open_dataset
 
 
 @listing_keywords
-def compile(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Report:
+def compile(model: AnyModel, folder: str | os.PathLike[str], *, example_inputs: Any = None, **keywords: Any) -> Report:
     """Compiles a model into a bundle in `folder`, and checks the bundle against the model.
 
-    `model` is an ONNX, TFLite or IR text file, or what a `Builder` built. A float model needs `calibration`, some of
-    its real inputs, unless `offload` is False. Nothing is printed: the report holds the notices and warnings. On any
-    failure the previous bundle stays whole. docs/reference.md explains each keyword.
+    `model` is an ONNX, TFLite, .pt2 or IR text file, or the same in memory, or what a `Builder` built, or a
+    `torch.nn.Module` with its `example_inputs`. A float model needs `calibration`, some of its real inputs, unless
+    `offload` is False.
+
+    Nothing is printed: the report holds the notices and warnings. On any failure the previous bundle stays whole.
+    docs/reference.md explains each keyword.
     """
-    return Compilation(model, options_for("compile", keywords)).write(folder)
+    return Compilation(as_source(model, example_inputs), options_for("compile", keywords)).write(folder)
 
 
 @dataclass
@@ -49,6 +55,7 @@ class Compilation:
     options: CompileOptions
     listener: Notify = silent
     progress: Progress = silent
+    plugins: Sequence[str] = ()  # the files that were loaded for it, to record
     _notices: list[str] = field(default_factory=list)
 
     def write(self, folder: str | os.PathLike[str]) -> Report:
@@ -79,7 +86,7 @@ class Compilation:
 
         def finish(staged: Path) -> None:
             debug.finished("build")
-            reports.append(self._check_and_report(staged, model, lowered, validation, debug))
+            reports.append(self._check_and_report(staged, Path(folder), model, lowered, validation, debug))
             debug.finished("report")
 
         write_bundle(program, folder, model.metadata | {"bits": int(lowered.options.bits)}, finish)
@@ -104,7 +111,13 @@ class Compilation:
             self.listener(notice)
 
     def _check_and_report(
-        self, staged: Path, model: Prepared, lowered: Lowered, validation: Validation | None, debug: DebugLog
+        self,
+        staged: Path,
+        folder: Path,
+        model: Prepared,
+        lowered: Lowered,
+        validation: Validation | None,
+        debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
         quantized = lowered.quantized
@@ -140,5 +153,7 @@ class Compilation:
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
             quantized.calibration.save(staged / CALIBRATION)
-        record_source(staged, self.source, import_options(self.options), kept)
+        path = record_source(staged, folder, self.source, import_options(self.options), kept)
+        path = self.source.made_from or path if isinstance(self.source, HeldModel) else path
+        record_config(staged, folder, path, self.plugins, self.options, lowered.options)
         return report

@@ -12,6 +12,7 @@ from offramp.errors import OfframpError
 from offramp.exporters import exporters_for
 from offramp.exporters.exporter import Exporter
 from offramp.frontends import Source
+from offramp.frontends.in_memory import AnyModel, as_source
 from offramp.ir import Module
 from offramp.ir.passes.small_weights import decode_blocks
 from offramp.messages import Notify, Progress, describe_failure, silent
@@ -28,13 +29,13 @@ class Export:
 
 
 @listing_keywords
-def export(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Export:
+def export(model: AnyModel, folder: str | os.PathLike[str], *, example_inputs: Any = None, **keywords: Any) -> Export:
     """Writes the calibrated model into `folder`, in the forms that the SoC's own tools take. Needs no C compiler.
 
     Takes the keywords of `offramp.compile` that bear on the model, its partition and its calibration. Nothing is
     printed, and on any failure the folder stays as it was. docs/export.md describes the files.
     """
-    return write_export(model, folder, keywords)
+    return write_export(as_source(model, example_inputs), folder, keywords)
 
 
 def write_export(

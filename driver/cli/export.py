@@ -8,13 +8,13 @@ import click
 from offramp.api.export import write_export
 from offramp.cli.keywords import given_keywords, keyword_options
 from offramp.cli.terminal import notify, progress_bars, say
+from offramp.frontends import Source
 
 
 @click.command("export")
-@click.argument("model", type=Path)
-@click.option("-o", "--output", "folder", required=True, type=Path, metavar="DIR", help="The folder to write to.")
+@click.option("-o", "--output", "folder", type=Path, metavar="DIR", help="The folder to write to.")
 @keyword_options("export")
-def command(model: Path, folder: Path, **flags: Any) -> None:
+def command(model: Source, folder: Path, **flags: Any) -> None:
     """Hand the calibrated model to the SoC's own tools, as ONNX or TFLite.
 
     Given the flags of a compile, it writes the numbers that the bundle holds.

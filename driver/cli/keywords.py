@@ -1,12 +1,16 @@
 """The flags of `compile`, `check` and `export`: one for each keyword of the function, with the same words."""
 
+import functools
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from offramp.cli.options import (
+    PREPROCESS_FLAGS,
     F,
     load_plugins,
     parse_numbers,
@@ -15,10 +19,17 @@ from offramp.cli.options import (
     preprocess_options,
     together,
 )
+from offramp.config import read_config
+from offramp.errors import OfframpError
+from offramp.frontends.in_memory import as_source
 from offramp.options import KEYWORDS, CompileOptions, keywords_of
 from offramp.tasks.data.preprocess import Preprocess
 
 _OTHER_SPELLINGS = {"input_shapes": ("--input-shape",)}
+_CONFIG_KEYS = [
+    *(name.replace("_", "-") for name in (*KEYWORDS, *PREPROCESS_FLAGS) if name != "preprocess"),
+    *("model", "output", "plugin", "json", "brief", "require-offload"),
+]
 
 
 def _shapes(_context: Any, _parameter: Any, given: tuple[str, ...]) -> dict[str, tuple[int, ...]] | None:
@@ -54,7 +65,43 @@ def _option(name: str) -> Callable[[Any], Any]:
 
 
 def keyword_options(function: str) -> Callable[[F], F]:
-    return together(*map(_option, keywords_of(function)), plugin_option)
+    """The command gets its `model` as a source, and what a config file adds to its flags."""
+    config = click.option("--config", type=Path, metavar="FILE.toml", help="Take MODEL and any flag from this file.")
+    return together(
+        click.argument("model", required=False),
+        config,
+        *map(_option, keywords_of(function)),
+        plugin_option,
+        _configured,
+    )
+
+
+def _configured(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(config: Path | None, **flags: Any) -> None:
+        context = click.get_current_context()
+        params = {max(param.opts, key=len).lstrip("-"): param for param in context.command.params}
+        for key, value in (read_config(config, _CONFIG_KEYS) if config else {}).items():
+            param = params.get(key)  # one file may serve all three commands
+            if param and param.name and context.get_parameter_source(param.name) is ParameterSource.DEFAULT:
+                flags[param.name] = _from_config(context, param, value, f"{key} in {config}")
+        for key in ("model", "output"):
+            if key in params and flags[str(params[key].name)] is None:
+                raise click.MissingParameter(ctx=context, param=params[key])
+        command(**flags | {"model": as_source(flags["model"])})
+
+    return run
+
+
+def _from_config(context: click.Context, param: click.Parameter, value: Any, where: str) -> Any:
+    """Text is read as the flag's text would be. Numbers, lists and tables are checked as keywords are."""
+    if not isinstance(value, str) and param.name in (*KEYWORDS, *PREPROCESS_FLAGS):
+        return value
+    values = value if isinstance(value, list) and param.multiple else [value]
+    try:
+        return param.process_value(context, tuple(map(str, values)) if param.multiple else str(value))
+    except click.BadParameter as error:
+        raise OfframpError(f"{where}: {error.message}") from None
 
 
 def given_keywords(flags: dict[str, Any]) -> dict[str, Any]:

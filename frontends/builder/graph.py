@@ -22,6 +22,7 @@ from offramp.frontends.builder.tensor import (
     value_of,
     values_of,
 )
+from offramp.frontends.in_memory import as_source
 from offramp.ir import builder as b
 from offramp.ir import control
 from offramp.ir.compose import indexing, linalg
@@ -311,7 +312,9 @@ class Builder:
         if not isinstance(inputs, Mapping):
             raise GraphError("call: give the model's inputs by name, as {name: tensor}")
         given = {name: value_of(operand) for name, operand in inputs.items()}
-        module = import_source(model, ImportOptions(input_shapes={name: x.shape for name, x in given.items()}))
+        module = import_source(
+            as_source(model), ImportOptions(input_shapes={name: x.shape for name, x in given.items()})
+        )
         if missing := [name for name in module.input_names if name not in given]:
             raise GraphError(f"call: the model also needs {', '.join(map(repr, missing))}")
         if module.state:
