@@ -190,7 +190,7 @@ class Task(ABC, Generic[Prediction, Truth]):
             return None
         if sample.photo is None:
             return View.of({}, canvas, canvas)
-        return View.of(recipe or {}, sample.photo.size, canvas, sample.photo.frame)
+        return View.of(recipe or {}, sample.photo.size, canvas, sample.photo.frame, sample.photo.region())
 
     def draw(self, sample: Sample, prediction: Prediction, longest_side: int | None = None) -> Image.Image | None:
         """None if the sample is not a picture."""

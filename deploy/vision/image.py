@@ -125,15 +125,11 @@ def fitted(recipe: Mapping[str, Any], photo: Sequence[Any], canvas: Sequence[int
     return (*size, -ops.rint((size[0] - width) / 2), -ops.rint((size[1] - height) / 2))  # as torchvision
 
 
-def frame_placement(recipe: Mapping[str, Any], photo: Sequence[int], frame: Sequence[int]) -> Placement:
-    """Where a photo goes in a camera's frame, so that the model sees much what it would see of the photo alone."""
-    if recipe.get("fit", "stretch") != "stretch":
-        return placement(recipe, photo, frame)
-    keeps_shape = isinstance(recipe["resize"], int) if recipe.get("resize") else recipe.get("crop")
-    if not keeps_shape:
-        return Placement(frame[0], frame[1])
-    width, height = (max(1, round(side * min(frame) / min(photo))) for side in photo)  # the model keeps the centre
-    return Placement(width, height, (frame[0] - width) // 2, (frame[1] - height) // 2)
+def frame_placement(photo: Sequence[int], frame: Sequence[int]) -> Placement:
+    """Where a photo goes in a camera's frame: in the corner, and shrunk only if it would not fit."""
+    if photo[0] <= frame[0] and photo[1] <= frame[1]:
+        return Placement(photo[0], photo[1])
+    return placement({"fit": "letterbox"}, photo, frame)
 
 
 def placed(image: Image.Image, place: Placement, size: tuple[int, int]) -> Image.Image:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -16,12 +16,14 @@ from offramp.deploy.loader.frames import as_frame, encode_frame
 from offramp.deploy.vision.image import frame_placement, geometry, placed, prepare, read_image, to_rgb
 from offramp.deploy.vision.ports import class_count
 from offramp.deploy.vision.results import Display, read_result
-from offramp.deploy.vision.view import View
+from offramp.deploy.vision.view import View, region_in_frame
 from offramp.errors import OfframpError
 from offramp.messages import Notify
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+REGION = "frame_region"
 
 
 class Runnable(Protocol):
@@ -39,11 +41,23 @@ def frame_size(frame: Mapping[str, Any] | None) -> tuple[int, int] | None:
     return as_frame(frame).size if frame else None
 
 
-def input_for(image: Image.Image, port: Port, recipe: Mapping[str, Any], frame: Mapping[str, Any] | None) -> Any:
-    """What an input holds for an RGB picture: a camera's frame that shows it, or else the prepared pixels."""
-    if frame and (size := frame_size(frame)):
-        return encode_frame(np.asarray(placed(image, frame_placement(recipe, image.size, size), size)), frame)
+def prepared_for(port: Port, image: Image.Image, recipe: Mapping[str, Any]) -> NDArray[Any]:
     return prepare(image, recipe, port.shape, port.dtype.name, port.scale, port.zero_point)
+
+
+def picture_feed(
+    image: Image.Image, ports: Sequence[Port], recipe: Mapping[str, Any], frame: Mapping[str, Any] | None
+) -> dict[str, NDArray[Any]]:
+    """The inputs for an RGB picture. For a camera's bundle, it is put in a frame, and is the region of that frame."""
+    port, size = next(port for port in ports if port.default is None), frame_size(frame)
+    if not (frame and size):
+        return {port.name: prepared_for(port, image, recipe)}
+    feed = {port.name: encode_frame(np.asarray(placed(image, frame_placement(image.size, size), size)), frame)}
+    if image.size == size:
+        return feed
+    if all(port.name != REGION for port in ports):
+        raise OfframpError("the bundle takes only pictures of {} x {}; compile it again to give it any".format(*size))
+    return {**feed, REGION: region_in_frame(image.size, size, None)}
 
 
 def needs_normalisation(port: Port) -> bool:
@@ -86,26 +100,30 @@ class Predictor:
     def settings(self, min_score: float | None, max_overlap: float | None, notify: Notify) -> dict[str, Any]:
         return setting_inputs(self._spec, {"min_score": min_score, "max_overlap": max_overlap}, notify)
 
-    def result(self, picture: Any, inputs: Mapping[str, Any]) -> Any:
-        """One of those in `results`. `inputs` are the optional ones."""
-        array, size = self._input(picture)
-        arrays = self._model.run({self._port.name: array, **inputs})
+    def result(self, picture: Any, settings: Mapping[str, Any], region: Sequence[float] | None = None) -> Any:
+        """One of those in `results`."""
+        (feed, size), frame = self._feed(picture), frame_size(self._frame)
+        if region is not None:
+            if not frame:
+                raise OfframpError("only a bundle that was compiled with --frame takes a region; crop the picture")
+            feed[REGION] = region_in_frame(size, frame, region)
+        arrays = self._model.run({**feed, **settings})
         outputs = {port.name: arrays[at] for at, port in enumerate(self._model.outputs)}
         canvas = self._spec.get("size")
-        view = canvas and View.of(self._recipe, size, canvas, frame_size(self._frame))
+        view = canvas and View.of(self._recipe, size, canvas, frame, region)
         classifies = bool(self._spec or class_count(self._own_outputs, self.labels))
         return read_result(self._spec, self._own_outputs, outputs, view, classifies)
 
-    def _input(self, picture: Any) -> tuple[NDArray[Any], tuple[int, int]]:
+    def _feed(self, picture: Any) -> tuple[dict[str, NDArray[Any]], tuple[int, int]]:
         """With the picture's size."""
         is_buffer, size = isinstance(picture, (bytes, bytearray, memoryview)), frame_size(self._frame)
         array = np.frombuffer(picture, np.uint8) if is_buffer else picture
         if size and isinstance(array, np.ndarray) and array.shape in (self._port.shape, (self._port.nbytes,)):
-            return array.reshape(self._port.shape), size
+            return {self._port.name: array.reshape(self._port.shape)}, size
         if size and is_buffer:
             raise OfframpError(f"a frame of this bundle has {self._port.nbytes} bytes, not {array.size}")
         image = _as_image(picture)
-        return input_for(image, self._port, self._recipe, self._frame), image.size
+        return picture_feed(image, self._model.inputs, self._recipe, self._frame), image.size
 
 
 def _as_image(picture: Any) -> Image.Image:
@@ -130,12 +148,16 @@ def _as_image(picture: Any) -> Image.Image:
 
 
 def predict(
-    model: Runnable, picture: Any, top: int, min_score: float | None, max_overlap: float | None
+    model: Runnable, picture: Any, top: int, min_score: float | None, max_overlap: float | None, region: Any
 ) -> dict[str, Any]:
     """`Model.predict`."""
     if not isinstance(top, numbers.Integral) or top < 1:
         raise OfframpError(f"top must be a whole number, 1 or more, not {top!r}")
+    if region is not None:
+        given, region = region, np.ravel(np.array(region, object)).tolist()
+        if len(region) != 5 or not all(isinstance(number, numbers.Real) for number in region):
+            raise OfframpError(f"a region is centre x, centre y, width, height and an angle, not {given!r}")
     predictor = Predictor(model)
     inputs = predictor.settings(min_score, max_overlap, warnings.warn)
     named = {"input": os.fspath(picture)} if isinstance(picture, (str, os.PathLike)) else {}
-    return {**named, **predictor.result(picture, inputs).record(Display(predictor.labels, int(top)))}
+    return {**named, **predictor.result(picture, inputs, region).record(Display(predictor.labels, int(top)))}

@@ -96,7 +96,7 @@ class ClassMap(NamedTuple):
 
     def shares(self, display: Display) -> list[dict[str, Any]]:
         """Each class that is present, with its share of the pixels that the model saw; the largest first."""
-        classes = self.at_size(self.view.place[:2])
+        classes = self.at_size(self.view.place[:2] if self.view.region is None else self.view.photo)
         counts = np.bincount(classes[classes >= 0], minlength=1)
         present = _largest(counts / max(counts.sum(), 1), int(np.count_nonzero(counts)))
         return [{"share": share, **display.named(at)} for at, share in present]

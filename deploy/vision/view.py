@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,26 +19,25 @@ class View(NamedTuple):
 
     photo: tuple[int, int]
     canvas: tuple[int, int]  # the model's input
-    place: Placement  # of the photo in the model's input
+    place: Placement  # in the model's input, of what it saw: the photo, or the region
     in_results: Placement  # of the photo in the pixels that results are in: the model's input, or a camera's frame
+    region: Sequence[float] | None = None  # centre, size and clockwise angle, if the model saw less than the photo
 
     @staticmethod
     def of(
-        recipe: Mapping[str, Any], photo: Sequence[int], canvas: Sequence[int], frame: Sequence[int] | None = None
+        recipe: Mapping[str, Any],
+        photo: Sequence[int],
+        canvas: Sequence[int],
+        frame: Sequence[int] | None = None,
+        region: Sequence[float] | None = None,
     ) -> View:
-        """`frame` is the size of the camera's frame that the photo was put in, if the bundle takes those."""
+        """`frame` is the size of the camera's frame that the photo was put in. `region` is in the photo's pixels."""
         sizes = (photo[0], photo[1]), (canvas[0], canvas[1])
         if frame is None:
             place = placement(recipe, photo, canvas)
             return View(*sizes, place, place)
-        inner, outer = frame_placement(recipe, photo, frame), placement(recipe, frame, canvas)
-        across, down = outer.width / frame[0], outer.height / frame[1]
-        size = max(1, round(inner.width * across)), max(1, round(inner.height * down))
-        return View(
-            *sizes,
-            Placement(*size, outer.left + round(inner.left * across), outer.top + round(inner.top * down)),
-            inner,
-        )
+        seen = region_in_frame(photo, frame, region)[2:4].tolist()
+        return View(*sizes, placement(recipe, seen, canvas), frame_placement(photo, frame), region)
 
     @property
     def offset(self) -> NDArray[Any]:
@@ -52,36 +52,57 @@ class View(NamedTuple):
         """`points` are [..., 2]."""
         return np.asarray((points - self.offset) * self.zoom)
 
-    def cells(self, grid: Sequence[int], size: Sequence[int]) -> list[NDArray[Any]]:
-        """Where the columns, and the rows, of the photo at `size` fall in a map of size `grid` over the input.
+    def cells(self, grid: Sequence[int], xs: NDArray[Any], ys: NDArray[Any]) -> tuple[Any, Any, Any]:
+        """Where the points at these columns and rows of the photo fall in a map of size `grid` over the input.
 
-        A cell's centre is at its index plus a half.
+        Gives its columns, its rows, and whether the model saw each point. A cell's centre is at its index plus a half.
         """
-        starts, lengths = (self.place.left, self.place.top), (self.place.width, self.place.height)
-        centres = [starts[axis] + (np.arange(size[axis]) + 0.5) * lengths[axis] / size[axis] for axis in (0, 1)]
-        return [centres[axis] * grid[axis] / self.canvas[axis] for axis in (0, 1)]
+        x, y, *size, angle = whole(self.photo) if self.region is None else self.region
+        across, down = xs[None] - x, ys[:, None] - y
+        if angle:
+            across, down = across * np.cos(angle) + down * np.sin(angle), down * np.cos(angle) - across * np.sin(angle)
+        found, seen = [], True
+        for axis, offsets in enumerate((across, down)):
+            share = offsets / size[axis] + 0.5
+            found.append((self.place[2 + axis] + share * self.place[axis]) * grid[axis] / self.canvas[axis])
+            seen = seen & ((share >= 0) & (share <= 1) & (found[axis] >= 0) & (found[axis] < grid[axis]))
+        return found[0], found[1], seen
+
+
+def whole(size: Sequence[int]) -> list[float]:
+    """The region that is all of a picture."""
+    return [size[0] / 2, size[1] / 2, size[0], size[1], 0]
+
+
+def region_in_frame(photo: Sequence[int], frame: Sequence[int], region: Sequence[float] | None) -> NDArray[Any]:
+    """A region of the photo, or else all of it, in the pixels of the frame that the photo was put in."""
+    zoom = np.divide(frame_placement(photo, frame)[:2], photo)
+    return np.asarray(np.multiply(whole(photo) if region is None else region, [*zoom, *zoom, 1]), np.float32)
 
 
 def photo_classes(class_map: NDArray[Any], view: View, size: Sequence[int]) -> NDArray[Any]:
-    """The class of each pixel of the photo at `size`, and -1 where a crop kept the pixel from the model."""
+    """The class of each pixel of the photo at `size`, and -1 where the model did not see the pixel."""
     height, width = class_map.shape
-    columns, rows = (np.floor(at).astype(int) for at in view.cells((width, height), size))
-    bordered = np.pad(class_map.astype(np.int32), 1, constant_values=-1)
-    return np.asarray(bordered[rows.clip(-1, height) + 1][:, columns.clip(-1, width) + 1])
+    centres = ((np.arange(size[axis]) + 0.5) * view.photo[axis] / size[axis] for axis in (0, 1))
+    columns, rows, seen = view.cells((width, height), *centres)
+    classes = class_map.astype(np.int32)[rows.clip(0, height - 1).astype(int), columns.clip(0, width - 1).astype(int)]
+    return np.where(seen, classes, -1)
 
 
 def photo_mask(mask: NDArray[Any], box: NDArray[Any], view: View) -> NDArray[Any]:
     """Bilinear interpolation of the probabilities, inside the box alone."""
-    whole = np.zeros(view.photo[::-1], bool, order="F")
+    found = np.zeros(view.photo[::-1], bool, order="F")
     x0, y0, x1, y1 = np.nan_to_num(box).round().astype(int)
-    columns, rows = view.cells(mask.shape[::-1], view.photo)
-    part = mask.astype(np.float32)
-    for centres in (rows[y0:y1], columns[x0:x1]):
-        at = (centres - 0.5).clip(0, len(part) - 1).astype(np.float32)
-        below, above, weight = at.astype(int), np.ceil(at).astype(int), (at % 1)[:, None]
-        part = (part[below] * (1 - weight) + part[above] * weight).T
-    whole[y0:y1, x0:x1] = part > 127.5
-    return whole
+    columns, rows, seen = view.cells(mask.shape[::-1], np.arange(x0, x1) + 0.5, np.arange(y0, y1) + 0.5)
+
+    def neighbours(centres: NDArray[Any], count: int) -> list[tuple[Any, Any]]:
+        at = (centres - 0.5).clip(0, count - 1).astype(np.float32)
+        return [(at.astype(int), 1 - at % 1), (np.ceil(at).astype(int), at % 1)]
+
+    pairs = itertools.product(neighbours(rows, mask.shape[0]), neighbours(columns, mask.shape[1]))
+    mixed = sum(mask[row, column] * down * across for (row, down), (column, across) in pairs)
+    found[y0:y1, x0:x1] = seen & (mixed > 127.5)
+    return found
 
 
 def run_lengths(mask: NDArray[Any]) -> dict[str, Any]:

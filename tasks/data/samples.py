@@ -15,7 +15,7 @@ from PIL import Image
 from offramp.deploy.loader.bundle import Bundle
 from offramp.deploy.loader.frames import RAW_SUFFIXES, decode_frame, read_frames
 from offramp.deploy.vision import image
-from offramp.deploy.vision.predictor import frame_size, input_for, needs_normalisation
+from offramp.deploy.vision.predictor import REGION, frame_size, needs_normalisation, picture_feed, prepared_for
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, silent
@@ -41,6 +41,7 @@ class Photo:
         self, name: str, read: Callable[[], Image.Image], path: Path | None, frame: tuple[int, int] | None
     ) -> None:
         self.path, self.frame, self._name, self._read = path, frame, name, read
+        self.region: Callable[[], Sequence[float] | None] = lambda: None  # where the data gives one with a frame
         self._size: tuple[int, int] | None = None
 
     def open(self) -> Image.Image:
@@ -97,7 +98,7 @@ class Samples(Sequence[Feed]):
         if not (port := self.photo_port):
             return {}
         stretched = {**(self.recipe or {}), "fit": "stretch", "resize": None, "crop": None}
-        black, white = (input_for(Image.new("RGB", (1, 1), name), port, stretched, None) for name in ("black", "white"))
+        black, white = (prepared_for(port, Image.new("RGB", (1, 1), name), stretched) for name in ("black", "white"))
         return {port.name: (black, white)}
 
     def spread(self, count: int) -> "Samples":
@@ -305,10 +306,10 @@ class _Reader:
     def _picture(self, name: str, read: Callable[[], Image.Image], path: Path | None = None) -> Sample:
         if self.recipe is None:
             self.recipe = recipe_for(Preprocess(), self.ports, self.notify)
-        (port,), recipe, photo = self.ports, self.recipe, Photo(name, read, path, frame_size(self.frame))
+        recipe, photo = self.recipe, Photo(name, read, path, frame_size(self.frame))
 
         def load() -> Feed:
-            return {port.name: input_for(photo.open(), port, recipe, self.frame)} | self.defaults
+            return self.defaults | picture_feed(photo.open(), self.all_ports, recipe, self.frame)
 
         return Sample(name, load, photo=photo)
 
@@ -377,9 +378,10 @@ class _Reader:
             }
 
         names = [f"{where}[{at}]" for at in range(max(counts.values()))] if counts else [where]
-        return [self._with_frame(Sample(name, functools.partial(load, name, at))) for at, name in enumerate(names)]
+        samples = (Sample(name, functools.partial(load, name, at)) for at, name in enumerate(names))
+        return [self._with_frame(sample, any(port.name == REGION for port in arrays)) for sample in samples]
 
-    def _with_frame(self, sample: Sample) -> Sample:
+    def _with_frame(self, sample: Sample, has_region: bool) -> Sample:
         """A camera frame is a photo too."""
         if (frame := self.frame) is None:
             return sample
@@ -387,7 +389,10 @@ class _Reader:
         def read() -> Image.Image:
             return Image.fromarray(decode_frame(sample.load()[self.ports[0].name], frame))
 
-        return replace(sample, photo=Photo(sample.name, read, None, frame_size(frame)))
+        photo = Photo(sample.name, read, None, frame_size(frame))
+        if has_region:
+            photo.region = lambda: sample.load()[REGION].tolist()
+        return replace(sample, photo=photo)
 
 
 def _as_array(value: Any, where: str) -> Array:

@@ -8,8 +8,7 @@ from pycocotools import mask
 
 from offramp import OfframpError, Preprocess
 from offramp.deploy.vision.image import read_image
-from offramp.deploy.vision.predictor import input_for
-from offramp.deploy.vision.view import View, run_lengths
+from offramp.deploy.vision.view import run_lengths
 from offramp.tasks.data.ports import Port
 from offramp.tasks.data.preprocess import recipe_for
 from offramp.tasks.data.samples import open_samples
@@ -186,13 +185,3 @@ def test_an_opened_image_is_turned_as_its_file_is(tmp_path):
 def test_a_flag_changes_only_what_it_names(flags, changed):
     stored = recipe_for(Preprocess(mean=5, std=2, channels="BGR", fit="letterbox"), [port()], print)
     assert recipe_for(Preprocess(**flags), [port()], print, stored) == stored | changed
-
-
-@pytest.mark.parametrize("recipe", [{}, {"fit": "letterbox"}, {"fit": "letterbox-centred"}, {"resize": 32}])
-@pytest.mark.parametrize("size", [(60, 90), (200, 50)])
-def test_a_photo_of_any_size_is_put_in_a_frame_where_its_view_says(recipe, size):
-    photo, spot = Image.new("RGB", size), np.array(size) * 0.5 + 4
-    photo.paste("white", (*map(int, spot - 4), *map(int, spot + 4)))
-    frame = input_for(photo, port(), recipe, {"format": "rgb", "width": 128, "height": 72})
-    view = View.of(recipe, size, (32, 32), (128, 72))
-    np.testing.assert_allclose(view.to_photo(np.argwhere(frame[..., 0] > 200).mean(0)[::-1] + 0.5), spot, atol=1)

@@ -206,7 +206,7 @@ def test_a_frame_bundle_decodes_points_and_takes_photos_of_any_size(task, field)
     rows = [np.float32([[x, y, x * 0 + 8, x * 0 + 4]]), g.sigmoid(g.reshape(logits, (1, 1, 64))), extra]
     model = g.build({"rows": g.concatenate(rows, 1)})
     offramp.compile(model, task, task=task, offload=False, preprocess=PIXELS, frame=frame, min_score=0.9)
-    photo = Image.new("RGB", (64, 64))  # fills half of the frame, so a cell is 16 of its pixels
+    photo = Image.new("RGB", (128, 100))  # a cell is 16 of its pixels
     photo.paste("red", (16, 32, 32, 48))
     photo.paste((170, 0, 0), (48, 0, 64, 16))
     photo.save("red-cell.png")
@@ -219,6 +219,24 @@ def test_a_frame_bundle_decodes_points_and_takes_photos_of_any_size(task, field)
     with offramp.load(task) as loaded:
         assert loaded.predict("red-cell.png") == result
         assert len(loaded.predict(photo, min_score=0.5)["detections"]) == 2
-        pixels = np.pad(np.array(photo.resize((128, 128))), ((0, 0), (0, 128), (0, 0)))
-        (found,) = loaded.predict(encode_frame(pixels, frame).tobytes())["detections"]
-        np.testing.assert_allclose(np.array(found[field])[:, :2], np.array(wanted)[:, :2] * 2, atol=0.01)
+        large = loaded.predict(photo.resize((512, 400), Image.Resampling.NEAREST))
+        pixels = np.pad(np.array(photo), ((0, 28), (0, 128), (0, 0)))
+        framed = loaded.predict(encode_frame(pixels, frame).tobytes(), region=(80, 64, 128, 128, 0))
+        for record, zoom in ((large, 4), (framed, 1)):
+            (found,) = record["detections"]
+            np.testing.assert_allclose(np.array(found[field])[:, :2], np.array(wanted)[:, :2] * zoom, atol=0.5)
+
+
+def test_a_class_map_of_a_turned_region_lies_on_the_picture():
+    g = offramp.Builder()
+    model = g.build(g.parameter("image", (1, 16, 16, 3)) * 2)
+    offramp.compile(model, "turned", task="segment", offload=False, preprocess=PIXELS, frame="rgb:64x48")
+    pixels = np.zeros((48, 64, 3), np.uint8)
+    pixels[..., 0], pixels[16:24, 24:28] = 100, (0, 200, 0)
+    np.savez("region.npz", image=pixels, frame_region=(region := np.float32([28, 20, 16, 12, np.pi / 2])))
+    with offramp.load("turned") as loaded:
+        segments = loaded.predict(pixels, region=region)["segments"]
+        assert [mask.toBbox(one["mask"]).tolist() for one in segments] == [[22, 12, 12, 16], [24, 16, 4, 8]]
+        with pytest.raises(offramp.OfframpError, match="a region is centre x"):
+            loaded.predict(pixels, region=(1, 2, 3, 4))
+    assert printed("run", "turned", "region.npz")[0]["segments"] == segments
