@@ -12,12 +12,13 @@ import numpy as np
 from offramp import ir
 from offramp.deploy.loader.frames import Frame
 from offramp.deploy.vision.image import fitted
+from offramp.deploy.vision.predictor import REGION as REGION
+from offramp.deploy.vision.view import whole
 from offramp.ir import Array, Value
 from offramp.ir import builder as b
 from offramp.ir.compose.indexing import stack
 from offramp.tasks.data.preprocess import Recipe
 
-REGION = "frame_region"
 REGION_TYPE = ir.TensorType((5,))
 _FARTHEST = 1e6  # pixels, and radians; float32 holds no finer than a sixteenth there
 _IN_IR = SimpleNamespace(
@@ -28,7 +29,7 @@ Affine = Sequence[Value]  # the gains for x and y, and an offset
 
 
 def whole_frame(size: Sequence[int]) -> Array:
-    return np.array([size[0] / 2, size[1] / 2, *size, 0], np.float32)
+    return np.array(whole(size), np.float32)
 
 
 class Region:

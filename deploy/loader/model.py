@@ -64,15 +64,22 @@ class Model:
         return self._trimmed(outputs) if self._trims else outputs
 
     def predict(
-        self, picture: Any, *, top: int = 5, min_score: float | None = None, max_overlap: float | None = None
+        self,
+        picture: Any,
+        *,
+        top: int = 5,
+        min_score: float | None = None,
+        max_overlap: float | None = None,
+        region: Any = None,
     ) -> dict[str, Any]:
         """The task's results in the picture's own pixels, as `offramp run --json` prints them. It needs Pillow.
 
         `picture` is a path, a Pillow image, an array of RGB bytes, or a camera frame if the bundle takes those.
+        Such a bundle also takes a `region` of the picture: centre x, centre y, width, height and a clockwise angle.
         """
         from offramp.deploy.vision.predictor import predict
 
-        return predict(self, picture, top, min_score, max_overlap)
+        return predict(self, picture, top, min_score, max_overlap, region)
 
     def submit(self, inputs: Mapping[str, Any]) -> Future[Arrays]:
         """Queues a frame, and waits only while four are pending. The inputs are copied, and can be reused at once.

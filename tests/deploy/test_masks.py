@@ -43,7 +43,7 @@ def test_masks_class_maps_and_key_points(recipe, tmp_path):
     c.offramp_detection_data.restype = ctypes.POINTER(ctypes.c_float)
     model = ctypes.c_void_p(c.offramp_open(bytes(tmp_path), 1))
     filled = [Tensor(c.offramp_output(model, at)[0].described, a.ctypes.data) for at, a in enumerate(RESULTS.values())]
-    results, view = (Tensor * len(filled))(*filled), View.of(recipe, PICTURE, CANVAS, framed=True)
+    results, view = (Tensor * len(filled))(*filled), View.of(recipe, PICTURE, CANVAS, PICTURE)
 
     mask = np.ones(PICTURE[::-1], np.uint8)
     for at in (0, 1):
