@@ -101,7 +101,7 @@ def photo_mask(mask: NDArray[Any], box: NDArray[Any], view: View) -> NDArray[Any
 
     pairs = itertools.product(neighbours(rows, mask.shape[0]), neighbours(columns, mask.shape[1]))
     mixed = sum(mask[row, column] * down * across for (row, down), (column, across) in pairs)
-    found[y0:y1, x0:x1] = seen & (mixed > 127.5)
+    found[y0:y1, x0:x1] = (mixed > 127.5) & (view.region is None or seen)  # the box around a turned region is larger
     return found
 
 
