@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from offramp.deploy.firmware.emulation import EmulatedFirmware
 from offramp.deploy.kit.build import baseline_target, build_runner
 from offramp.deploy.loader.bundle import Bundle, Port, read_bundle, trimmed
 from offramp.deploy.loader.feeds import choose_entry
@@ -20,6 +21,7 @@ from offramp.deploy.loader.layers import LayerTensor, read_dump
 from offramp.deploy.loader.model import Model, checked_threads
 from offramp.errors import OfframpError
 from offramp.host import host_machine, require_linux
+from offramp.targets.cpu.cortex_m.targets import MICROCONTROLLERS
 from offramp.targets.cpu.target import TARGETS, host_features
 
 # For each machine: its dynamic linker, and the Debian package that installs that for other hosts.
@@ -144,11 +146,11 @@ def _failure(message: bytes, status: int) -> OfframpError:
 
 def load_anywhere(
     folder: str | os.PathLike[str], threads: int = 1, notify: Callable[[str], None] = lambda message: None
-) -> Model | EmulatedModel:
+) -> Model | EmulatedModel | EmulatedFirmware:
     bundle, threads = read_bundle(folder), checked_threads(threads)
     if runs_natively(folder):
         return Model(bundle, threads)
-    model = EmulatedModel(bundle, threads)
     name = bundle.metadata["target"]["name"]
+    model = EmulatedFirmware(bundle, threads) if name in MICROCONTROLLERS else EmulatedModel(bundle, threads)
     notify(f"the bundle is for the target {name}, so it runs under QEMU, whose speed says nothing of the device's")
     return model

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from offramp.deploy.loader.bundle import Bundle, Port
+from offramp.deploy.loader.bundle import GRAPH_FILE, Bundle, Port
 
 MEMORY_PARTS = ("arena", "scratch", "workspace", "state")
 _COPIED = (
@@ -34,7 +34,7 @@ def summarize(bundle: Bundle) -> dict[str, Any]:
         "subgraphs": subgraphs,
         "cpu_nodes": len(metadata["nodes"]) - len(subgraphs),
         **{f"{part}_bytes": metadata["memory"][f"{part}_bytes"] for part in MEMORY_PARTS},
-        "files": {path.name: path.stat().st_size for path in sorted(bundle.folder.glob("deploy_*"))},
+        "files": {GRAPH_FILE: len(bundle.graph)} | {name: metadata["checksums"][name][0] for name in bundle.files},
     }
 
 

@@ -25,6 +25,7 @@ from offramp.keywords import (
     whole,
 )
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
+from offramp.targets.cpu.cortex_m.targets import MICROCONTROLLERS
 from offramp.targets.cpu.target import TARGET_NAMES, Target, find_target
 from offramp.targets.cpu.tuned import KernelOptions
 from offramp.targets.cpu.tuned.tuning import Tuner
@@ -114,11 +115,15 @@ class CompileOptions:
 
     # The code
     target: str = keyword(
-        "host", instance(str, "the name of a target"), "CPU", f"What runs the bundle: {', '.join(TARGET_NAMES)}.",
-        also="check")
+        "host", instance(str, "the name of a target"), "CPU",
+        f"What runs the bundle: {', '.join((*TARGET_NAMES, *MICROCONTROLLERS))}.", also="check")
+    ram: int | None = keyword(
+        None, whole(1), "BYTES", "For a Cortex-M: the most RAM that the arena may take.")
+    flash: int | None = keyword(
+        None, whole(1), "BYTES", "For a Cortex-M: the most flash that the library may take.")
     library_name: str | None = keyword(
         None, Kind("a C identifier that no system library has, such as 'faces'", is_library_name), "NAME",
-        "Make it libNAME.so, so that a C program can link several bundles.")
+        "Make it libNAME.so (.a for a Cortex-M), so that a C program can link several bundles.")
     tap_all: bool = keyword(
         False, SWITCH, "", "Store every quantized tensor, so that compare has a row for each.")
     tuning: str | os.PathLike[str] | None = keyword(
@@ -142,6 +147,10 @@ class CompileOptions:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
         if self.weight_bits and (clash := [name for name in _OF_CALIBRATION if self._is_given(name)]):
             raise OfframpError(f"weight_bits takes the place of calibration, so it does not go with {clash[0]}")
+        if self.target in MICROCONTROLLERS and (self.tuning or self.tune):
+            raise OfframpError(f"the {self.target}'s kernels have no tiles to tune; leave out --tuning and --tune")
+        if self.target not in MICROCONTROLLERS and (self.ram or self.flash):
+            raise OfframpError("--ram and --flash are budgets for a microcontroller; name one with --target")
         _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
 
     @property
@@ -161,7 +170,7 @@ class CompileOptions:
 
     @cached_property
     def cpu(self) -> Target:
-        return find_target(self.target)
+        return find_target(self.target, MICROCONTROLLERS)
 
     @cached_property
     def kernels(self) -> KernelOptions:

@@ -96,7 +96,10 @@ def _overview(report: ReportData) -> Iterator[Line]:
         f"  Estimated memory   {quantity(report.estimated_weight_bytes, 'B')} of weights, "
         f"{quantity(report.estimated_activation_bytes, 'B')} of tensors at the peak"
     )
-    if report.files:
+    if "flash_bytes" in report.memory:
+        ram, flash = report.memory["ram_bytes"], report.memory["flash_bytes"]
+        yield Line(f"  Library            {ram:,} bytes of RAM and {flash:,} of flash, for {report.target}")
+    elif report.files:
         working = sum(report.memory.get(part, 0) for part in ("arena_bytes", "scratch_bytes"))
         arena = f", with {quantity(working, 'B')} of tensors" * bool(working)
         yield Line(f"  Bundle             {quantity(sum(report.files.values()), 'B')} for {report.target}{arena}")

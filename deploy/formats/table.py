@@ -27,9 +27,9 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
     ]
     table = c_struct(
         "\n    ",
-        stamp=_string(stamp),
-        target=_string(program.target.name),
-        features=_string(" ".join(program.target.features)),
+        stamp=c_string(stamp),
+        target=c_string(program.target.name),
+        features=c_string(" ".join(program.target.features)),
         input_count=len(description["inputs"]),
         output_count=len(description["outputs"]),
         entry_count=len(program.entries),
@@ -62,9 +62,9 @@ def generate_exports(program: Program, description: Json) -> str:
 
 def _source(description: Json) -> str:
     source = description["source"]
-    files = [f"{{{_string(name)}, {size}, {crc}u}}" for name, size, crc in source["files"]]
+    files = [f"{{{c_string(name)}, {size}, {crc}u}}" for name, size, crc in source["files"]]
     fields = {
-        "format": _string(source["format"]),
+        "format": c_string(source["format"]),
         "file_count": len(files),
         "files": c_array("struct ofr_source_file", files),
     }
@@ -115,7 +115,7 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
         "lengths": c_array("struct ofr_length", lengths),
         "overflow": output_at[description["overflow"]] if "overflow" in description else -1,
         "label_count": len(labels),
-        "labels": c_array("char *const", map(_string, labels), "\n        "),
+        "labels": c_array("char *const", map(c_string, labels), "\n        "),
         "task_inputs": _roles(task.get("inputs", {}), input_at),
         "task_outputs": _roles(task.get("outputs", {}), output_at),
         "frame": _frame(description["frame"]) if "frame" in description else "NULL",
@@ -133,7 +133,7 @@ def default_words(port: Port) -> str:
 
 
 def _roles(port_names: Mapping[str, str], index_of: Mapping[str, int]) -> str:
-    roles = [c_struct(name=_string(role), index=index_of[name]) for role, name in port_names.items()]
+    roles = [c_struct(name=c_string(role), index=index_of[name]) for role, name in port_names.items()]
     return c_array("struct ofr_role", [*roles, "{0}"])
 
 
@@ -158,8 +158,8 @@ def _node(
 ) -> str:
     places = [layout.places[value] for value in (*routine.inputs, *routine.outputs)]
     return c_struct(
-        name=_string(routine.name),
-        source_names=_string(_source_names(described)),
+        name=c_string(routine.name),
+        source_names=c_string(_source_names(described)),
         routine=routine.symbol,
         device=f"OFR_{routine.device.upper()}",
         input_count=len(routine.inputs),
@@ -185,14 +185,14 @@ def _source_names(node: Json) -> str:
 def _layer(layer: Json) -> str:
     outputs = c_array("offramp_tensor", map(_tensor, layer["outputs"]))
     return c_struct(
-        name=_string(layer["name"]), op=_string(layer["op"]), output_count=len(layer["outputs"]), outputs=outputs
+        name=c_string(layer["name"]), op=c_string(layer["op"]), output_count=len(layer["outputs"]), outputs=outputs
     )
 
 
 def _tensor(entry: Json) -> str:
     port = Port.from_json(entry)
     return c_struct(
-        name=_string(port.name),
+        name=c_string(port.name),
         dtype=f"OFFRAMP_{port.dtype.name.upper()}",
         rank=len(port.shape),
         shape=c_array("int64_t", port.shape),
@@ -211,7 +211,7 @@ def c_array(element: str, items: Iterable[object], lead: str = " ") -> str:
     return f"(const {element}[]){{{listed} }}" if listed else "NULL"
 
 
-def _string(text: str) -> str:
+def c_string(text: str) -> str:
     """Names are data: all but the plainest characters are escaped."""
     encoded = text.encode(errors="backslashreplace")
     return '"' + re.sub(rb"[^\w .,:/+()-]", lambda match: b"\\%03o" % match[0][0], encoded).decode() + '"'

@@ -118,8 +118,16 @@ class Bundle:
     def library_name(self) -> str | None:
         return self.metadata.get("library_name")
 
+    @property
+    def files(self) -> list[str]:
+        """Those that were written with the graph."""
+        return [name for name in self.metadata["checksums"] if name != GRAPH_FILE]
+
     def read(self, name: str) -> bytes:
-        """The library or the params file, if it is the one that the graph was compiled with."""
+        """One of `files`, if it is the one that the graph was compiled with."""
+        if name not in self.files:
+            target = self.metadata["target"]["name"]
+            raise OfframpError(f"{self.folder} holds a library for the {target}, and this needs a bundle for Linux")
         path = self.folder / name
         if name == PARAMS_FILE and not path.exists() and (self.folder / OTHER_PARAMS_FILE).exists():
             path = self.folder / OTHER_PARAMS_FILE
@@ -140,8 +148,8 @@ class Bundle:
             (folder / name).write_bytes(self.read(name))
 
     def verify(self) -> None:
-        self.read(LIBRARY_FILE)
-        self.read(PARAMS_FILE)
+        for name in self.files:
+            self.read(name)
 
 
 def is_library_name(name: object) -> bool:

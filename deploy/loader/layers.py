@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offramp.atomic import write_file
-from offramp.deploy.loader.bundle import GRAPH_FILE, read_bundle
+from offramp.atomic import replacing_folder, write_file
+from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, read_bundle
 from offramp.errors import OfframpError
 from offramp.messages import printable
 
@@ -149,6 +149,15 @@ def layer_tensors(metadata: Mapping[str, Any], arrays: Mapping[TensorKey, np.nda
 
 def dump_name(node: str, layer: int, slot: int) -> str:
     return f"{node}.{layer}.{slot}.npy"
+
+
+def write_dump(bundle: Bundle, tensors: Iterable[LayerTensor], folder: str | os.PathLike[str]) -> None:
+    if any(Path(folder, name).exists() for name in (LIBRARY_FILE, *bundle.files)):
+        raise OfframpError(f"{folder} holds a bundle; dump into another folder")
+    with replacing_folder(folder, "the dump") as new:
+        (new / GRAPH_FILE).write_bytes(bundle.graph)
+        for tensor in tensors:
+            np.save(new / dump_name(tensor.node, tensor.layer, tensor.slot), tensor.data)
 
 
 def read_dump(folder: str | os.PathLike[str]) -> list[LayerTensor]:

@@ -13,10 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offramp.atomic import replacing_folder
-from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, Bundle, Entry, Port, read_bundle, trimmed
+from offramp.deploy.loader.bundle import GRAPH_FILE, Bundle, Entry, Port, read_bundle, trimmed
 from offramp.deploy.loader.feeds import by_own_names, choose_entry, default_inputs
-from offramp.deploy.loader.layers import LayerTensor, Profile, dump_name, layer_tensors, make_profile
+from offramp.deploy.loader.layers import LayerTensor, Profile, layer_tensors, make_profile, write_dump
 from offramp.deploy.loader.library import Library, TapFunction, load_library
 from offramp.errors import OfframpError
 
@@ -160,13 +159,7 @@ class Model:
 
     def dump(self, inputs: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
         """Writes what `tap` returns as `offramp-run --dump` does, for `offramp compare`."""
-        if Path(folder, LIBRARY_FILE).exists():
-            raise OfframpError(f"{folder} holds a bundle; dump into another folder")
-        tensors = self.tap(inputs)
-        with replacing_folder(folder, "the dump") as new:
-            (new / GRAPH_FILE).write_bytes(self._bundle.graph)
-            for tensor in tensors:
-                np.save(new / dump_name(tensor.node, tensor.layer, tensor.slot), tensor.data)
+        write_dump(self._bundle, self.tap(inputs), folder)
 
     def hold(self, inputs: Mapping[str, Any]) -> None:
         """Copies inputs that stay the same for many runs, which may then leave them out. Earlier ones are let go."""

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from offramp.deploy.emulation import runs_natively
+from offramp.deploy.firmware.emulation import EmulatedFirmware
+from offramp.deploy.loader.bundle import read_bundle
 from offramp.deploy.loader.layers import Profile
 from offramp.deploy.loader.model import Model, load
 from offramp.errors import OfframpError
@@ -51,7 +53,13 @@ def benchmark(
         return Timing(threads, times, model.profile(feed, runs=min(len(times), _MOST_PROFILED)))
 
 
-def _feed(model: Model, path: Path, optional: bool, notify: Notify) -> Feed:
+def count_instructions(bundle: Path, data: Path | None, threads: int, notify: Notify) -> dict[str, Any]:
+    """For a Cortex-M library, under QEMU."""
+    with EmulatedFirmware(read_bundle(bundle), threads) as model:
+        return model.count(_feed(model, data or bundle / KEPT_SAMPLE, data is None, notify))
+
+
+def _feed(model: Model | EmulatedFirmware, path: Path, optional: bool, notify: Notify) -> Feed:
     if not optional or path.exists():
         recipe, frame = model.metadata.get("preprocess"), model.metadata.get("frame")
         feed: Feed = open_samples(path, model.inputs, recipe, notify, frame)[0]

@@ -13,8 +13,9 @@ from offramp.analysis.report.samples import show_samples
 from offramp.analysis.verification import layers_fit_in_memory, verify_bundle
 from offramp.config import record_config
 from offramp.debugging import LAYERS, DebugLog
+from offramp.deploy.firmware.writer import write_firmware
 from offramp.deploy.formats.destination import TEMP_DIR, check_destination
-from offramp.deploy.loader.bundle import GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE, read_bundle
+from offramp.deploy.loader.bundle import GRAPH_FILE, read_bundle
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.frontends import Source
@@ -29,6 +30,7 @@ from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.partitioner.estimates import on_core
 from offramp.pipeline import Lowered
 from offramp.targets.cpu.codegen import generate
+from offramp.targets.cpu.cortex_m.targets import Microcontroller
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.scoring import open_dataset
 
@@ -80,8 +82,8 @@ class Compilation:
             self._notify(notice)
 
         self.progress("compiling C", 0, 1)
-        program = generate(model.whole(lowered.quantized.module), self.options.cpu, self.options.kernels)
-        debug.finished("generate")
+        options, whole = self.options, model.whole(lowered.quantized.module)
+        metadata = model.metadata | {"bits": int(lowered.options.bits)}
         reports = []
 
         def finish(staged: Path) -> None:
@@ -89,7 +91,12 @@ class Compilation:
             reports.append(self._check_and_report(staged, Path(folder), model, lowered, validation, debug))
             debug.finished("report")
 
-        write_bundle(program, folder, model.metadata | {"bits": int(lowered.options.bits)}, finish)
+        if isinstance(options.cpu, Microcontroller):
+            write_firmware(whole, options.cpu, folder, metadata, finish, options.kernels, options.ram, options.flash)
+        else:
+            program = generate(whole, options.cpu, options.kernels)
+            debug.finished("generate")
+            write_bundle(program, folder, metadata, finish)
         return reports[0]
 
     def _lower(self, model: Prepared, debug: DebugLog) -> tuple[Lowered, Validation | None]:
@@ -143,8 +150,8 @@ class Compilation:
             fidelity=fidelity,
             validation=validation,
             layer_errors=[LayerError(p.layer.tensor, p.layer.total.sqnr_db, p.layer.added.sqnr_db) for p in pairs],
-            memory=read_bundle(staged).metadata["memory"],
-            files={name: (staged / name).stat().st_size for name in (GRAPH_FILE, LIBRARY_FILE, PARAMS_FILE)},
+            memory=(bundle := read_bundle(staged)).metadata["memory"],
+            files={name: (staged / name).stat().st_size for name in (GRAPH_FILE, *bundle.files)},
         )
         for notice in report.notices:
             self._notify(notice)

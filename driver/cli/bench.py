@@ -2,12 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
-from offramp.api.bench import benchmark
+from offramp.api.bench import benchmark, count_instructions
 from offramp.cli.options import threads_option
 from offramp.cli.terminal import notify, print_table, say
+from offramp.deploy.loader.bundle import read_bundle
+from offramp.errors import OfframpError
+from offramp.targets.cpu.cortex_m.targets import MACHINE
 
 
 @click.command("bench")
@@ -24,8 +28,13 @@ def command(
     """Time a bundle on this machine, whole and layer by layer.
 
     This is the time of the simulation on this CPU, not that of the accelerator. Without INPUT, it runs a sample
-    kept from calibration, or else noise.
+    kept from calibration, or else noise. For a Cortex-M library, it counts instructions under QEMU instead.
     """
+    if read_bundle(bundle).machine == MACHINE:
+        if trace:
+            raise OfframpError("a trace holds times, and a library's instructions are only counted; leave out --trace")
+        _show_counts(count_instructions(bundle, data, threads, notify), as_json)
+        return
     timing = benchmark(bundle, data, threads, seconds, runs, notify)
     result = timing.to_dict()
     if trace:
@@ -40,3 +49,17 @@ def command(
     say()
     say(f"Latency in ms: {', '.join(f'{name} {ms:.3f}' for name, ms in latency.items())}", "bold")
     say(f"{result['runs']} runs, {threads} thread{'s' * (threads > 1)}, on this CPU: not the time on a board.")
+
+
+def _show_counts(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
+        return
+    total, layers = result["instructions"], result["layers"]
+    rows = [
+        [r["place"], r["name"], r["op"], f"{r['instructions']:,}", f"{r['instructions'] / total:.1%}"] for r in layers
+    ]
+    print_table(["Place", "Layer", "Operator", "Instructions", "Share"], rows, names=3)
+    say()
+    say(f"{total:,} instructions, and {result['stack_bytes']:,} bytes of stack", "bold")
+    say("Counted under QEMU: not cycles, and not a time.")

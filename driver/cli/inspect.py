@@ -5,7 +5,7 @@ import json
 import click
 
 from offramp.cli.terminal import print_table, say
-from offramp.deploy.loader.bundle import read_bundle
+from offramp.deploy.loader.bundle import LIBRARY_FILE, read_bundle
 from offramp.deploy.summary import MEMORY_PARTS, summarize
 from offramp.tasks.data.ports import describe
 
@@ -30,7 +30,7 @@ def command(folder: str, as_json: bool) -> None:
             "Built by",
             f"Offramp {facts['offramp_version']}, format {facts['format_version']}, build {facts['build_id']}",
         ),
-        ("Runs on", f"{target['name']} ({target['machine']} Linux)"),
+        ("Runs on", f"{target['name']} ({target['machine']}{' Linux' * (LIBRARY_FILE in facts['files'])})"),
         ("Simulates", facts["soc"] if facts["subgraphs"] else "nothing: every layer is on the CPU"),
         *(("Input", describe(port)) for port in bundle.inputs),
         *(("Output", describe(port)) for port in bundle.outputs),

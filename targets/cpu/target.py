@@ -162,12 +162,13 @@ def _host() -> Target:
     return fitting[-1] if fitting else _portable()
 
 
-def find_target(name: str) -> Target:
+def find_target(name: str, others: Mapping[str, Target] | None = None) -> Target:
     """`host` is the fastest target that this CPU runs; `portable` is plain C for this CPU's architecture."""
     if name == "portable":
         return _portable()
     if name == "host":
         return _host()
-    if name not in TARGETS:
-        raise OfframpError(f"unknown target {name!r}; use one of {', '.join(TARGET_NAMES)}")
-    return TARGETS[name]
+    known = {**TARGETS, **(others or {})}
+    if name not in known:
+        raise OfframpError(f"unknown target {name!r}; use one of host, portable, {', '.join(known)}")
+    return known[name]

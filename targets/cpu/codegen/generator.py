@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from offramp.ir import Function, Module, Node, Value
 from offramp.ir.loops.fusion import fuse
 from offramp.ir.ops.control import Device
+from offramp.ir.passes.dead_filters import drop_dead_filters
 from offramp.targets.cpu.codegen.kernels import copy_kernel, group_kernel, replaces_rows, rows_kernel
 from offramp.targets.cpu.codegen.sequence import Caller, first_offset, if_kernel, sequence_kernel, while_kernel
 from offramp.targets.cpu.codegen.sources import Sources
 from offramp.targets.cpu.kernel import Kernel, aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import KernelOptions, tuned_kernels
-from offramp.targets.layers.lowering import REARRANGEMENTS
+from offramp.targets.layers.lowering import REARRANGEMENTS, run_layer
 from offramp.targets.program import Entry, Program, Routine, Step, holdable_inputs, store_states
 
 _NAMED_OPS = 4  # how many of a fused kernel's operators go into its name
@@ -25,9 +26,11 @@ Choose = Callable[[Function, Target, KernelOptions | None], Sequence[Kernel]]
 
 def generate(module: Module, target: Target, options: KernelOptions | None = None) -> Program:
     generator = Generator(target, options)
+    modules = module.entries
+    if not (options and options.tap_all):
+        modules = tuple(replace(entry, main=drop_dead_filters(entry.main, run_layer)) for entry in modules)
     entries = tuple(
-        Entry(entry, *generator.routines(entry.main, _row_updates(entry), holdable_inputs(entry)))
-        for entry in module.entries
+        Entry(entry, *generator.routines(entry.main, _row_updates(entry), holdable_inputs(entry))) for entry in modules
     )
     states = store_states(entries, generator.sources.weights)
     return Program(target, entries, states, generator.sources.weights.pack(), generator.sources.files())

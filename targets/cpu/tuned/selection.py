@@ -1,6 +1,6 @@
 """Gives each layer its kernel, by one table of patterns. A fusion changes no bit of an integer result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from offramp.ir import Function, Node
@@ -39,21 +39,23 @@ PATTERNS = (
 )
 
 
-def _select(context: Context, node: Node) -> Kernel | None:
+def _select(context: Context, node: Node, taken: set[Node]) -> Kernel | None:
     for pattern in PATTERNS:
         applies = (not pattern.ops or node.op in pattern.ops) and not (pattern.hides_codes and context.options.tap_all)
-        if applies and (kernel := pattern.match(context, node)):
+        if applies and (kernel := pattern.match(context, node)) and taken.isdisjoint(kernel.nodes):
             return kernel
     return None
 
 
-def tuned_kernels(function: Function, target: Target, options: KernelOptions | None = None) -> list[Kernel]:
+def tuned_kernels(
+    function: Function, target: Target, options: KernelOptions | None = None, left_out: Iterable[Node] = ()
+) -> list[Kernel]:
     """Kernels for those of the function's own nodes that have one. No node is in two kernels."""
     context = Context(function, target, options or KernelOptions())
     kernels: list[Kernel] = []
-    taken: set[Node] = set()
+    taken = set(left_out)
     for node in reversed(function.nodes):  # so that a reader can absorb what feeds it
-        if node not in taken and not node.bodies and (kernel := _select(context, node)):
+        if node not in taken and not node.bodies and (kernel := _select(context, node, taken)):
             kernels.append(kernel)
             taken.update(kernel.nodes)
     return kernels[::-1]
