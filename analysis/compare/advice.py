@@ -19,6 +19,8 @@ def remedies(culprits: Sequence[ComparedLayer], prequantized: bool) -> list[str]
     if prequantized:
         return ["The model brings its own scales. Compile the float model that it was made from to have others chosen."]
     quantized = [layer for layer in worst if layer.device == "accelerator"]
+    if joins := [layer for layer in quantized[:1] if layer.op_type.lower().startswith("concat")]:
+        return [f"{joins[0].name} gives parts of unlike sizes one scale. To keep it in float: {_flag('deny', joins)}"]
     clipping = [layer for layer in quantized if _suffers_from_clipping(layer)]
     narrow = [layer for layer in quantized if layer.storage.endswith("int8") and layer not in clipping]
     wide = [layer for layer in quantized if layer not in clipping + narrow]

@@ -7,18 +7,29 @@ bundle's distance from the second is the error that the layer adds; the distance
 Where the model selects rows, as a TopK does, both runs take the rows that the bundle took, so that like meets like.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import EllipsisType
 
 import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
-from offramp.analysis.compare.replay import in_source_layout, named_values, run_source, tapped_real, to_real, to_stored
+from offramp.analysis.compare.replay import (
+    in_source_layout,
+    named_values,
+    part_masks,
+    run_source,
+    tapped_real,
+    to_real,
+    to_stored,
+)
 from offramp.deploy.loader.layers import LayerTensor
 from offramp.errors import GraphError
 from offramp.ir import Array, Module, Value, interpret
+from offramp.ir.cost import tail
 from offramp.ir.probes import find_probes, reordered, split_into_parts
 from offramp.ir.types import FLOATS
+from offramp.quantizer.graph.network import real
 
 Tensors = dict[Value, Array]
 NOTABLE_SATURATION = 0.01  # least-error ranges cut off far fewer values than this, outside flat tails
@@ -79,7 +90,11 @@ class LayerComparison:
         self._values = named_values(source)
         main = source.main
         self._selections = {value for value in reordered(main) if value.dtype not in FLOATS}
-        self._ends = list(dict.fromkeys([*find_probes(main), *split_into_parts(main, source.outputs)]))
+        whole = dict.fromkeys([*find_probes(main), *split_into_parts(main, source.outputs)])
+        # The concat that joins an output's parts may be what erases one, so each is also judged where it lands.
+        self._ends: list[tuple[Value, Array | EllipsisType]] = [(value, ...) for value in whole]
+        self._ends += [(output, mask) for slot, output in enumerate(source.outputs) for mask in part_masks(main, slot)]
+        self._joined = {node.output for node in tail(main.nodes) if node.op == "concat"}
         self._layers: dict[str, ComparedLayer] = {}
 
     @property
@@ -126,7 +141,7 @@ class LayerComparison:
         pairs = [Pair(layer, to_real(value, clean[value]), actual[value]) for value, (layer, _) in tapped.items()]
         for pair in pairs:
             pair.layer.total.add(pair.expected, pair.actual)
-        for value in _suspects({value: tapped[value][0] for value in added}):
+        for value in _suspects({value: tapped[value][0] for value in added}, self._joined):
             layer, exact = tapped[value][0], to_real(value, clean[value])
             self._trace(layer.outputs, value, exact + added[value], clean)
             if value in cut_off:
@@ -148,28 +163,31 @@ class LayerComparison:
 
     def _trace(self, differences: list[Difference], value: Value, disturbed: Array, clean: Tensors) -> None:
         changed = {value: to_stored(value, disturbed)}
-        reached, nodes = {value}, []
+        reached, nodes, ends = {value}, [], {end for end, _ in self._ends}
         for node in self._source.main.nodes:
             if self._selections.isdisjoint(node.outputs) and not reached.isdisjoint(node.inputs):
                 reached.update(node.outputs)
                 nodes.append(node)
         try:
-            changed |= {made: stored for made, stored in interpret(nodes, clean | changed) if made in self._ends}
+            changed |= {made: stored for made, stored in interpret(nodes, clean | changed) if made in ends}
         except GraphError:  # the error drove an index out of range; the layer is still ranked by what it adds
             return
-        outputs = [output for output in self._ends if output in changed]
+        outputs = [(output, elements) for output, elements in self._ends if output in changed]
         differences[:] = differences or [Difference() for _ in outputs]
-        for difference, output in zip(differences, outputs, strict=True):
-            difference.add(to_real(output, clean[output]), to_real(output, changed[output]))
+        for difference, (output, elements) in zip(differences, outputs, strict=True):
+            difference.add(real(output, clean[output])[elements], real(output, changed[output])[elements])
 
 
-def _suspects(layers: Mapping[Value, ComparedLayer]) -> list[Value]:
-    """Tracing costs a run of the model, so it is kept for the worst layers, and the first, whose errors go furthest."""
+def _suspects(layers: Mapping[Value, ComparedLayer], joined: Collection[Value]) -> list[Value]:
+    """Tracing costs a run of the model, so it is kept for the worst layers, and the first, whose errors go furthest.
+
+    The `joined` tensors are traced too: their large parts hide the error of their small ones.
+    """
     if traced := [value for value, layer in layers.items() if layer.outputs]:
         return traced
     erring = [value for value, layer in layers.items() if layer.added.noise]
     worst = sorted(erring, key=lambda value: layers[value].added.sqnr_db)
-    return list(dict.fromkeys([*erring[:_TRACED_FIRST], *worst[:_TRACED_WORST]]))
+    return list(dict.fromkeys([*erring[:_TRACED_FIRST], *worst[:_TRACED_WORST], *filter(joined.__contains__, erring)]))
 
 
 def rank_culprits(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:

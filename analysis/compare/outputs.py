@@ -5,16 +5,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from offramp.analysis.compare.metrics import Difference
-from offramp.analysis.compare.replay import named_values, run_source, to_real, to_stored
+from offramp.analysis.compare.replay import named_values, part_masks, run_source, to_real, to_stored
 from offramp.deploy.loader.layers import LayerTensor
 from offramp.deploy.vision.ports import class_count
 from offramp.ir import Array, Function, Module, Value
-from offramp.ir.probes import find_probes, output_parts, reordered
+from offramp.ir.probes import find_probes, reordered
 from offramp.ir.traits import WEIGHTED
 from offramp.tasks.data.ports import output_ports, padded, real_values
 from offramp.tasks.planning import AnyTask
-
-_MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale
 
 
 class OutputComparison:
@@ -31,12 +29,8 @@ class OutputComparison:
             if main.results[slot] in unordered
         }
         self._before_sorts = {probe: Difference() for probes in self._probes.values() for probe in probes}
-        numbered = {slot: output_parts(main, slot) for slot in slots if slot not in self._probes}
-        self._parts = {
-            slot: [(numbers == part, Difference()) for part in range(numbers.max() + 1)]
-            for slot, numbers in numbered.items()
-            if 0 < numbers.max(initial=0) < _MOST_PARTS
-        }
+        ordered = (slot for slot in slots if slot not in self._probes)
+        self._parts = {slot: [(mask, Difference()) for mask in part_masks(main, slot)] for slot in ordered}
         is_list = 0 in self._probes or self.ports[0].length  # of results, and not of scores
         count = None if is_list else class_count(self.ports)
         is_named = task is not None and bool(task.spec or task.labels)

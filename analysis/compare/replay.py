@@ -5,14 +5,24 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from offramp.deploy.loader.layers import LayerTensor
-from offramp.ir import Array, Module, Value, interpret
+from offramp.ir import Array, Function, Module, Value, interpret
+from offramp.ir.probes import output_parts
 from offramp.quantizer.graph.network import changing
+
+_MOST_PARTS = 16  # more are the steps of a sequence or the tiles of a map, which share one scale
 
 
 def named_values(source: Module) -> dict[str, Value]:
     """Of the values that only rearrange or convert one another under one name, the last is the source's tensor."""
     values = [*source.main.params, *(value for node in source.main.nodes for value in node.outputs)]
     return {value.label.name: value for value in values if value.label}
+
+
+def part_masks(function: Function, slot: int) -> list[Array]:
+    """Which elements of an output each of its parts fills. Empty unless it is concatenated from a few."""
+    numbers = output_parts(function, slot)
+    count = int(numbers.max(initial=0)) + 1
+    return [numbers == part for part in range(count)] if 1 < count <= _MOST_PARTS else []
 
 
 def run_source(source: Module, feed: Mapping[str, Array], replace: Callable[[Value, Array], Array]) -> None:

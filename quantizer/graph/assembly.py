@@ -99,7 +99,10 @@ def assemble(
     def rule(node: Node, inputs: tuple[Value, ...]) -> Value:
         quant, x = formats.get(node.output, node.output.quant), inputs[0]
         if node.op == "convert":
-            return b.convert(x, quant)
+            result = b.convert(x, quant)
+            if not quant and not result.label:  # a kernel that fuses the two shows only this one to `compare`
+                result.label = x.label
+            return result
         if node.op in WEIGHTED and x.quant and not node.inputs[1].quant:
             rules = numerics.for_weights_of(node)
             if node in fitted:
