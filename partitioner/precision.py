@@ -1,12 +1,20 @@
-"""Layers that are within the accelerator's limits, but whose values cannot be given a scale."""
+"""Layers that are within the accelerator's limits, but whose values cannot be given a scale.
+
+These show in the graph alone, so `check` can report them. The quantizer's planner finds the others from samples.
+"""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from offramp.ir import Function, Node, Value
+from offramp.ir import Array, Function, Node, Value
 from offramp.ir.attention import mask_nodes
-from offramp.ir.traits import WEIGHTED, computes, is_pointwise_or_movement, stays_float
+from offramp.ir.cost import tail
+from offramp.ir.graph import nodes_behind
+from offramp.ir.ops.elementwise import ARITHMETIC
+from offramp.ir.passes.matching import scalar_of
+from offramp.ir.probes import rearranges
+from offramp.ir.traits import MATRIX_PRODUCTS, SOFTMAXES, WEIGHTED, computes, is_pointwise_or_movement, stays_float
 from offramp.partitioner.allowlist import Fallback
 from offramp.partitioner.regions import producers
 from offramp.targets.soc import Soc
@@ -20,6 +28,12 @@ MASK = Fallback(
 )
 
 _EXACT = Fallback("exact-values", "it computes on counts or flags, which must stay exact")
+_LOGGED = Fallback("dynamic-range", "it leads to a logarithm, to which small values matter that one scale would lose")
+_DECODING = Fallback("dynamic-range", "it decodes the last layer's results, and one scale would coarsen or erase some")
+_READINGS = Fallback("dynamic-range", "the channels of its input differ in size by more than one scale can hold")
+_LARGE = 8  # a layer's results are about 1, so a constant this large costs them three bits
+_STRIDES_SPREAD = 3  # a detector's strides span a factor of 4 or more
+_READINGS_SPREAD = 32  # this leaves the smallest channel three bits
 _HUGE = 1e8  # a constant this large swamps ordinary values wherever it goes, even at 16 bits
 _COUNTS = ("bool", "int32", "uint32", "int64", "uint64")
 
@@ -59,13 +73,90 @@ def kept_in_float(function: Function, reasons: Mapping[str, str]) -> dict[Node, 
     }
 
 
-def unquantizable(function: Function) -> dict[Node, Fallback]:
-    """The arithmetic of masks, counts, flags and huge constants, which rounding would make wrong rather than noisy."""
+def unquantizable(function: Function, soc: Soc, bits: int) -> dict[Node, Fallback]:
+    """The arithmetic that rounding would make wrong rather than noisy."""
+    wide = dict.fromkeys(_before_logs(function), _LOGGED)
+    if soc.numerics.results == "whole":  # such a format has one scale for each port, and cannot mix widths freely
+        wide |= dict.fromkeys(_decoding(function, bits), _DECODING) | dict.fromkeys(_raw_readers(function), _READINGS)
     return (
-        dict.fromkeys(_count_arithmetic(function), _EXACT)
+        {node: why for node, why in wide.items() if bits != 32 and not node.outputs[0].quant}
+        | dict.fromkeys(_count_arithmetic(function), _EXACT)
         | _around_huge_constants(function)
         | dict.fromkeys(mask_nodes(function), MASK)
     )
+
+
+def _before_logs(function: Function) -> Iterator[Node]:
+    """From the squares of a spectrum, or from probabilities, to their logarithm."""
+    positive: set[Value] = set()
+    for node in function.nodes:
+        live = [value for value in node.inputs if not value.is_constant]
+        if _is_square(node) or _gives_probabilities(node) or (_sums_up(node) and positive.issuperset(live)):
+            positive.add(node.output)
+    logged: set[Value] = set()
+    for node in reversed(function.nodes):
+        if (node.op == "log" and node.inputs[0] in positive) or not logged.isdisjoint(node.outputs):
+            logged.update(() if _is_square(node) or _gives_probabilities(node) else positive.intersection(node.inputs))
+            yield node
+
+
+def _is_square(node: Node) -> bool:
+    return scalar_of(node.inputs[1]) == 2 if node.op == "pow" else node.op == "mul" and len({*node.inputs}) == 1
+
+
+def _gives_probabilities(node: Node) -> bool:
+    return node.op in SOFTMAXES or ("activation" in node.attrs and node.attrs["activation"].kind == "sigmoid")
+
+
+def _sums_up(node: Node) -> bool:
+    """Whether a node only scales, sums, limits or moves what it is given."""
+    if node.op in MATRIX_PRODUCTS:
+        return any(value.is_constant and value.array.min(initial=0) >= 0 for value in node.inputs[:2])
+    is_clip = node.op == "activation" and node.attrs["activation"].kind == "clip"
+    return is_clip or node.op in (*ARITHMETIC, "sqrt", "reduce", "avg_pool2d") or rearranges(node)
+
+
+def _sizes(node: Node) -> Array:
+    """The sizes of the numbers that a node adds or multiplies by, zeros aside."""
+    constants = [value.array for value in node.inputs if value.is_constant and value.dtype == "float32"]
+    sizes = np.abs(constants[0][constants[0] != 0]) if constants and node.op in ("add", "sub", "mul", "div") else []
+    return np.asarray(sizes, np.float64) ** (-1 if node.op == "div" else 1)
+
+
+def _spread(sizes: Array) -> float:
+    return float(sizes.max() / sizes.min()) if sizes.size else 1.0
+
+
+def _decoding(function: Function, bits: int) -> Iterator[Node]:
+    """After the last layer: a grid or strides that coarsen boxes, a concat of boxes with scores, and what follows."""
+    enlarged: set[Value] = set()
+    floats: set[Value] = set()
+    for node in tail(function.nodes):
+        sizes, live = _sizes(node), [value for value in node.inputs if not value.is_constant]
+        is_large = sizes.max(initial=0) >= _LARGE
+        coarsens = _spread(sizes) > _STRIDES_SPREAD and (is_large or node.op in ("mul", "div"))
+        joins_unlike = node.op == "concat" and len({value in enlarged for value in live}) > 1
+        if (coarsens and bits == 8) or joins_unlike or not floats.isdisjoint(live):
+            floats.update(node.outputs)
+            yield node
+        elif (is_large or node.op == "exp" or not enlarged.isdisjoint(live)) and not _gives_probabilities(node):
+            enlarged.update(node.outputs)
+
+
+def _raw_readers(function: Function) -> Iterator[Node]:
+    """A first layer that weighs its input's channels very unlike: they are raw readings, and it standardises them."""
+    raw = set(function.params)
+    for node in function.nodes:
+        if not raw.issuperset(value for value in node.inputs if not value.is_constant):
+            continue
+        sizes = _sizes(node)
+        if node.op in WEIGHTED and node.inputs[1].is_constant and not node.inputs[1].quant:
+            weights, groups = np.abs(node.inputs[1].array), node.attrs.get("groups", 1)
+            sizes = weights.reshape(groups, -1, weights.shape[-1]).max(1)
+        if is_unlike := _spread(sizes[sizes > 0]) > _READINGS_SPREAD and node.op not in ("add", "sub"):
+            yield from nodes_behind(node.outputs)
+        if not is_unlike and (rearranges(node) or node.op in ("add", "sub")):
+            raw.update(node.outputs)
 
 
 def _carries(node: Node) -> bool:

@@ -1,16 +1,17 @@
 """One calibration in progress: what the steps read, and what they have decided so far."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from offramp.ir import Value
+from offramp.ir import Array, Value
 from offramp.messages import Progress
 from offramp.quantizer.formats import Range
 from offramp.quantizer.graph.assembly import Weights
 from offramp.quantizer.graph.channels import Classes
 from offramp.quantizer.graph.groups import Group, find_sources
-from offramp.quantizer.graph.network import Network, Samples, Subset, evenly_spaced
+from offramp.quantizer.graph.network import Network, Samples, Subset, evenly_spaced, with_state
 from offramp.quantizer.graph.rescale import Gains, Pixels
 from offramp.quantizer.options import QuantizeOptions
 from offramp.quantizer.statistics.histograms import Histograms
@@ -30,8 +31,11 @@ class Job:
     def __init__(self, network: Network, soc: Soc, samples: Samples, options: QuantizeOptions, progress: Progress):
         self.network, self.soc, self.numerics, self.options = network, soc, soc.numerics, options
         self.recipe, self.progress = options.recipe_for(soc.numerics), progress
-        self.samples = samples
-        self.fitting_samples, self.judging_samples = _split(samples, bool(options.cheaper_efforts))
+        # For each input that the driver made from photos: an all-black one and an all-white one.
+        self.pixel_bounds: Mapping[str, tuple[Array, Array]] = getattr(samples, "bounds", {})
+        self.samples = with_state(network.module, samples)
+        self.other_shapes: Sequence[tuple[Network, Samples]] = ()
+        self.fitting_samples, self.judging_samples = _split(self.samples, bool(options.cheaper_efforts))
         # What the steps fill in, in their order.
         self.gated: tuple[str, ...] = ()
         self.statistics: Statistics = {}

@@ -22,6 +22,7 @@ class Recipe:
     equalize: bool = False
     widen_by_error: bool = False
     rescue_outliers: bool = False
+    steady_state: bool = False
     trim_ranges: bool = False
     fill_powers_of_two: bool = False
     correct_bias: bool = False
@@ -39,6 +40,7 @@ _BALANCED = Recipe(
     equalize=True,
     widen_by_error=True,
     rescue_outliers=True,
+    steady_state=True,
     fill_powers_of_two=True,
     correct_bias=True,
 )

@@ -12,7 +12,7 @@ from offramp.quantizer.graph.groups import find_sources
 from offramp.quantizer.graph.network import Network, Samples
 from offramp.quantizer.job import Job
 from offramp.quantizer.options import QuantizeOptions
-from offramp.quantizer.planner import floats, widening
+from offramp.quantizer.planner import floats, streams, widening
 from offramp.quantizer.steps import efforts, equalization, fitting, gating, observation, pixels, ranges
 from offramp.targets.soc import Numerics, Soc
 
@@ -23,6 +23,8 @@ STEPS: tuple[Step, ...] = (
     (floats.keep_coarse_tails_in_float, "float_tails"),
     (gating.gate_activations, "gate_activations"),
     (observation.observe_tensors, None),
+    (observation.cover_other_shapes, None),
+    (observation.cover_every_pixel, None),
     (floats.keep_huge_values_in_float, None),
     # Choose each tensor's precision, and each channel's gain.
     (widening.widen_small_tensors, "widen_small"),
@@ -34,6 +36,7 @@ STEPS: tuple[Step, ...] = (
     (widening.widen_by_error, "widen_by_error"),
     (equalization.equalize, "equalize"),  # again, if a width has changed
     (floats.rescue_outliers, "rescue_outliers"),
+    (streams.steady_state, "steady_state"),
     # Choose ranges and weights. Cheaper efforts repeat the steps from here, and the best result is kept.
     (ranges.cover_extremes, None),
     (ranges.trim_ranges, "trim_ranges"),
@@ -50,10 +53,12 @@ def quantize(
     samples: Samples | None,
     options: QuantizeOptions | None = None,
     progress: Progress = silent,
+    other_shapes: Sequence[tuple[Module, Samples]] = (),
 ) -> Quantized:
     """Gives integer types and constants to the accelerator's subgraphs. Their boundaries keep their types.
 
-    Raises `NeedsFloat` for layers that must be partitioned onto the CPU first.
+    Raises `NeedsFloat` for layers that must be partitioned onto the CPU first. A fresh calibration also suits the
+    `other_shapes`: the same model at other input shapes, each with samples.
     """
     options = options or QuantizeOptions()
     saved = options.calibration
@@ -62,7 +67,9 @@ def quantize(
         if saved:
             return rebuild(network, saved, soc, options.bits)
         if samples:
-            return _calibrate(Job(network, soc, samples, options, progress))
+            job = Job(network, soc, samples, options, progress)
+            job.other_shapes = [(open_boundaries(other, soc.numerics), own) for other, own in other_shapes]
+            return _calibrate(job)
     widening.widen_named_layers(Job(network, soc, (), options, progress))  # refuses each name: it has nothing to widen
     module = expand_transposed_convolutions(module)
     return Quantized(module, module)

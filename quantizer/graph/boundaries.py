@@ -25,6 +25,12 @@ def open_boundaries(module: Module, numerics: Numerics) -> Network:
     def split(node: Node, inputs: tuple[Value, ...]) -> Value:
         if node.op in WEIGHTED and not inputs[0].quant:
             inputs = tuple(b.convert(value, None) for value in inputs)
+        if _has_uneven_divisor(node):
+            with np.errstate(over="ignore"):
+                factors = ir.constant(np.nan_to_num(1 / inputs[1].array))
+            product = ir.apply_all("mul", [inputs[0], factors], node.attrs)[0]
+            assert product.node
+            node, inputs = product.node, product.node.inputs
         return clone(node, inputs)[0] if numerics.fuses(node) else _unfused(node, inputs)
 
     def transform(function: Function) -> Function:
@@ -32,6 +38,14 @@ def open_boundaries(module: Module, numerics: Numerics) -> Network:
         return _with_converts(rewrite(function, split), numerics)
 
     return Network(Network(expand_transposed_convolutions(module)).map_subgraphs(transform)[0])
+
+
+def _has_uneven_divisor(node: Node) -> bool:
+    """Rounded to one scale, the small divisors would be far off, or zero. As factors, the small ones matter least."""
+    if node.op != "div" or node.output.quant or (divisor := node.inputs[1]).data is None or divisor.dtype != "float32":
+        return False
+    sizes = np.abs(divisor.array)
+    return bool(0 < 2 * sizes.min() < sizes.max())
 
 
 def _unfused(node: Node, inputs: tuple[Value, ...]) -> Value:
@@ -67,7 +81,8 @@ def _with_converts(function: Function, numerics: Numerics) -> Function:
         is_rounded = bool(function.users[old]) or numerics.results != "float"
         if old.node and old.dtype == "float32" and not old.quant and is_rounded:
             with ir.originating_from(*old.node.origins):
-                results[slot] = _float_convert(results[slot])
+                own_codes = results[slot].producer("convert")  # a pre-quantized result is not rounded a second time
+                results[slot] = _float_convert(own_codes.inputs[0] if own_codes else results[slot])
     return Function(function.name, function.params, results)
 
 

@@ -119,7 +119,8 @@ def _share_formats(
     """For each source, the one whose format it takes.
 
     A concat's operands take the concat's, so that it only copies. The operand of a SiLU or its like takes the result's
-    if both are symmetric, so that large values are not rounded twice.
+    if both are symmetric, so that large values are not rounded twice. State goes out in the format that it comes in
+    with, so that it is not rounded again at each step, and an export can feed its codes back.
     """
     leaders = {value: value for value in sources.values()}
     for node in reversed(network.offloaded):
@@ -134,7 +135,24 @@ def _share_formats(
                 fits = network.users[source] == [node] or extent(node.output) <= _LARGEST_STRETCH * extent(source)
                 if fits and leaders[source] is source and not _fixed_range(source, numerics):
                     leaders[source] = leaders[sources[node.output]]
+    for pair in network.state_pairs:
+        ends = {leaders[sources[value]] for value in _stored_forms(network, *pair) if value in sources}
+        # The first in the graph leads, unless the SoC prescribes another's range.
+        ordered = sorted((value for value in leaders if value in ends), key=lambda v: not _fixed_range(v, numerics))
+        shared = [v for v in ordered if _fixed_range(v, numerics) in (None, _fixed_range(ordered[0], numerics))]
+        leaders = {value: ordered[0] if leader in shared else leader for value, leader in leaders.items()}
     return leaders
+
+
+def _stored_forms(network: Network, entering: Value, leaving: Value) -> list[Value]:
+    """The conversions of an item of state on its way in, and the copies of it on its way out."""
+    forms = [entering]
+    for value in forms:
+        forms += [user.output for user in network.users[value] if copies(user) and not value.producer("convert")]
+    forms.append(leaving)
+    while (node := forms[-1].node) and copies(node):
+        forms.append(network.operands(node)[0])
+    return forms
 
 
 def _make_groups(

@@ -19,6 +19,7 @@ from offramp.ir.rewrite import Rule, clone, replay
 from offramp.ir.traits import WEIGHTED
 
 _ORDINARY_MACS = 1_900_000_000  # up to about ResNet-18, every step takes all the samples that it can use
+_STATE_BYTES, _FEWEST_FRAMES = 256 << 20, 16  # where all states would take more, fewer frames are used
 
 Samples = Sequence[Mapping[str, Array]]  # inputs by name; each reading may load them afresh
 Change = Callable[[Value, Array], Array]  # gives the tensor to store in place of the one that was computed
@@ -34,6 +35,41 @@ class Subset(Samples):
 
     def __getitem__(self, index: Any) -> Any:
         return self.samples[self.indices[index]]
+
+
+class Frames(Samples):
+    """The samples of a model with state, each with the state that the float model has on reaching it.
+
+    So a step may take any of them, in any order. The state starts afresh at the indices in `starts`.
+    """
+
+    def __init__(self, module: Module, samples: Samples, starts: Collection[int]) -> None:
+        self.samples, self.starts = samples, {0, *starts}
+        affordable = _STATE_BYTES // (sum(array.nbytes for array in module.state) + 1)
+        kept, state = set(evenly_spaced(len(samples), max(affordable, _FEWEST_FRAMES))), list(module.state)
+        self._states: list[tuple[int, dict[str, Array]]] = []
+        for index, sample in enumerate(samples):
+            state = list(module.state) if index in self.starts else state
+            if index in kept:
+                self._states.append((index, dict(zip(state_names(module), state, strict=True))))
+            inputs = [np.asarray(sample[name]) for name in module.input_names]
+            state = ir.evaluate(module.main, [*inputs, *state])[-len(state) :]
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __getitem__(self, index: Any) -> Any:
+        place, state = self._states[index]
+        return {**self.samples[place], **state}
+
+
+def with_state(module: Module, samples: Samples) -> Samples:
+    """The driver's samples say where each stream starts, if there are several."""
+    return Frames(module, samples, getattr(samples, "starts", ())) if module.state else samples
+
+
+def state_names(module: Module) -> list[str]:
+    return [f"\0state {slot}" for slot in range(len(module.state))]  # no input has such a name
 
 
 def evenly_spaced(total: int, count: int) -> list[int]:
@@ -108,6 +144,12 @@ class Network:
         touched = dict.fromkeys([*self.operands(node), *node.outputs])
         return [value for value in touched if not value.is_constant and self.users[value][-1:] in ([], [node])]
 
+    @property
+    def state_pairs(self) -> list[tuple[Value, Value]]:
+        """Each item of state, as it comes in and as it goes out."""
+        count = len(self.module.state)
+        return list(zip(self.module.main.params[-count:], self.results[-count:], strict=True)) if count else []
+
     def _label_of(self, value: Value) -> Label | None:
         """A tensor's own label, or that of the input which it only converts."""
         while not value.label and (node := value.producer("convert", "transpose")):
@@ -145,15 +187,10 @@ class Network:
         return int(np.clip(most * _ORDINARY_MACS // (sum(map(macs, self.nodes)) + 1), fewest, most))
 
     def arguments(self, samples: Samples, count: int | None = None) -> Iterator[list[Array]]:
-        """What to run the model on for `count` evenly spaced samples. Recurrent state carries over between samples."""
-        total, state = len(samples), list(self.module.state)
-        wanted = evenly_spaced(total, count or total)
-        for index, sample in enumerate(samples):
-            arguments = [*(np.asarray(sample[name]) for name in self.module.input_names), *state]
-            if index in wanted:
-                yield arguments
-            if state:
-                state = ir.evaluate(self.module.main, arguments)[-len(state) :]
+        """What to run the model on for `count` evenly spaced samples. For a model with state, those are `Frames`."""
+        names = [*self.module.input_names, *state_names(self.module)]
+        for sample in Subset(samples, evenly_spaced(len(samples), count or len(samples))):
+            yield [np.asarray(sample[name]) for name in names]
 
     def trace(self, arguments: Sequence[Array], step: Step = ir.evaluate_node) -> Iterator[tuple[Value, Array]]:
         """Runs the model once, and yields each tensor as it is stored. `step` is the interpreter's hook."""

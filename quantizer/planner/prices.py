@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from offramp.ir import Node, Value
+from offramp.ir.traits import computes
 from offramp.quantizer.graph.adapters import adapter, has_float_weights
 from offramp.quantizer.graph.groups import Group
-from offramp.quantizer.graph.network import channels
+from offramp.quantizer.graph.network import Network, channels
 from offramp.quantizer.graph.rescale import Gains
 from offramp.quantizer.job import Job
 from offramp.quantizer.statistics.noise import ConstantNoise, NoiseModel, WeightNoise
@@ -22,6 +23,7 @@ from offramp.targets.soc.numerics import lists
 from offramp.targets.soc.operators import operator_name
 
 _NEGLIGIBLE = 1e-3  # of the predicted error: not worth any time
+_CURED = 1e-3  # of the outputs' power: 30 dB
 _LEAST_MS = 1e-6  # keeps a free widening's rate finite
 
 
@@ -57,6 +59,12 @@ def may_widen(group: Group, soc: Soc) -> bool:
     """False if the chip has no 16-bit form of a layer that reads the group, or one that is linked to it."""
     narrow = soc.limits.only_8_bit or ()
     return not any(operator_name(node) in narrow for linked in group.linked for node in linked.readers)
+
+
+def layers_around(network: Network, values: Iterable[Value]) -> list[Node]:
+    """The offloaded layers that write or read `values`. With those on the CPU, the values are never rounded."""
+    nodes = dict.fromkeys(node for value in values for node in (value.node, *network.users[value]) if node)
+    return [node for node in nodes if node.outputs[0] in network.names and computes(node)]
 
 
 def _layer_inputs(group: Group) -> list[Value]:
@@ -143,6 +151,16 @@ class Planner:
         self._adapted = self._adapted.difference(widening.groups) | widening.adapted
         self._wide |= dict.fromkeys(widening.readers)
         self.added_ms += widening.added_ms
+
+    def cheapest_remedy(self, group: Group) -> Widening | None:
+        """For a group that 8 bits cannot hold: its widening, or None if floats are cheaper or the only cure."""
+        if group.bits == 16 or not may_widen(group, soc := self._job.soc):
+            return None
+        widening, layers = self._widening(group.linked, frozenset()), layers_around(self._job.network, group.members)
+        float_ms = sum(timing.arm_ms(node, soc) - timing.layer_ms(node, soc, 8) for node in layers)
+        float_ms += timing.dispatch_ms(soc) + sum(timing.crossing_ms(node.output, soc) for node in layers)
+        is_cure = self._wide_errors[group].total < _CURED
+        return widening if is_cure and widening.added_ms <= float_ms else None
 
     def _adapter_inputs(self, group: Group) -> list[Value]:
         return [] if group in self._streamed else _layer_inputs(group)

@@ -43,6 +43,8 @@ class ChannelStatistics:
     rows: int
     samples: int = 1
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    is_exhaustive: bool = False  # all that lies within `bounds` does occur, so no range may be trimmed
+    varies_in_shape: bool = False  # it has other channels at another of the model's input shapes
 
     @staticmethod
     def of(reals: Array) -> "ChannelStatistics":
@@ -81,6 +83,15 @@ class ChannelStatistics:
         for name in ("usual_low", "usual_high", "usual_ends", "mean", "power"):
             average = getattr(self, name)
             average += (getattr(other, name) - average) / self.samples
+
+    def cover(self, other: "ChannelStatistics") -> None:
+        """Stretches the extremes over those of `other`, whose channels may be others."""
+        if len(other.low) != len(self.low):
+            other, self.varies_in_shape = other.pooled(), True
+        low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.usual_low, self.usual_high = self.usual_low + low - self.low, self.usual_high + high - self.high
+        self.low, self.high = low, high
+        self.bounds = min(self.bounds[0], other.bounds[0]), max(self.bounds[1], other.bounds[1])
 
     @property
     def extent(self) -> float:

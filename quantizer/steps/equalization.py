@@ -28,8 +28,9 @@ def equalize(job: Job) -> None:
     if job.classes:
         return
     uniform: set[Node] = set()
+    groups = [g for g in job.inexact_groups if not any(job.statistics[value].varies_in_shape for value in g.rounded)]
     while True:
-        classes = find_classes(job.network, job.inexact_groups, job.statistics, job.numerics, uniform)
+        classes = find_classes(job.network, groups, job.statistics, job.numerics, uniform)
         logs = _minimise(classes, job.noise)
         # Two clips on shared channels can make conflicting demands. A violated one gets a single gain, and we retry.
         broken = {ceiling.node for ceiling in classes.ceilings if (_overshoot(ceiling, classes, logs) > 1e-6).any()}

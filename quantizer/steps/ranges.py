@@ -79,7 +79,8 @@ def cover_extremes(job: Job) -> None:
 def trim_ranges(job: Job) -> None:
     """Clips 8-bit ranges where that lowers the error, and takes the headroom from 16-bit ones whose rounding shows."""
     gains = job.gains
-    job.histograms = _measure_histograms(job, [group for group in job.ranges if group.bits == 8])
+    whole = {group for group in job.ranges if any(job.statistics[value].is_exhaustive for value in group.rounded)}
+    job.histograms = _measure_histograms(job, [group for group in job.ranges if group.bits == 8 and group not in whole])
     job.ranges |= {group: histograms.best_range() for group, histograms in job.histograms.items()}
     for term in job.noise.tensors:
         if term.group.bits == 16 and term.error(gains.of, 16) > _UNNOTICED:

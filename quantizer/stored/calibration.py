@@ -45,6 +45,7 @@ class Calibration:
     fingerprint: str
     bits: int
     numerics: Numerics
+    preprocess: dict[str, Any] | None = None  # the driver's own record of how photos were prepared
     gated: tuple[str, ...]
     adapters: tuple[str, ...]
     float_layers: Mapping[str, str] = field(default_factory=dict)
@@ -128,6 +129,7 @@ class _File(msgspec.Struct):
     gains: dict[str, list[_Positive]]
     weights: dict[str, _WeightsEntry]
     sketches: dict[str, list[_Finite]]
+    preprocess: dict[str, Any] | None = None
 
     def calibration(self) -> Calibration:
         mistakes: list[str] = []

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -46,6 +47,13 @@ def test_reuse_gives_the_same_model_without_samples(soc, options, tmp_path):
     (feed,) = pictures(MODULE, 1, seed=1)
     np.testing.assert_array_equal(ir.evaluate_module(first.module, feed), ir.evaluate_module(again.module, feed))
     assert again.widened == first.widened
+
+
+def test_preprocessing_is_kept_as_it_was_given(saved, tmp_path):
+    recipe = {"mean": [1.0, 2.0, 3.0], "fit": "stretch", "crop": None}
+    assert Calibration.load(saved).preprocess is None
+    replace(Calibration.load(saved), preprocess=recipe).save(tmp_path / "again.json")
+    assert Calibration.load(tmp_path / "again.json").preprocess == recipe
 
 
 def test_an_edited_range_is_used(saved, tmp_path):

@@ -3,20 +3,10 @@
 import numpy as np
 import pytest
 
-from offramp import ir, loading, pipeline
+from offramp import ir
 from offramp.frontends import import_model
-from offramp.options import CompileOptions
-from support.calibration import decibels, noise, offloaded, quantized
-from support.onnx_models import Net, run_onnxruntime
-
-
-def lowered(path, samples, **keywords):
-    options = CompileOptions(policy="coverage", **keywords)
-    return pipeline.lower(loading.load_source(path, options), samples, options)
-
-
-def closeness(path, module, feeds):
-    return decibels([run_onnxruntime(path, f) for f in feeds], [ir.evaluate_module(module, f) for f in feeds])
+from support.calibration import closeness, lowered, noise, offloaded, quantized
+from support.onnx_models import Net
 
 
 def log_energies(net, loudness):
@@ -37,14 +27,10 @@ def test_what_feeds_a_log_stays_in_float(loudness, bits, tmp_path):
     path = net.save(tmp_path / "model.onnx", log_energies(net, loudness))
     first = lowered(path, samples[2:], bits=bits)
     assert closeness(path, first.quantized.module, samples[:2]) > {8: 28, 16: 40}[bits]
-    assert first.quantized.calibration.float_layers and offloaded(first.quantized.module, "dense", "conv2d")
-
-    first.quantized.calibration.save(tmp_path / "saved.json")
-    again = lowered(path, None, bits=bits, saved_calibration=tmp_path / "saved.json")
-    np.testing.assert_array_equal(*(ir.evaluate_module(one.quantized.module, samples[0]) for one in (first, again)))
+    assert not offloaded(first.quantized.module, "log") and offloaded(first.quantized.module, "dense", "conv2d")
 
 
-@pytest.mark.parametrize("soc", ["am68a", "cpu"])
+@pytest.mark.parametrize("soc", ["am68a", "cpu", "ethos-u65"])
 def test_raw_readings_of_unlike_sizes_survive(soc, tmp_path):
     net, (mean, deviation) = Net(), np.float32([[9e4, 0.4, 21, -3e3], [700, 0.1, 5, 40]])
     standard = net.Div(net.Sub(net.input("x", (1, 8, 4)), mean), deviation)
@@ -79,6 +65,25 @@ def test_a_residual_stream_gets_the_width_that_its_outliers_need(soc, tmp_path):
     if soc == "am68a":  # there a norm and a dense layer have one width throughout
         for node in offloaded(result.module, "normalize", "dense"):
             assert not node.output.quant or node.output.quant.bits == node.inputs[0].quant.bits
+
+
+def test_outliers_survive_where_no_layer_can_change_width(tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "model.onnx", encoder(net, outlier=1000))
+    samples = noise(import_model(path), 6)
+    module = lowered(path, samples[1:], soc="ethos-u65").quantized.module
+    assert closeness(path, module, samples[:1]) > 25 and len(offloaded(module, "dense")) == 6
+
+
+def test_a_tensor_that_16_bits_cannot_hold_stays_in_float_and_is_saved(tmp_path):
+    net, samples = Net(), fading(1.0, 12)
+    power = net.Abs(net.MatMul(net.input("x", (1, 16, 8)), net.weights(8, 12)))
+    path = net.save(tmp_path / "model.onnx", net.MatMul(net.Pow(net.Pow(power, 4.0), 0.125), net.weights(12, 4)))
+    first = lowered(path, samples[2:], bits=16).quantized
+    assert first.calibration.float_layers and closeness(path, first.module, samples[:2]) > 35
+    first.calibration.save(tmp_path / "saved.json")
+    again = lowered(path, None, bits=16, saved_calibration=tmp_path / "saved.json").quantized
+    np.testing.assert_array_equal(*(ir.evaluate_module(one.module, samples[0]) for one in (first, again)))
 
 
 def test_a_stream_without_outliers_keeps_8_bits(tmp_path):

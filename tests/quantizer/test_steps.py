@@ -1,6 +1,7 @@
 """Each step of the recipe earns its place, judged on samples that calibration never saw."""
 
 from dataclasses import fields
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -74,6 +75,25 @@ def test_eight_bit_pixels_are_stored_exactly(soc, recipe):
     errors = np.abs(rounded.quant.decode(seen[rounded]) - seen[exact])[:, 1:-1, 1:-1] / rounded.quant.scale
     assert errors.max() < 0.02
     assert fidelity(module, result.equalized, [feed]) > 50
+
+
+@pytest.mark.parametrize(("soc", "effort"), [("am68a", "full"), ("tda4vm", "full"), ("cpu", "full"), ("cpu", "minmax")])
+def test_an_input_that_is_a_photo_spans_black_to_white(soc, effort):
+    module = mobile_net(blocks=0)
+    mean, std = (np.float32(numbers).reshape(3, 1, 1) for numbers in IMAGENET.values())
+    black, white = (np.broadcast_to((level - mean) / std, (1, 3, 12, 12)) for level in (0, 255))
+
+    class Photos(list):
+        bounds = MappingProxyType({"x": (black, white)})
+
+    dim = [{"x": (np.rint(feed["x"] * 0.4) - mean) / std} for feed in pictures(module, 8, mean=0, std=1)]
+    result = quantized(module, Photos(dim), soc, effort=effort)
+    rounded, exact = (offloaded(one, "conv2d")[0].inputs[0] for one in (result.module, result.equalized))
+    for picture in (black, white):
+        seen = {}
+        for one in (result.module, result.equalized):
+            ir.evaluate_module(one, {"x": picture}, seen.__setitem__)
+        assert np.abs(rounded.quant.decode(seen[rounded]) - seen[exact]).max() <= 0.51 * rounded.quant.scale
 
 
 def test_a_ceiling_that_is_reached_stays_in_place():

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from offramp import ir
+from offramp import ir, loading, pipeline
 from offramp.ir import builder as b
 from offramp.ir.passes import expand_transposed_convolutions, simplify
+from offramp.options import CompileOptions
 from offramp.partitioner import partition
 from offramp.quantizer import NeedsFloat, QuantizeOptions, quantize
 from offramp.targets.soc import load_soc
+from support.onnx_models import run_onnxruntime
 
 HARD_SWISH = ir.Activation("hard_swish")
 
@@ -72,6 +74,15 @@ def quantized(module, samples, soc="am68a", deny=(), **options):
         return quantized(module, samples, soc, [*deny, *refusal.layers], **options)
     ir.verify(result.module)
     return result
+
+
+def lowered(path, samples, **keywords):
+    options = CompileOptions(policy="coverage", **keywords)
+    return pipeline.lower(loading.load_source(path, options), samples, options)
+
+
+def closeness(path, module, feeds):
+    return decibels([run_onnxruntime(path, f) for f in feeds], [ir.evaluate_module(module, f) for f in feeds])
 
 
 def offloaded(module, *ops):
