@@ -76,7 +76,7 @@ def load_source(source: Source, options: CompileOptions, notify: Notify = silent
 
 def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
     """The options, with what the user left out of `preprocess` taken from a saved calibration or the model's file."""
-    saved = getattr(options.quantizing.calibration, "preprocess", None)
+    saved = calibration.preprocess if (calibration := options.quantizing.calibration) else None
     stated = settled(options.preprocess, read_metadata(source), saved, input_ports(module), notify)
     return options if stated is options.preprocess else replace(options, preprocess=stated)
 

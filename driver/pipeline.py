@@ -64,16 +64,19 @@ def lower(
     options: CompileOptions,
     progress: Progress = silent,
     finished: Callable[[str, Module], None] = silent,
+    other_shapes: Sequence[tuple[Module, Sequence[Feed]]] = (),
 ) -> Lowered:
     """`module` is simplified. `finished` hears of each stage and its result.
 
     Calibration can find layers that no scale suits. The model is then partitioned again, with those on the CPU.
+    The calibration also suits `other_shapes`: the same model at other input shapes, each with some samples.
     """
     parts, keep_float = partition_to_build(module, options, samples is not None), dict[str, str]()
     while True:
         finished("partition", parts.module)
+        others = [(partition_model(other, options, True, keep_float).module, own) for other, own in other_shapes]
         try:
-            quantized = quantize(parts.module, options.chip, samples or (), options.quantizing, progress)
+            quantized = quantize(parts.module, options.chip, samples or (), options.quantizing, progress, others)
             break
         except NeedsFloat as refusal:
             if refusal.layers.keys() <= keep_float.keys():
@@ -92,6 +95,7 @@ def lower_for_bundle(
     options: CompileOptions,
     progress: Progress = silent,
     finished: Callable[[str, Module], None] = silent,
+    other_shapes: Sequence[tuple[Module, Sequence[Feed]]] = (),
 ) -> Lowered:
     """`lower`, with small weights, which only a bundle's own kernels read."""
     if options.weight_bits:
@@ -99,7 +103,8 @@ def lower_for_bundle(
         lowered = lower(module, None, replace(options, offload=options.offload and has_codes), progress, finished)
         small = shrink_weights(lowered.quantized.module, options.weight_bits)
     elif options.offload and (samples is not None or options.saved_calibration or options.bits == 32):
-        lowered = lower(decode_blocks(module), samples, options, progress, finished)
+        others = [(decode_blocks(other), own) for other, own in other_shapes]
+        lowered = lower(decode_blocks(module), samples, options, progress, finished, others)
         if options.bits != 8 or not lowered.quantized.calibration:
             return lowered
         small = shrink_tables(lowered.quantized.module)

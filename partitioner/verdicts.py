@@ -23,7 +23,7 @@ def judge(
 ) -> dict[Node, Verdict]:
     """`refused` has the nodes that the caller has ruled out already."""
     forms = {node: refused.get(node) or legal_form(node, soc, bits) for node in main.nodes}
-    needs_float = _kept_whole(forms) | unquantizable(main)
+    needs_float = _kept_whole(forms) | unquantizable(main, soc, bits)
 
     def verdict(node: Node, form: Verdict) -> Verdict:
         if isinstance(form, Fallback):  # where a mask is behind the refusal, it is the better explanation

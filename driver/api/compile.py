@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +159,7 @@ class Compilation:
         write_report(report, staged / TEMP_DIR, shown)
         (staged / TEMP_DIR / "module.ir").write_text(format_module(quantized.module, constants=False), "utf-8")
         if quantized.calibration:
-            quantized.calibration.save(staged / CALIBRATION)
+            replace(quantized.calibration, preprocess=model.recipe).save(staged / CALIBRATION)
         path = record_source(staged, folder, self.source, import_options(self.options), kept)
         path = self.source.made_from or path if isinstance(self.source, HeldModel) else path
         record_config(staged, folder, path, self.plugins, self.options, lowered.options)

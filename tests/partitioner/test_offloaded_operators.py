@@ -7,7 +7,7 @@ import offramp
 from support.onnx_models import Net, run_onnxruntime, sqnr_db
 
 ON_ANY_NUMBER = ("Abs", "Neg", "Exp", "Sin", "Cos", "Atan", "Sinh", "Cosh", "Asinh")
-ON_FRACTIONS = ("Sqrt", "Log", "Tan", "Asin", "Acos")
+ON_FRACTIONS = ("Sqrt", "Tan", "Asin", "Acos")
 
 
 def outputs_of(net, x):
@@ -19,6 +19,7 @@ def outputs_of(net, x):
         **{op: net.node(op, x) for op in ON_ANY_NUMBER},
         **{op: net.node(op, fractions) for op in ON_FRACTIONS},
         **{op: net.node(op, x, [2]) for op in ("ReduceSum", "ReduceMin", "ReduceMax")},
+        "Log": net.Log(net.Add(net.Abs(x), 0.5)),  # that of a probability stays in float
         "ReduceMean": net.ReduceMean(x, [1, 3]),
         "Pow": net.Pow(fractions, 1.5),
         "TopK": net.TopK(x, [3], outputs=2)[0],
