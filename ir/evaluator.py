@@ -83,8 +83,15 @@ def evaluate(
     return [known[value] if value.data is None else value.data for value in function.results]
 
 
+def step_module(
+    module: Module, feed: Mapping[str, Array], observe: Observer | None = None
+) -> tuple[list[Array], list[Array]]:
+    """The outputs of one run from the module's state, and the next state."""
+    given, count = {**module.defaults, **feed}, len(module.output_names)
+    results = evaluate(module.main, [*(np.asarray(given[name]) for name in module.input_names), *module.state], observe)
+    return results[:count], results[count:]
+
+
 def evaluate_module(module: Module, feed: Mapping[str, Array], observe: Observer | None = None) -> list[Array]:
     """The outputs of one run from the initial state."""
-    given = {**module.defaults, **feed}
-    arguments = [*(np.asarray(given[name]) for name in module.input_names), *module.state]
-    return evaluate(module.main, arguments, observe)[: len(module.output_names)]
+    return step_module(module, feed, observe)[0]
