@@ -14,7 +14,7 @@ _MOST_FRAMES, _MACS_TO_SPEND = 2000, 1e10  # NumPy runs the source model on each
 def as_streams(samples: Samples) -> Samples:
     """Each stack or list of frames opens a stream. Single frames continue the one before."""
     numbers = itertools.accumulate(item.opens for item in samples.items)
-    return samples.with_items([replace(item, stream=at) for item, at in zip(samples.items, numbers, strict=True)])
+    return replace(samples, items=[replace(item, stream=at) for item, at in zip(samples.items, numbers, strict=True)])
 
 
 def hold_out_stream(samples: Samples, source: Module) -> tuple[Samples, Samples]:

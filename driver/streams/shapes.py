@@ -36,8 +36,10 @@ def open_mixture(source: SampleSource, entries: Sequence[Module], open: Open) ->
         raise failures[0]
     parts = [open_mixture(item, entries, open) for item in items]
     if isinstance(source, list | tuple) and all(isinstance(item, list | tuple) for item in source):
-        parts = [part.with_items([replace(one, opens=not at) for at, one in enumerate(part.items)]) for part in parts]
-    return parts[0].with_items([item for part in parts for item in part.items])
+        parts = [
+            replace(part, items=[replace(one, opens=not at) for at, one in enumerate(part.items)]) for part in parts
+        ]
+    return replace(parts[0], items=[item for part in parts for item in part.items])
 
 
 def _items_of(source: SampleSource) -> Sequence[SampleSource]:
@@ -64,8 +66,8 @@ def in_shapes_of(entry: Module, samples: Samples | None) -> Samples | None:
     own = [at for at, feed in enumerate(samples) if all(feed[name].shape == shape for name, shape in shapes.items())]
     if own:
         return samples.pick(own)
-    return samples.with_items(
-        [replace(item, load=partial(fitted, at), photo=None) for at, item in enumerate(samples.items)]
+    return replace(
+        samples, items=[replace(item, load=partial(fitted, at), photo=None) for at, item in enumerate(samples.items)]
     )
 
 
