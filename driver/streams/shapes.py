@@ -49,6 +49,11 @@ def _items_of(source: SampleSource) -> Sequence[SampleSource]:
     return source if isinstance(source, list | tuple) else []
 
 
+def with_shapes_of(entry: Module, samples: Samples) -> Samples:
+    ports = entry.inputs.items()
+    return samples.pick(at for at, feed in enumerate(samples) if all(feed[name].shape == x.shape for name, x in ports))
+
+
 def in_shapes_of(entry: Module, samples: Samples | None) -> Samples | None:
     """To judge an entry by: the samples that have its shapes, or else all of them, cropped or repeated to fit."""
     if not samples:
@@ -56,16 +61,15 @@ def in_shapes_of(entry: Module, samples: Samples | None) -> Samples | None:
     shapes = {name: value.shape for name, value in entry.inputs.items()}
 
     def fitted(at: int) -> Feed:
-        feed = samples[at]
+        feed: Feed = samples[at]
         for name, shape in shapes.items():
             feed[name] = feed[name][
                 np.ix_(*(np.arange(new) % old for new, old in zip(shape, feed[name].shape, strict=True)))
             ]
         return feed
 
-    own = [at for at, feed in enumerate(samples) if all(feed[name].shape == shape for name, shape in shapes.items())]
-    if own:
-        return samples.pick(own)
+    if own := with_shapes_of(entry, samples):
+        return own
     return replace(
         samples, items=[replace(item, load=partial(fitted, at), photo=None) for at, item in enumerate(samples.items)]
     )
@@ -82,7 +86,7 @@ def packed_alike(options: KernelOptions) -> KernelOptions:
         return re.sub(r"\d+x", "", tiling.name)
 
     def choose(layer: Convolution, tail: Tail, candidates: Sequence[Tiling]) -> Tiling:
-        key = hashlib.sha256(np.ascontiguousarray(layer.weights)).digest()
+        key = hashlib.sha256(layer.weights.tobytes()).digest()
         alike = [tiling for tiling in candidates if packing(tiling) == packings.get(key)]
         chosen = options.choose(layer, tail, alike or candidates)
         packings.setdefault(key, packing(chosen))
