@@ -1,6 +1,6 @@
 """How close a build is to its source model, on samples that calibration did not see. Bundles and exports share it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from offramp.analysis.compare.outputs import OutputComparison
@@ -46,7 +46,7 @@ class Build:
     layers: Callable[[Feed], Mapping[str, Array]]
 
     @classmethod
-    def evaluated(cls, method: str, module: Module) -> "Build":
+    def evaluated(cls, method: str, module: Module, starts: Collection[int] = ()) -> "Build":
         """NumPy runs `module`, which has the task attached."""
 
         def layers(feed: Feed) -> dict[str, Array]:
@@ -59,7 +59,7 @@ class Build:
             evaluate_module(module, feed, keep)
             return tensors
 
-        return cls(method, module.is_quantized, module_runner(module), layers)
+        return cls(method, module.is_quantized, module_runner(module, starts), layers)
 
 
 class Judge:
@@ -72,8 +72,10 @@ class Judge:
         self.source, self._task = source, task
         self._data = None if samples is None else Dataset(task, samples, None, Labelling(None, None, 0, silent))
         self.feeds: list[Feed] = []
+        self.starts = samples.starts if samples else frozenset()  # a build must carry its state along these streams
         if self._data and samples:
             self.feeds, self._about = list(self._data.feeds()), counted(len(samples), "held-out sample")
+            self._about = f"a held-out stream of {counted(len(samples), 'frame')}" if self.starts else self._about
         elif self._data:
             self._about = f"calibration took every sample; give {FEWEST_SAMPLES} or more"
         elif any(node.op == "while" for node in source.main.walk()):
@@ -81,7 +83,7 @@ class Judge:
         else:
             self.feeds, self._about = [made_up_feed(input_ports(source))], "one made-up input"
         try:
-            self._expected: list[Outputs] = self._outputs(module_runner(whole))
+            self._expected: list[Outputs] = self._outputs(module_runner(whole, self.starts))
         except OfframpError:
             if self._data:
                 raise

@@ -27,13 +27,16 @@ def verify_bundle(
     """
     if not runs_natively(folder):
         method = "the bundle is for another CPU and was not run; NumPy evaluated its graph"
-        return judge.verdict(Build.evaluated(method, built), validation), []
+        return judge.verdict(Build.evaluated(method, built, judge.starts), validation), []
     with load(folder) as model:
 
         def layers(feed: Feed) -> dict[str, Array]:
-            taps = model.tap(feed)
             model.reset()
+            taps = model.tap(feed)
             return {tap.label.name: tap.restored() for tap in taps if tap.label}
 
-        verdict = judge.verdict(Build("ran the bundle", built.is_quantized, model_runner(model), layers), validation)
+        verdict = judge.verdict(
+            Build("ran the bundle", built.is_quantized, model_runner(model, starts=judge.starts), layers), validation
+        )
+        model.reset()
         return verdict, LayerComparison(judge.source).add(by_layer, model.tap(by_layer)) if by_layer else []

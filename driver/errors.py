@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class OfframpError(Exception):
@@ -32,7 +32,16 @@ class UnsupportedError(OfframpError):
     def __str__(self) -> str:
         count = len(self.refusals)
         heading = f"{count} node{'s' * (count != 1)} cannot be compiled:"
-        return "\n  ".join([heading, *map(str, self.refusals)])
+        alike: dict[tuple[str, str], list[Refusal]] = {}
+        for refusal in self.refusals:
+            alike.setdefault((refusal.op_type, refusal.reason), []).append(refusal)
+        return "\n  ".join([heading, *map(_once, alike.values())])
+
+
+def _once(alike: list[Refusal]) -> str:
+    """A cause that repeats, as in each layer of a decoder, with its first few nodes."""
+    names = ", ".join(refusal.name for refusal in alike[:3]) + (f" and {len(alike) - 3} more" if alike[3:] else "")
+    return str(replace(alike[0], name=names))
 
 
 class GraphError(OfframpError):

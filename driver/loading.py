@@ -1,7 +1,9 @@
 """Loads the model and the user's data, so that a mistake shows before the long stages."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,16 @@ from offramp.frontends import ImportOptions, Source
 from offramp.frontends.fingerprint import fingerprint
 from offramp.frontends.identity import identify
 from offramp.frontends.metadata import read_metadata
-from offramp.ir import Module
+from offramp.ir import Module, verify
 from offramp.ir.passes import simplify
 from offramp.messages import Notify, silent
 from offramp.options import CompileOptions
 from offramp.partitioner import Partition
 from offramp.partitioner.estimates import Ends, ends_of
 from offramp.pipeline import partition_model
+from offramp.streams.frames import as_streams, hold_out_stream
+from offramp.streams.ports import check_ports
+from offramp.streams.shapes import in_shapes_of, open_mixture
 from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Recipe, recipe_for, settled
@@ -37,6 +42,19 @@ class Prepared:
     held_out: Samples | None  # to judge by
     recipe: Recipe | None
     metadata: dict[str, Any]  # for the bundle
+    others: tuple[Module, ...] = ()  # the entries after `imported`
+
+    @property
+    def entries(self) -> list["Prepared"]:
+        """Each entry alone, with samples of its own shapes."""
+        if not self.others:
+            return [self]
+        return [
+            replace(
+                self, imported=one, others=(), samples=None, held_out=in_shapes_of(one, self.held_out or self.samples)
+            )
+            for one in (self.imported, *self.others)
+        ]
 
     def judge(self, calibrated: bool = True) -> Judge:
         """Where nothing was `calibrated`, any sample will do."""
@@ -55,23 +73,33 @@ class Prepared:
 
 def import_options(options: CompileOptions, notify: Notify = silent) -> ImportOptions:
     return ImportOptions(
-        options.input_shapes,
+        options.shapes[0],
         options.outputs,
         notify,
         signature=options.signature,
         max_length=None if bounds_detections(options.task) else options.max_length,
+        constants=options.constants or {},
+        state=options.state or {},
+        context=options.context,
     )
 
 
-def import_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    module = frontends.import_source(source, chosen := import_options(options, notify))
-    if options.calibration is None and options.saved_calibration is None:
-        return module
-    return replace(module, digests=identify(source, module, chosen))
+def import_entries(source: Source, options: CompileOptions, notify: Notify = silent) -> tuple[Module, ...]:
+    """The model at each of its shapes. They share one calibration, which knows them by the first one's digests."""
+    chosen = import_options(options, notify)
+    modules = [frontends.import_source(source, replace(chosen, input_shapes=shapes)) for shapes in options.shapes]
+    module = Module.join([entry for one in modules for entry in one.entries])
+    if len(modules) > 1:
+        verify(module)
+    check_ports(modules[0], options, notify)
+    if options.calibration is not None or options.saved_calibration is not None:
+        module = replace(module, digests=identify(source, modules[0], chosen))
+    return module.entries
 
 
 def load_source(source: Source, options: CompileOptions, notify: Notify = silent) -> Module:
-    return simplify(import_source(source, options, notify))
+    """The first entry."""
+    return simplify(import_entries(source, options, notify)[0])
 
 
 def with_own_preprocess(source: Source, module: Module, options: CompileOptions, notify: Notify) -> CompileOptions:
@@ -86,12 +114,17 @@ def choose_task(source: Source, module: Module, options: CompileOptions, notify:
     return plan_task(module, options.task, options.head, options.labels, own, options.max_length, notify, settings)
 
 
-def load_samples(module: Module, options: CompileOptions, notify: Notify = silent) -> Samples | None:
+def load_samples(
+    module: Module, options: CompileOptions, notify: Notify = silent, others: Sequence[Module] = ()
+) -> Samples | None:
     """The calibration data, if any was given."""
     source, ports = options.calibration, input_ports(module)
     if source is None:
         return None
-    samples = open_samples(source, ports, options.preprocess, notify)
+    samples = open_mixture(
+        source, [module, *others], partial(open_samples, preprocess=options.preprocess, notify=notify)
+    )
+    samples = as_streams(samples) if options.state else samples
     if not options.calibrates:
         return samples
     return for_calibration(
@@ -100,11 +133,11 @@ def load_samples(module: Module, options: CompileOptions, notify: Notify = silen
 
 
 def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared:
-    imported = import_source(source, options, notify)
+    imported, *others = import_entries(source, options, notify)
     task = choose_task(source, imported, options, notify)
     imported = task.with_defaults(imported)
     options = with_own_preprocess(source, imported, options, notify)
-    samples = load_samples(imported, options, notify)
+    samples = load_samples(imported, options, notify, others)
     if samples:
         check_head(task, imported, samples, notify)
     recipe = samples.recipe if samples else None
@@ -117,13 +150,18 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
         metadata["source"] = found
     samples, held_out = camera.as_seen(samples, imported), None
     if samples and options.calibrates:
-        samples, held_out = hold_out(samples, imported)
+        samples, held_out = (hold_out_stream if samples.starts else hold_out)(samples, imported)
         if not held_out:
             _require_enough_samples(imported, options, len(samples))
     elif samples:
-        held_out = samples.spread(samples_to_judge(imported))
+        held_out = (
+            hold_out_stream(samples, imported)[1] if samples.starts else samples.spread(samples_to_judge(imported))
+        )
+    metadata |= {
+        key: value for key, value in (("context", imported.context), ("streams", bool(options.state))) if value
+    }
     metadata |= task.metadata | camera.metadata
-    return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata)
+    return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata, tuple(others))
 
 
 def _require_enough_samples(imported: Module, options: CompileOptions, count: int) -> None:

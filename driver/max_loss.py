@@ -37,13 +37,13 @@ def search_within_loss(
     progress: Progress,
 ) -> tuple[Lowered, Validation]:
     """Without `max_loss`, this only scores the build that the options ask for."""
-    recipe = data.samples.recipe
-    with source_runner(data.task.attach(source, recipe), len(data.samples), 1, progress) as runner:
+    recipe, starts = data.samples.recipe, data.samples.starts
+    with source_runner(data.task.attach(source, recipe), len(data.samples), 1, progress, starts) as runner:
         reference = data.predict(runner, progress=progress)
 
     def score(lowered: Lowered) -> float:
         progress("compiling a trial", 0, 1)
-        with native_runner(data.task.attach(lowered.quantized.module, recipe)) as runner:
+        with native_runner(data.task.attach(lowered.quantized.module, recipe), starts=starts) as runner:
             return data.points(data.predict(runner, progress=progress), reference)
 
     return _Search(lower, score, data.metric, data.points(reference, reference), len(data.samples)).run(options)

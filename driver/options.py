@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
+from numpy.typing import ArrayLike
+
 from offramp.deploy.loader.bundle import is_library_name
 from offramp.deploy.loader.frames import Frame, as_frame
 from offramp.errors import OfframpError
@@ -25,6 +27,7 @@ from offramp.keywords import (
     whole,
 )
 from offramp.quantizer import Calibration, QuantizeOptions, Recipe
+from offramp.streams.keywords import UNCALIBRATED_DECODER, Shapes, is_pairs, is_shapes
 from offramp.targets.cpu.cortex_m.targets import MICROCONTROLLERS
 from offramp.targets.cpu.target import TARGET_NAMES, Target, find_target
 from offramp.targets.cpu.tuned import KernelOptions
@@ -47,9 +50,17 @@ class CompileOptions:
 
     # fmt: off
     # The model
-    input_shapes: Mapping[str, Sequence[int]] | None = keyword(
-        None, instance(Mapping, "a mapping from input name to shape", dict), "NAME=SHAPE",
-        "Fix an input's open extents, as in image=1,3,224,224; repeatable.", also="check export")
+    input_shapes: Shapes | Sequence[Shapes] | None = keyword(
+        None, Kind("a mapping from input name to shape, or a list of them", is_shapes, dict), "NAME=SHAPE",
+        "Fix an input's open extents, as in image=1,3,224,224; repeatable. A / parts several.", also="check export")
+    constants: Mapping[str, ArrayLike] | None = keyword(
+        None, instance(Mapping, "a mapping from input name to value", dict), "NAME=VALUE",
+        "Fix an input's value, as in sr=16000; repeatable.", also="check export")
+    state: Mapping[str, str] | None = keyword(
+        None, Kind("a mapping from output name to input name", is_pairs, dict), "OUT=IN",
+        "Feed an output to an input of the next run, inside the bundle; repeatable.", also="check export")
+    context: int | None = keyword(
+        None, whole(1), "N", "Keep a decoder's keys and values for N tokens, inside the bundle.", also="check")
     outputs: Sequence[str] | None = keyword(
         None, NAMES, "NAME,...", "Cut the model at these tensors.", also="check export")
     signature: str | None = keyword(
@@ -104,8 +115,9 @@ class CompileOptions:
         None, checked_later(float), "X", "Widen layers to 16 bits within X times the estimate.", also="export")
     widen: Sequence[str] = keyword(
         (), NAMES, "NAME,...", "Keep these layers at 16 bits.", also="export")
-    saved_calibration: str | os.PathLike[str] | None = keyword(
-        None, FILE, "FILE", "Reuse an earlier tempDir/calibration.json.", also="export")
+    saved_calibration: str | os.PathLike[str] | Calibration | None = keyword(
+        None, instance(str | os.PathLike | Calibration, FILE.wanted), "FILE",
+        "Reuse an earlier tempDir/calibration.json.", also="export")
     validation: SampleSource | None = keyword(
         None, checked_later(), "PATH", "Data to score the build on, with or without labels.")
     max_loss: float | None = keyword(
@@ -143,6 +155,12 @@ class CompileOptions:
                 object.__setattr__(self, name, as_names(name, value))
             elif not declared.kind.holds(value):
                 raise OfframpError(f"{name} must be {declared.kind.wanted}, not {value!r}")
+        if len(self.shapes) > 1 and (self.task or self.frame or self.context):
+            raise OfframpError("task, frame and context take one set of input shapes; compile a bundle for each")
+        if self.context:
+            if self.calibration is not None or self.saved_calibration is not None:
+                raise OfframpError(UNCALIBRATED_DECODER)
+            object.__setattr__(self, "offload", False)
         if self.max_loss is not None and self.validation is None:
             raise OfframpError("max_loss is judged on data that calibration does not see: give --validation too")
         if self.weight_bits and (clash := [name for name in _OF_CALIBRATION if self._is_given(name)]):
@@ -152,6 +170,11 @@ class CompileOptions:
         if self.target not in MICROCONTROLLERS and (self.ram or self.flash):
             raise OfframpError("--ram and --flash are budgets for a microcontroller; name one with --target")
         _ = self.chip, self.cpu, self.kernels, self.quantizing, self.verbosity, self.camera_frame  # each checks itself
+
+    @property
+    def shapes(self) -> list[Shapes]:
+        """Those of each entry."""
+        return list(self.input_shapes) if isinstance(self.input_shapes, Sequence) else [self.input_shapes or {}]
 
     @property
     def calibrates(self) -> bool:
@@ -182,7 +205,8 @@ class CompileOptions:
 
     @cached_property
     def quantizing(self) -> QuantizeOptions:
-        saved = None if self.saved_calibration is None else Calibration.load(self.saved_calibration)
+        given = self.saved_calibration
+        saved = given if isinstance(given, Calibration | None) else Calibration.load(given)
         return QuantizeOptions(
             bits=self.bits,
             effort=self.effort,

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from offramp import pipeline
@@ -21,21 +21,23 @@ _MACS_WORTH_COMPILING = 3e10  # NumPy takes about as long over these as the C co
 
 
 @contextlib.contextmanager
-def native_runner(built: Module, threads: int = 1) -> Iterator[Runner]:
+def native_runner(built: Module, threads: int = 1, starts: Collection[int] = ()) -> Iterator[Runner]:
     """`built` is ready for code generation. Its integers are those of a bundle for any other CPU."""
     with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
         write_bundle(generate(built, find_target("host")), Path(scratch, "bundle"))
         with load(Path(scratch, "bundle"), threads) as model:
-            yield model_runner(model)
+            yield model_runner(model, starts=starts)
 
 
 @contextlib.contextmanager
-def source_runner(source: Module, samples: int, threads: int, progress: Progress) -> Iterator[Runner]:
+def source_runner(
+    source: Module, samples: int, threads: int, progress: Progress, starts: Collection[int] = ()
+) -> Iterator[Runner]:
     """NumPy evaluates the source model, unless compiling it as it is would be quicker for that many samples."""
     if samples * sum(map(macs, source.main.nodes)) < _MACS_WORTH_COMPILING:
-        yield module_runner(source)
+        yield module_runner(source, starts)
         return
     progress("compiling the source model", 0, 1)
     lowered = pipeline.lower(simplify(source), None, CompileOptions(offload=False))
-    with native_runner(lowered.quantized.module, threads) as runner:
+    with native_runner(lowered.quantized.module, threads, starts) as runner:
         yield runner

@@ -1,15 +1,17 @@
 """Runs anything that gives a model's outputs over a data set, and scores it by the task's metric."""
 
+import itertools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from offramp.deploy.loader.bundle import BoundReached, trimmed
 from offramp.deploy.vision.predictor import Runnable
 from offramp.errors import GraphError, OfframpError
-from offramp.ir import Module, evaluate_module
+from offramp.ir import Module
+from offramp.ir.evaluator import step_module
 from offramp.messages import Notify, Progress, silent
 from offramp.tasks.data.annotations import locate
 from offramp.tasks.data.data_yaml import is_yaml, read_data_yaml
@@ -23,25 +25,31 @@ Runner = Callable[[Feed], Outputs]
 _PHOTOS_CHECKED = 4
 
 
-def model_runner(model: Runnable, keep_state: bool = False) -> Runner:
+def model_runner(model: Runnable, keep_state: bool = False, starts: Collection[int] = ()) -> Runner:
+    """With the `starts` of some streams, it keeps its state from each run to the next but at those."""
+    runs = itertools.count(1)
+
     def run(feed: Feed) -> Outputs:
         results = model.run(feed)
-        if not keep_state:
+        if not keep_state and (not starts or next(runs) in starts):
             model.reset()
         return {port.name: result for port, result in zip(model.outputs, results, strict=True)}
 
     return run
 
 
-def module_runner(module: Module) -> Runner:
-    """The NumPy evaluator. The task must be attached to the module."""
-    ports = output_ports(module, bookkeeping=True)
+def module_runner(module: Module, starts: Collection[int] = ()) -> Runner:
+    """The NumPy evaluator. The task must be attached to the module. `starts` is as for `model_runner`."""
+    ports, runs, current = output_ports(module, bookkeeping=True), itertools.count(1), module
 
     def run(feed: Feed) -> Outputs:
+        nonlocal current
         try:
-            results = trimmed(ports, evaluate_module(module, feed), module.overflow)
+            outputs, state = step_module(current, feed)
+            results = trimmed(ports, outputs, module.overflow)
         except GraphError as error:
             raise OfframpError(f"the source model fails on this data: {error}") from None
+        current = replace(module, state=tuple(state)) if starts and next(runs) not in starts else module
         return dict(zip(module.output_names, results, strict=False))
 
     return run

@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from offramp.deploy.formats.destination import TEMP_DIR
 from offramp.deploy.loader.bundle import Bundle
 from offramp.errors import OfframpError
@@ -34,6 +36,10 @@ def record_source(folder: Path, final: Path, source: Source, options: ImportOpti
         "outputs": options.outputs,
         "signature": options.signature,
         "max_length": options.max_length,
+        "input_shapes": {name: list(map(int, shape)) for name, shape in (options.input_shapes or {}).items()},
+        "constants": {name: np.asarray(value).tolist() for name, value in options.constants.items()},
+        "state": dict(options.state),
+        "context": options.context,
     }
     if isinstance(source, Module):
         (folder / _BUILT).write_text(format_module(source, constants=True), "utf-8")
@@ -67,14 +73,24 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
     task, camera = task_of(bundle), camera_of(bundle)
     added = (*task.spec.get("inputs", {}).values(), *camera.added_inputs)
     inputs = [port for port in bundle.inputs if port.name not in added]
-    shapes = {port.name: port.shape for port in inputs}
+    constants, state = record.get("constants", {}), record.get("state", {})
+    shapes = {
+        name: shape for name, shape in record.get("input_shapes", {}).items() if name in (*constants, *state.values())
+    }
+    shapes |= {port.name: port.shape for port in inputs}
     if camera.frame:
         shapes[inputs[0].name] = camera.shape
     options = ImportOptions(
-        shapes, record.get("outputs"), signature=record.get("signature"), max_length=record.get("max_length")
+        shapes,
+        record.get("outputs"),
+        signature=record.get("signature"),
+        max_length=record.get("max_length"),
+        constants=constants,
+        state=state,
+        context=record.get("context"),
     )
     try:
-        module = camera.attach(import_source(as_source(model), options))
+        module = camera.attach(import_source(as_source(model), options).entries[0])
     except OfframpError as error:
         raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
     ours, theirs = (*inputs, *task.ports), (*input_ports(module)[: len(inputs)], *output_ports(module))

@@ -8,7 +8,7 @@ from offramp.frontends.in_memory import AnyModel, as_source
 from offramp.ir import Module
 from offramp.ir.cost import macs
 from offramp.ir.passes import simplify
-from offramp.loading import import_source, name_of, prepare
+from offramp.loading import import_entries, name_of, prepare
 from offramp.messages import Notify
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.partitioner import Partition
@@ -28,7 +28,7 @@ def check(model: AnyModel, *, example_inputs: Any = None, require_offload: bool 
     notices: list[str] = []
     has_ends = any(flag is not None for flag in (chosen.task, chosen.head, chosen.frame))
     prepared = prepare(model, chosen, notices.append) if has_ends else None
-    module = prepared.imported if prepared else import_source(model, chosen, notices.append)
+    module = prepared.imported if prepared else import_entries(model, chosen, notices.append)[0]
     parts = on_core(_partition(simplify(module), chosen, notices.append), chosen.cpu)
     report = build_report(
         parts, model=name_of(model), notices=notices, ends=prepared.ends(parts) if prepared else NO_ENDS

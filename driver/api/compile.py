@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from offramp import pipeline
 from offramp.analysis.compare.provenance import CALIBRATION, record_source
 from offramp.analysis.report import LayerError, Report, Validation, Widening, build_report, write_report
 from offramp.analysis.report.samples import show_samples
@@ -21,6 +20,7 @@ from offramp.errors import OfframpError
 from offramp.frontends import Source
 from offramp.frontends.in_memory import AnyModel, HeldModel, as_source
 from offramp.host import require_linux
+from offramp.ir import Module
 from offramp.ir.passes import simplify
 from offramp.ir.text import format_module
 from offramp.loading import Prepared, import_options, prepare
@@ -29,6 +29,9 @@ from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.partitioner.estimates import on_core
 from offramp.pipeline import Lowered
+from offramp.streams.entries import lower_entries
+from offramp.streams.frames import as_streams
+from offramp.streams.shapes import packed_alike
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.cortex_m.targets import Microcontroller
 from offramp.tasks.data.ports import input_ports
@@ -77,40 +80,47 @@ class Compilation:
         debug.finished("import", model.imported)
 
         self.progress("partitioning", 0, 1)
-        lowered, validation = self._lower(model, debug)
+        entries, validation = self._lower(model, debug)
+        lowered = entries[0]
         for notice in lowered.quantized.notices:
             self._notify(notice)
 
         self.progress("compiling C", 0, 1)
-        options, whole = self.options, model.whole(lowered.quantized.module)
+        options, whole = self.options, Module.join([model.whole(entry.quantized.module) for entry in entries])
         metadata = model.metadata | {"bits": int(lowered.options.bits)}
         reports = []
 
         def finish(staged: Path) -> None:
             debug.finished("build")
-            reports.append(self._check_and_report(staged, Path(folder), model, lowered, validation, debug))
+            reports.append(self._check_and_report(staged, Path(folder), model, entries, validation, debug))
             debug.finished("report")
 
         if isinstance(options.cpu, Microcontroller):
             write_firmware(whole, options.cpu, folder, metadata, finish, options.kernels, options.ram, options.flash)
         else:
-            program = generate(whole, options.cpu, options.kernels)
+            program = generate(whole, options.cpu, packed_alike(options.kernels) if whole.others else options.kernels)
             debug.finished("generate")
             write_bundle(program, folder, metadata, finish)
         return reports[0]
 
-    def _lower(self, model: Prepared, debug: DebugLog) -> tuple[Lowered, Validation | None]:
-        module = simplify(model.imported)
-        debug.finished("simplify", module)
+    def _lower(self, model: Prepared, debug: DebugLog) -> tuple[list[Lowered], Validation | None]:
+        """Each entry. Validation data has the shapes of the first."""
+        modules = list(map(simplify, (model.imported, *model.others)))
+        debug.finished("simplify", modules[0])
+        tried: list[list[Lowered]] = []
 
         def lower(options: CompileOptions) -> Lowered:
-            return pipeline.lower_for_bundle(module, model.samples, options, self.progress, debug.finished)
+            tried.append(lower_entries(modules, model.samples, options, self.progress, debug.finished))
+            return tried[-1][0]
 
         if self.options.validation is None:
-            return lower(self.options), None
+            lower(self.options)
+            return tried[0], None
         ports = input_ports(model.imported)
         data = open_dataset(model.task, self.options.validation, ports, model.recipe, notify=self._notify)
-        return search_within_loss(self.options, lower, data, model.imported, self.progress)
+        data = replace(data, samples=as_streams(data.samples)) if self.options.state else data
+        best, validation = search_within_loss(self.options, lower, data, model.imported, self.progress)
+        return next(entries for entries in tried if entries[0] is best), validation
 
     def _notify(self, notice: str) -> None:
         if notice not in self._notices:
@@ -121,20 +131,27 @@ class Compilation:
         self,
         staged: Path,
         folder: Path,
-        model: Prepared,
-        lowered: Lowered,
+        prepared: Prepared,
+        entries: list[Lowered],
         validation: Validation | None,
         debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
+        (model, *others), lowered = prepared.entries, entries[0]
         quantized = lowered.quantized
-        is_lossy = quantized.module.is_quantized and model.samples is not None
+        is_lossy = quantized.module.is_quantized and prepared.samples is not None
         by_layer = (is_lossy and layers_fit_in_memory(quantized.module)) or self.options.verbosity >= LAYERS
         judge = model.judge(quantized.calibration is not None)
         frames = model.camera.frames_like(model.held_out or model.samples, model.imported)
         kept = frames[0] if frames else None
         compared = (kept or next(iter(judge.feeds), None)) if by_layer else None
         fidelity, pairs = verify_bundle(staged, model.whole(quantized.module), judge, validation, compared)
+        for other, entry in zip(others, entries[1:], strict=True):
+            verdict, _ = verify_bundle(staged, other.whole(entry.quantized.module), other.judge(), None, None)
+            shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in other.imported.inputs.items())
+            fidelity = replace(
+                fidelity, warnings=(*fidelity.warnings, *(f"at {shapes}: {text}" for text in verdict.warnings))
+            )
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 

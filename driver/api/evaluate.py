@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from offramp.errors import OfframpError
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent
 from offramp.runners import source_runner
+from offramp.streams.frames import as_streams
 from offramp.tasks.data.labels import LabelSource
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import SampleSource, bundle_recipe
@@ -120,19 +121,26 @@ def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Pr
         frame=stored.metadata.get("frame"),
         notify=notify,
     )
+    if stored.metadata.get("streams"):
+        if given.limit is not None:
+            raise OfframpError("the bundle keeps state, so limit cannot pick frames from its streams; give less data")
+        dataset = replace(dataset, samples=as_streams(dataset.samples))
+    starts = dataset.samples.starts
     source, decoded = _source_to_compare(stored, dataset, given.agreement, given.model, notify)
     # A detector's rows come in any order, which would drown their error.
     found = Evaluation(dataset, OutputComparison(source, task) if source and not task.annotated else None)
     with load_anywhere(given.bundle, given.threads, notify) as loaded, contextlib.ExitStack() as stack:
-        runner, reference = model_runner(loaded), None
+        runner, reference = model_runner(loaded, starts=starts), None
         if decoded:
-            reference = stack.enter_context(source_runner(decoded, len(dataset.samples), given.threads, progress))
+            reference = stack.enter_context(
+                source_runner(decoded, len(dataset.samples), given.threads, progress, starts)
+            )
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
             name = dataset.samples.items[at].name
             got = run_noting_bounds(runner, feed, name, dataset.bound_notices)
             found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)
-            if found.outputs and found.outputs.needs_layers and at < _TAPPED_SAMPLES and not stored.frame:
+            if found.outputs and found.outputs.needs_layers and at < _TAPPED_SAMPLES and not (stored.frame or starts):
                 found.outputs.add_taps(feed, loaded.tap(feed))
                 loaded.reset()
     if dataset.truths:

@@ -47,6 +47,8 @@ def write_export(
 ) -> Export:
     """`listener` hears each notice as it arises, and `progress` each step of the calibration."""
     options = options_for("export", keywords, target="portable")  # no code is built, so the host's CPU does not matter
+    if len(options.shapes) > 1:
+        raise OfframpError("an exported model has one set of input shapes; export each into a folder of its own")
     purposes = {name: purpose for one in exporters_for(options.chip) for name, purpose in one.files.items()}
     _check_destination(model, folder, purposes)
     notices: list[str] = []

@@ -23,24 +23,25 @@ from offramp.config import read_config
 from offramp.errors import OfframpError
 from offramp.frontends.in_memory import as_source
 from offramp.options import KEYWORDS, CompileOptions, keywords_of
+from offramp.streams.keywords import Shapes, group_shapes, parse_constants, parse_state
 from offramp.tasks.data.preprocess import Preprocess
 
-_OTHER_SPELLINGS = {"input_shapes": ("--input-shape",)}
+_OTHER_SPELLINGS = {"input_shapes": ("--input-shape",), "constants": ("--constant",)}
 _CONFIG_KEYS = [
     *(name.replace("_", "-") for name in (*KEYWORDS, *PREPROCESS_FLAGS) if name != "preprocess"),
     *("model", "output", "plugin", "json", "brief", "require-offload"),
 ]
 
 
-def _shapes(_context: Any, _parameter: Any, given: tuple[str, ...]) -> dict[str, tuple[int, ...]] | None:
-    shapes: dict[str, tuple[int, ...]] = {}
+def _shapes(_context: Any, _parameter: Any, given: tuple[str, ...]) -> Shapes | list[Shapes] | None:
+    shapes: dict[str, list[tuple[int, ...]]] = {}
     for text in given:
-        name, _, shape = text.rpartition("=" if "=" in text else ":")
+        name, _, listed = text.rpartition("=" if "=" in text else ":")
         if not name:
             raise click.BadParameter(f"{text!r} is not NAME=SHAPE, as in image=1,3,224,224")
-        if shapes.setdefault(name, numbers := parse_numbers(shape, int)) != numbers:
-            raise click.BadParameter(f"{name!r} is given two shapes; give it once")
-    return shapes or None
+        if shapes.setdefault(name, numbers := [parse_numbers(shape, int) for shape in listed.split("/")]) != numbers:
+            raise click.BadParameter(f"{name!r} is given two shapes; give it once, with a / between several")
+    return group_shapes(shapes) if shapes else None
 
 
 def _names(_context: Any, _parameter: Any, given: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -49,7 +50,12 @@ def _names(_context: Any, _parameter: Any, given: tuple[str, ...]) -> tuple[str,
     return tuple(part.strip().replace("\\,", ",") for part in parts if part.strip()) or None
 
 
-_REPEATABLE = {dict: _shapes, list: _names}
+_REPEATABLE: dict[object, Callable[..., Any]] = {
+    dict: _shapes,
+    list: _names,
+    "constants": lambda _context, _parameter, given: parse_constants(given) or None,
+    "state": lambda _context, _parameter, given: parse_state(given) or None,
+}
 
 
 def _option(name: str) -> Callable[[Any], Any]:
@@ -60,7 +66,8 @@ def _option(name: str) -> Callable[[Any], Any]:
     if kind is bool:
         both = f"{flag}/--no-{flag[2:]}" if getattr(CompileOptions, name) else flag
         return click.option(both, is_flag=True, default=None, help=keyword.help)
-    how: dict[str, Any] = {"multiple": True, "callback": _REPEATABLE[kind]} if kind in _REPEATABLE else {"type": kind}
+    parse = _REPEATABLE.get(name) or _REPEATABLE.get(kind)
+    how: dict[str, Any] = {"multiple": True, "callback": parse} if parse else {"type": kind}
     return click.option(*spellings, metavar=keyword.metavar, help=keyword.help, **how)
 
 

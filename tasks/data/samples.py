@@ -64,6 +64,8 @@ class Sample:
     label: str | None = None
     in_subfolder: bool = False  # the label is only a folder's name
     photo: Photo | None = None
+    opens: bool = False  # it is the first of a stack, or of a list within the list
+    stream: int | None = None  # which one it is a frame of, if the model's state carries over
 
 
 @dataclass(eq=False)
@@ -100,6 +102,12 @@ class Samples(Sequence[Feed]):
         stretched = {**(self.recipe or {}), "fit": "stretch", "resize": None, "crop": None}
         black, white = (prepared_for(port, Image.new("RGB", (1, 1), name), stretched) for name in ("black", "white"))
         return {port.name: (black, white)}
+
+    @property
+    def starts(self) -> frozenset[int]:
+        """Where each stream begins. Empty for samples that are independent."""
+        streams = [None, *(item.stream for item in self.items)]
+        return frozenset(at for at, (before, now) in enumerate(itertools.pairwise(streams)) if now != before)
 
     def spread(self, count: int) -> "Samples":
         return self.pick(spread_indices(len(self), count))
@@ -244,6 +252,8 @@ class _Reader:
         raise OfframpError(f"{where} must be a path, or {{input name: array}} feeds, not {type(source).__name__}")
 
     def _item(self, item: Any, where: str) -> list[Sample]:
+        if isinstance(item, list | tuple) and item and all(isinstance(frame, Mapping) for frame in item):
+            return [replace(sample, opens=not at) for at, sample in enumerate(self.read(item, where))]
         if isinstance(item, list | tuple) and len(item) == len(self.ports):  # as TFLite's representative data sets
             item = {port.name: value for port, value in zip(self.ports, item, strict=True)}
         if not (isinstance(item, str | os.PathLike | Image.Image | Mapping) or hasattr(item, "__array__")):
@@ -378,7 +388,10 @@ class _Reader:
             }
 
         names = [f"{where}[{at}]" for at in range(max(counts.values()))] if counts else [where]
-        samples = (Sample(name, functools.partial(load, name, at)) for at, name in enumerate(names))
+        samples = (
+            Sample(name, functools.partial(load, name, at), opens=len(names) > 1 and not at)
+            for at, name in enumerate(names)
+        )
         return [self._with_frame(sample, any(port.name == REGION for port in arrays)) for sample in samples]
 
     def _with_frame(self, sample: Sample, has_region: bool) -> Sample:

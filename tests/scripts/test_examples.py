@@ -9,7 +9,9 @@ import pytest
 
 from support.tools import require
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
+NEED_A_MODEL = ("generate_text", "transcribe")  # too large to fetch in a test
+FOLDER = Path(__file__).parents[2] / "scripts" / "examples"
+EXAMPLES = sorted(script for script in FOLDER.glob("*.py") if script.stem not in NEED_A_MODEL)
 
 
 @pytest.mark.parametrize("script", EXAMPLES, ids=lambda script: script.stem)
