@@ -8,7 +8,7 @@ import numpy as np
 from offramp.deploy.formats.description import Json
 from offramp.deploy.layout import EntryLayout, Layout
 from offramp.deploy.loader.bundle import Port
-from offramp.deploy.vision.image import Placement, placement
+from offramp.deploy.loader.frames import as_frame
 from offramp.targets.program import Entry, Program, Routine
 
 _NAMES_IN_A_MESSAGE = 4
@@ -110,6 +110,7 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
         for port in outputs
     ]
     task, labels = description.get("task", {}), description.get("labels") or []
+    width, height = as_frame(description["frame"]).size if "frame" in description else task.get("size", (0, 0))
     return {
         "defaults": c_array("void *const", map(default_words, inputs)),
         "lengths": c_array("struct ofr_length", lengths),
@@ -119,7 +120,8 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
         "task_inputs": _roles(task.get("inputs", {}), input_at),
         "task_outputs": _roles(task.get("outputs", {}), output_at),
         "frame": _frame(description["frame"]) if "frame" in description else "NULL",
-        "view": _view(description) if "size" in task else "NULL",
+        "picture_width": width,
+        "picture_height": height,
     }
 
 
@@ -135,17 +137,6 @@ def default_words(port: Port) -> str:
 def _roles(port_names: Mapping[str, str], index_of: Mapping[str, int]) -> str:
     roles = [c_struct(name=c_string(role), index=index_of[name]) for role, name in port_names.items()]
     return c_array("struct ofr_role", [*roles, "{0}"])
-
-
-def _view(description: Json) -> str:
-    width, height = picture = description["task"]["size"]
-    place = Placement(width, height)
-    if frame := description.get("frame"):
-        picture = frame["width"], frame["height"]
-        place = placement(description["preprocess"], picture, (width, height))
-    across = f"{{{place.width / picture[0] / width}, 0, {place.left / width}}}"
-    down = f"{{0, {place.height / picture[1] / height}, {place.top / height}}}"
-    return c_array("struct ofr_view", [f"{{{picture[0]}, {picture[1]}, {{{across}, {down}}}}}"])
 
 
 def _frame(entry: Json) -> str:

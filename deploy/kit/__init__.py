@@ -31,6 +31,7 @@ _EXAMPLES = {
     "example": "capture, inference and display on three threads",
     "detect": "reads raw frames and prints boxes",
     "two_models": "links two bundles, and runs them at the same time",
+    "cascade": "gives each of a detector's boxes to a second bundle",
 }
 _EDITABLE = tuple(f"{example}.c" for example in _EXAMPLES)
 _ONLY_BUNDLE = "bundle"
@@ -108,6 +109,8 @@ def _write_examples(bundles: dict[str, Bundle], kit: Path) -> dict[str, str]:
         examples["detect"] = [first]
     if others:
         examples["two_models"] = [first, others[0]]
+        if "detect" in examples and others[0].frame == first.frame:
+            examples["cascade"] = [first, others[0]]
     contents: dict[str, str] = {}
     for name, linked in examples.items():
         (kit / f"{name}.c").write_bytes((EXAMPLES_FOLDER / f"{name}.c").read_bytes())

@@ -135,7 +135,7 @@ typedef enum {
 
 typedef struct {
     offramp_pixel_format format;
-    int width, height; /* in pixels */
+    int width, height; /* in pixels, before any rotation */
     int stride;        /* bytes from one row to the next */
 } offramp_frame_format;
 
@@ -165,7 +165,7 @@ OFFRAMP_API int offramp_task_input(const offramp_model *model, const char *role)
 OFFRAMP_API int offramp_task_output(const offramp_model *model, const char *role);
 
 typedef struct {
-    float x0, y0, x1, y1; /* in the pixels of input 0 */
+    float x0, y0, x1, y1; /* in the picture's pixels */
     float score;
     int class_index;
     const char *label; /* NULL if the class has none; valid while the library is loaded */
@@ -180,7 +180,10 @@ OFFRAMP_API int offramp_detections(const offramp_model *model, const offramp_ten
 OFFRAMP_API const void *offramp_detection_data(const offramp_model *model, const offramp_tensor *outputs,
                                                const char *role, int detection);
 
-/* These two fill a dense image that shows the whole of input 0, at its own size or any other. 0 on success.
+/* The size of the picture that results are in: the frame, turned upright, or else the image of input 0. */
+OFFRAMP_API int offramp_picture_size(const offramp_model *model, int *width, int *height);
+
+/* These two fill a dense image that shows the whole of that picture, at its own size or any other. 0 on success.
  * A mask is 255 on the detected object, and 0 elsewhere. A class is -1 where the model did not see the picture. */
 OFFRAMP_API int offramp_mask(const offramp_model *model, const offramp_tensor *outputs, int detection, uint8_t *pixels,
                              int width, int height);

@@ -56,7 +56,10 @@ def test_the_packed_modules_suit_an_older_python(kit):
     with zipfile.ZipFile(kit / "offramp_kit.pyz") as archive:
         assert "offramp_kit/deploy/loader/model.py" in archive.namelist()
         for name in archive.namelist():
-            ast.parse(archive.read(name), feature_version=(3, 8))
+            tree = ast.parse(source := archive.read(name), feature_version=(3, 8))
+            annotations = [getattr(node, part, None) for node in ast.walk(tree) for part in ("annotation", "returns")]
+            is_newer = any(isinstance(annotation, ast.Subscript | ast.BinOp) for annotation in annotations)
+            assert not is_newer or b"from __future__ import annotations" in source, name
 
 
 def test_the_runner_is_a_module_too_beside_offramp_itself(kit):

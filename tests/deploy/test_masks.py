@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
+import offramp
 from offramp.deploy.vision.view import View, photo_classes, photo_mask
 from offramp.deploy.writer import write_bundle
 from offramp.ir.graph import ValidLength
@@ -17,7 +18,6 @@ RESULTS = {
     "scores": np.float32([0.9, 0.8, 0]),
     "classes": np.int32([0, 1, 0]),
     "masks": RANDOM.integers(0, 256, (3, 8, 16), np.uint8),
-    "class_map": RANDOM.integers(0, 9, (8, 16), np.int32),
     "keypoints": RANDOM.normal(size=(3, 5, 3)).astype("f4"),
     "count": np.int32([2]),
 }
@@ -27,34 +27,51 @@ class Tensor(ctypes.Structure):
     _fields_ = (("described", ctypes.c_int64 * 6), ("data", ctypes.c_void_p))
 
 
-@pytest.mark.parametrize("recipe", [{"fit": "letterbox-centred"}, {"resize": 32}], ids=["padded", "cropped"])
-def test_masks_class_maps_and_key_points(recipe, tmp_path):
-    assembler = Assembler()
-    outputs = {
-        name: assembler.copy(assembler.input(f"{name}_in", a.shape, a.dtype.name)) for name, a in RESULTS.items()
-    }
-    task = {"size": CANVAS, "outputs": {name: name for name in RESULTS}}
-    frame = {"format": "rgb", "width": PICTURE[0], "height": PICTURE[1], "stride": 3 * PICTURE[0]}
-    program = assembler.program(outputs, lengths={"boxes": ValidLength(0, "count")})
-    write_bundle(program, tmp_path, {"task": task, "frame": frame, "preprocess": recipe})
-
-    c = ctypes.CDLL(str(tmp_path / "deploy_lib.so"))
+def open_in_c(folder, arrays):
+    """The library, a model, and outputs that hold `arrays`."""
+    c = ctypes.CDLL(str(folder / "deploy_lib.so"))
     c.offramp_open.restype, c.offramp_output.restype = ctypes.c_void_p, ctypes.POINTER(Tensor)
     c.offramp_detection_data.restype = ctypes.POINTER(ctypes.c_float)
-    model = ctypes.c_void_p(c.offramp_open(bytes(tmp_path), 1))
-    filled = [Tensor(c.offramp_output(model, at)[0].described, a.ctypes.data) for at, a in enumerate(RESULTS.values())]
-    results, view = (Tensor * len(filled))(*filled), View.of(recipe, PICTURE, CANVAS, PICTURE)
+    model = ctypes.c_void_p(c.offramp_open(bytes(folder), 1))
+    filled = [Tensor(c.offramp_output(model, at)[0].described, array.ctypes.data) for at, array in enumerate(arrays)]
+    return c, model, (Tensor * len(filled))(*filled)
 
-    mask = np.ones(PICTURE[::-1], np.uint8)
+
+def test_masks_and_key_points(tmp_path):
+    assembler = Assembler()
+    inputs = {name: assembler.input(f"{name}_in", array.shape, array.dtype.name) for name, array in RESULTS.items()}
+    outputs = dict(zip(inputs, map(assembler.copy, inputs.values()), strict=True))
+    task = {"size": PICTURE, "outputs": {name: name for name in RESULTS}}
+    write_bundle(assembler.program(outputs, lengths={"boxes": ValidLength(0, "count")}), tmp_path, {"task": task})
+    (c, model, results), mask = open_in_c(tmp_path, RESULTS.values()), np.ones(PICTURE[::-1], np.uint8)
     for at in (0, 1):
         assert c.offramp_mask(model, results, at, mask.ctypes, *PICTURE) == 0
-        wanted = photo_mask(RESULTS["masks"][at], RESULTS["boxes"][at], view)
+        wanted = photo_mask(RESULTS["masks"][at], RESULTS["boxes"][at], View.of({}, PICTURE, PICTURE))
         assert wanted.any() and (mask != 255 * wanted).sum() <= 2  # ties may round either way
-    for size in (PICTURE, (48, 20)):
-        classes = np.ones(size[::-1], np.int32)
-        assert c.offramp_class_map(model, results, classes.ctypes, *size) == 0
-        np.testing.assert_array_equal(classes, photo_classes(RESULTS["class_map"], view, size))
     assert c.offramp_detection_data(model, results, b"keypoints", 1)[:15] == RESULTS["keypoints"][1].ravel().tolist()
     assert c.offramp_mask(model, results, 2, mask.ctypes, *PICTURE) == -1
     assert not c.offramp_detection_data(model, results, b"corners", 0)
     c.offramp_close(model)
+
+
+@pytest.mark.parametrize("fit", [{"fit": "letterbox-centred"}, {"resize": 32}], ids=["padded", "cropped"])
+def test_a_class_map_of_any_region_of_a_turned_frame(fit, tmp_path):
+    g, frame = offramp.Builder(), offramp.Frame("rgb", *PICTURE[::-1], rotation=90)
+    network = g.build(-g.parameter("image", (1, 3, *CANVAS), "float32"))
+    pixels = offramp.Preprocess(std=255, **fit)
+    offramp.compile(network, tmp_path, offload=False, task="segment", frame=frame, preprocess=pixels)
+    loaded, feed = offramp.load(tmp_path), {"image": RANDOM.integers(0, 256, frame.shape, np.uint8)}
+    for region, size in (
+        ([48, 20, 96, 40, 0], PICTURE),
+        ([40, 25, 50, 20, 0.6], PICTURE),
+        ([9, 9, 30, 44, 4], (48, 20)),
+    ):
+        outputs = loaded.run(feed | {"frame_region": np.float32(region)})
+        (c, model, results), classes = open_in_c(tmp_path, outputs), np.ones(size[::-1], np.int32)
+        assert c.offramp_class_map(model, results, classes.ctypes, *size) == 0
+        view = View.of(loaded.metadata["preprocess"], PICTURE, CANVAS, PICTURE, region)
+        wanted = photo_classes(outputs[1], view, size)
+        assert len(np.unique(wanted)) >= 3 and (classes != wanted).mean() < 0.03  # a pixel may lie on a cell's edge
+        sides = np.zeros(2, np.int32)
+        assert c.offramp_picture_size(model, sides.ctypes, sides[1:].ctypes) == 0 and tuple(sides) == PICTURE
+        c.offramp_close(model)

@@ -13,6 +13,8 @@
 #include "offramp.h"
 #include "printable.h"
 
+#pragma weak offramp_default /* a bundle from before optional inputs lacks it */
+
 enum { FRAMES = 8, SLOTS = 3 };
 
 struct slot {
@@ -40,8 +42,10 @@ static void fail(const char *message) {
 static void capture(struct slot *slot, int frame) {
     for (int i = 0; i < offramp_input_count(model); i++) {
         offramp_tensor *input = &slot->inputs[i];
-        memset(input->data, 0, input->bytes);
-        if (input->dtype == OFFRAMP_FLOAT32)
+        const void *usual = offramp_default ? offramp_default(model, i) : NULL;
+        if (usual) memcpy(input->data, usual, input->bytes);
+        else memset(input->data, 0, input->bytes);
+        if (!usual && input->dtype == OFFRAMP_FLOAT32)
             for (size_t at = 0; at < input->bytes / sizeof(float); at++) ((float *)input->data)[at] = frame / 8.0f;
     }
 }

@@ -1,11 +1,32 @@
 /* Masks and class maps cover the model's own input. These calls map them to the picture that input 0 took, as
  * deploy/vision/view.py does. */
+#include <stdbool.h>
+
 #include "core/error.h"
 #include "core/executor.h"
+
+/* In results.c: the data of the task's output with that role. */
+const void *ofr_role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role);
 
 struct point {
     float x, y;
 };
+
+/* Where a point of the picture lies in the model's input, in fractions of that input's width and height. */
+struct view {
+    float matrix[2][3];             /* for (x, y, 1) */
+    float left, top, right, bottom; /* the rest of the input is padding */
+};
+
+/* A bundle that takes frames gives the view as an output, since each run may choose its region. */
+static int find_view(const offramp_model *model, const offramp_tensor *outputs, struct view *view) {
+    const struct ofr_program *program = ofr_program_of(model);
+    *view = (struct view){{{1.0f / program->picture_width, 0, 0}, {0, 1.0f / program->picture_height, 0}}, 0, 0, 1, 1};
+    if (!program->frame) return 0;
+    const struct view *given = ofr_role_data(model, outputs, "view");
+    if (given) *view = *given;
+    return given ? 0 : -1;
+}
 
 struct grid {
     int rows, columns;
@@ -16,15 +37,18 @@ static struct grid grid_of(const offramp_tensor *maps) {
 }
 
 /* The centre of a pixel of the caller's image, in the picture's pixels. */
-static struct point in_picture(const struct ofr_view *view, int column, int row, int width, int height) {
-    return (struct point){(column + 0.5f) * view->width / width, (row + 0.5f) * view->height / height};
+static struct point in_picture(const struct ofr_program *program, int column, int row, int width, int height) {
+    return (struct point){(column + 0.5f) * program->picture_width / width,
+                          (row + 0.5f) * program->picture_height / height};
 }
 
-/* A cell's centre is at its index plus a half. */
-static struct point in_cells(const struct ofr_view *view, struct point at, struct grid grid) {
-    const float (*matrix)[3] = view->to_input;
-    return (struct point){(matrix[0][0] * at.x + matrix[0][1] * at.y + matrix[0][2]) * grid.columns,
-                          (matrix[1][0] * at.x + matrix[1][1] * at.y + matrix[1][2]) * grid.rows};
+/* Returns whether the model saw that point. A cell's centre is at its index plus a half. */
+static bool find_cell(const struct view *view, struct point at, struct grid grid, struct point *cell) {
+    const float x = view->matrix[0][0] * at.x + view->matrix[0][1] * at.y + view->matrix[0][2];
+    const float y = view->matrix[1][0] * at.x + view->matrix[1][1] * at.y + view->matrix[1][2];
+    *cell = (struct point){x * grid.columns, y * grid.rows};
+    const bool in_map = cell->x >= 0 && cell->y >= 0 && cell->x < grid.columns && cell->y < grid.rows;
+    return in_map && x >= view->left && x <= view->right && y >= view->top && y <= view->bottom;
 }
 
 static float clamped(float x, int most) { return x > 0 ? x < most ? x : most : 0; }
@@ -46,31 +70,37 @@ int offramp_mask(const offramp_model *model, const offramp_tensor *outputs, int 
                  int height) {
     const uint8_t *mask = offramp_detection_data(model, outputs, "masks", detection);
     const float *box = mask ? offramp_detection_data(model, outputs, "boxes", detection) : NULL;
-    if (!box || check_image(pixels, width, height)) return -1;
-    const struct ofr_view *view = ofr_program_of(model)->view;
+    struct view view;
+    if (!box || check_image(pixels, width, height) || find_view(model, outputs, &view)) return -1;
     const struct grid grid = grid_of(&outputs[offramp_task_output(model, "masks")]);
     for (int row = 0; row < height; row++)
         for (int column = 0; column < width; column++) {
-            const struct point at = in_picture(view, column, row, width, height);
-            const int inside = at.x >= box[0] && at.y >= box[1] && at.x < box[2] && at.y < box[3];
-            *pixels++ = inside && interpolate(mask, grid, in_cells(view, at, grid)) > 127.5f ? 255 : 0;
+            struct point at = in_picture(ofr_program_of(model), column, row, width, height), cell;
+            const bool in_box = at.x >= box[0] && at.y >= box[1] && at.x < box[2] && at.y < box[3];
+            *pixels++ = in_box && find_cell(&view, at, grid, &cell) && interpolate(mask, grid, cell) > 127.5f ? 255 : 0;
         }
     return 0;
 }
 
 int offramp_class_map(const offramp_model *model, const offramp_tensor *outputs, int32_t *classes, int width,
                       int height) {
-    const int index = offramp_task_output(model, "class_map");
-    if (index < 0 || check_image(classes, width, height)) return -1;
-    if (!outputs || !outputs[index].data) return ofr_fail("the class map has null data; give the outputs of a run");
-    const struct ofr_view *view = ofr_program_of(model)->view;
-    const offramp_tensor *map = &outputs[index];
-    const struct grid grid = grid_of(map);
+    const int32_t *map = ofr_role_data(model, outputs, "class_map");
+    struct view view;
+    if (!map || check_image(classes, width, height) || find_view(model, outputs, &view)) return -1;
+    const struct grid grid = grid_of(&outputs[offramp_task_output(model, "class_map")]);
     for (int row = 0; row < height; row++)
         for (int column = 0; column < width; column++) {
-            const struct point cell = in_cells(view, in_picture(view, column, row, width, height), grid);
-            const int seen = cell.x >= 0 && cell.y >= 0 && cell.x < grid.columns && cell.y < grid.rows;
-            *classes++ = seen ? ((const int32_t *)map->data)[(int)cell.y * grid.columns + (int)cell.x] : -1;
+            struct point at = in_picture(ofr_program_of(model), column, row, width, height), cell;
+            *classes++ = find_cell(&view, at, grid, &cell) ? map[(int)cell.y * grid.columns + (int)cell.x] : -1;
         }
+    return 0;
+}
+
+int offramp_picture_size(const offramp_model *model, int *width, int *height) {
+    if (!model || !ofr_program_of(model)->picture_width)
+        return ofr_fail(
+            "the bundle knows of no picture; compile it with --frame, or a --task that finds things in one");
+    *width = ofr_program_of(model)->picture_width;
+    *height = ofr_program_of(model)->picture_height;
     return 0;
 }

@@ -67,12 +67,6 @@ struct ofr_role {
     int index;
 };
 
-/* The picture that input 0 takes, in pixels, and where each of its points lies in the model's own input. */
-struct ofr_view {
-    int width, height;
-    float to_input[2][3]; /* from (x, y, 1) to fractions of that input's width and height */
-};
-
 struct ofr_program {
     const char *stamp; /* OFR_STAMP_PREFIX and the build id */
     const char *target, *features;
@@ -88,8 +82,8 @@ struct ofr_program {
     const char *const *labels;
     const struct ofr_role *task_inputs, *task_outputs;
     const offramp_frame_format *frame;
-    const struct ofr_view *view; /* null unless the task finds things in a picture */
-    int context;                 /* the tokens that a decoder's cache can hold; 0 for any other model */
+    int picture_width, picture_height; /* of the upright frame, or else of a task's image input; otherwise 0 */
+    int context;                       /* the tokens that a decoder's cache can hold; 0 for any other model */
 };
 
 OFFRAMP_API extern const struct ofr_program ofr_table;

@@ -89,16 +89,16 @@ int offramp_bound_reached(const offramp_model *model, const offramp_tensor *outp
     return overflow ? *overflow != 0 : -1;
 }
 
-static const void *role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role) {
+const void *ofr_role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role) {
     int index = offramp_task_output(model, role);
     return index < 0 ? NULL : output_data(outputs, index);
 }
 
 int offramp_detections(const offramp_model *model, const offramp_tensor *outputs, offramp_detection *found,
                        int capacity) {
-    const float *boxes = role_data(model, outputs, "boxes");
-    const float *scores = boxes ? role_data(model, outputs, "scores") : NULL;
-    const int32_t *classes = scores ? role_data(model, outputs, "classes") : NULL;
+    const float *boxes = ofr_role_data(model, outputs, "boxes");
+    const float *scores = boxes ? ofr_role_data(model, outputs, "scores") : NULL;
+    const int32_t *classes = scores ? ofr_role_data(model, outputs, "classes") : NULL;
     if (!classes) return -1;
     int count = (int)offramp_valid_length(model, outputs, offramp_task_output(model, "boxes"));
     if (!found) return count;
@@ -112,7 +112,7 @@ int offramp_detections(const offramp_model *model, const offramp_tensor *outputs
 
 const void *offramp_detection_data(const offramp_model *model, const offramp_tensor *outputs, const char *role,
                                    int detection) {
-    const uint8_t *data = role_data(model, outputs, role);
+    const uint8_t *data = ofr_role_data(model, outputs, role);
     const int count = data ? offramp_detections(model, outputs, NULL, 0) : -1;
     if (count < 0) return NULL;
     if (detection < 0 || detection >= count) return ofr_fail("there is no detection %d", detection), NULL;
