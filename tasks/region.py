@@ -44,6 +44,7 @@ class Region:
             b.cast(size, "float64") if isinstance(size, Value) else ir.constant(size, "float64")
             for size in fitted(recipe, (width, height), canvas, _IN_IR)
         )
+        self._canvas = canvas
         self._cover = [left, top, left + across, top + down]
         cos, sin = (b.cast(b.elementwise(op, b.cast(angle, "float32")), "float64") for op in ("cos", "sin"))
 
@@ -57,6 +58,15 @@ class Region:
         """[..., 2], from the pixels of the model's input to the upright frame's."""
         for_x, for_y, offset = (b.cast(stack(pair, 0), "float32") for pair in zip(self._x, self._y, strict=True))
         return b.slice_axis(points, -1, 0, 1) * for_x + b.slice_axis(points, -1, 1, 2) * for_y + offset
+
+    def view(self) -> Value:
+        """The way back, which the C API needs for masks: `struct view` of deploy/runtime/core/masks.c."""
+        (xx, xy, x0), (yx, yy, y0), (width, height) = self._x, self._y, self._canvas
+        determinant = xx * yy - xy * yx
+        across = [term / (determinant * width) for term in (yy, -xy, xy * y0 - yy * x0)]
+        down = [term / (determinant * height) for term in (-yx, xx, yx * x0 - xx * y0)]
+        cover = [edge / side for edge, side in zip(self._cover, (width, height) * 2, strict=True)]
+        return b.cast(stack([*across, *down, *cover], 0), "float32")
 
     def placing(self, frame: Frame) -> Value:
         """The operand of `resample_frame`, which goes from a pixel's index to a position in the stored frame."""

@@ -32,6 +32,7 @@ Outputs = Mapping[str, Array]  # by name, trimmed to their valid lengths
 Prediction = TypeVar("Prediction")
 Truth = TypeVar("Truth")
 
+VIEW = "view"  # the role of where a frame lies in its masks
 COUNT = "count"  # the role of the valid length that all of a decoder's other results share, along their first axis
 OVERFLOW = "overflow"  # the role of the flag that says that there were more results than the bound
 
@@ -220,6 +221,8 @@ class Task(ABC, Generic[Prediction, Truth]):
             if frame_size and "size" in self.spec:
                 decoder.region = Region(region, recipe or {}, self.spec["size"])
             results = self.decode(decoder)
+            if decoder.region and results.keys() & {"masks", "class_map"}:
+                results[VIEW] = decoder.region.view()
         if not results:
             return module
         names = _port_names([*decoder.settings, *results], module)
@@ -262,7 +265,7 @@ def _extended(
         outputs.append((overflow, ir.set_label(results[OVERFLOW], overflow)))
     main, inputs = module.main, len(module.input_names)
     values = [*(value for _, value in outputs), *main.results[len(module.output_names) :]]
-    lengths = {names[role]: ir.ValidLength(0, names[COUNT]) for role in roles[:-1] if COUNT in results}
+    lengths = {names[role]: ir.ValidLength(0, names[COUNT]) for role in roles[:-1] if COUNT in results and role != VIEW}
     return replace(
         module,
         main=ir.Function(main.name, (*main.params[:inputs], *params, *main.params[inputs:]), values),
