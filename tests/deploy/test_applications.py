@@ -65,7 +65,13 @@ def save_convolution(path, filters=FILTERS):
 def convolution(adapters, tmp_path_factory):
     folder = tmp_path_factory.mktemp("convolution")
     path = save_convolution(folder / "model.onnx")
-    offramp.compile(path, folder / "out", calibration=IMAGES, input_shapes={"x": IMAGES.shape[1:]}, **ROUNDED)
+    offramp.compile(
+        path,
+        folder / "out",
+        calibration=IMAGES,
+        input_shapes=[{"x": (n, *IMAGES.shape[2:])} for n in (1, 3)],
+        **ROUNDED,
+    )
     return path, folder / "out"
 
 
@@ -73,7 +79,7 @@ def convolution(adapters, tmp_path_factory):
 def test_the_provider_gives_the_bundles_outputs(convolution, threads):
     hosted, own = session(*convolution, threads), offramp.load(convolution[1])
     misaligned = np.frombuffer(b"." + IMAGES[0].tobytes(), "f4", offset=1).reshape(IMAGES[0].shape)
-    for x in [*IMAGES, misaligned] * 4:
+    for x in [*IMAGES, IMAGES[:3, 0], misaligned] * 4:
         assert_same(hosted.run(None, {"x": x}), own.run({"x": x}))
     assert not np.array_equal(own.run({"x": x})[0], run_onnxruntime(convolution[0], {"x": x})[0])
 
@@ -81,7 +87,7 @@ def test_the_provider_gives_the_bundles_outputs(convolution, threads):
 def test_the_provider_refuses_a_run_that_the_bundle_cannot_do(convolution):
     hosted = session(*convolution)
     for feed, cause in (
-        ({"x": IMAGES[:2, 0]}, r"shape \(2, 16, 48, 48\), and the model needs \(1, "),
+        ({"x": IMAGES[:2, 0]}, r"\(2, 16, 48, 48\), and the bundle was compiled for .*\(1, .*\(3, "),
         ({"x": IMAGES[0] * np.nan}, "holds NaN"),
         ({"x": IMAGES[0], "w": -FILTERS}, "replaces one of the model's initializers"),
     ):
@@ -135,7 +141,11 @@ ROWS = RANDOM.normal(size=(4, 1, 144)).astype("f4")
 def dense(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     offramp.compile(
-        save_dense(folder / "model.tflite"), folder / "out", calibration=ROWS, input_shapes={"x": (1, 144)}, **ROUNDED
+        save_dense(folder / "model.tflite"),
+        folder / "out",
+        calibration=ROWS,
+        input_shapes=[{"x": (1, 144)}, {"x": (3, 144)}],
+        **ROUNDED,
     )
     return folder / "model.tflite", folder / "out"
 
@@ -157,10 +167,12 @@ def test_the_delegate_gives_the_bundles_outputs(adapters, dense):
     (path, bundle), delegates = dense, delegate(adapters, dense[1])
     for model in ({"model_path": str(path)}, {"model_content": path.read_bytes(), "num_threads": 2}):
         hosted = litert.Interpreter(**model, experimental_delegates=delegates)
-        for x in ROWS:
+        for x in (ROWS[0], ROWS[1:, 0], ROWS[2]):
             assert_same(invoke(hosted, x), offramp.load(bundle).run({"x": x}))
     assert not np.array_equal(invoke(hosted, x), invoke(litert.Interpreter(str(path)), x))
-    with pytest.raises(RuntimeError, match=rf"bundle {bundle}: .*shape \(4, 144\), and the model needs \(1, 144\)"):
+    with pytest.raises(
+        RuntimeError, match=rf"bundle {bundle}: .*\(4, 144\), and the bundle was compiled for .*\(3, 144\)"
+    ):
         invoke(hosted, ROWS[:, 0])
 
 
