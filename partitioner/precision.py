@@ -33,7 +33,7 @@ _DECODING = Fallback("dynamic-range", "it decodes the last layer's results, and 
 _READINGS = Fallback("dynamic-range", "the channels of its input differ in size by more than one scale can hold")
 _LARGE = 8  # a layer's results are about 1, so a constant this large costs them three bits
 _STRIDES_SPREAD = 3  # a detector's strides span a factor of 4 or more
-_READINGS_SPREAD = 32  # this leaves the smallest channel three bits
+_READINGS_SPREAD = 256  # this leaves the smallest channel no bit. A lesser spread may only mean an unimportant one
 _HUGE = 1e8  # a constant this large swamps ordinary values wherever it goes, even at 16 bits
 _COUNTS = ("bool", "int32", "uint32", "int64", "uint64")
 

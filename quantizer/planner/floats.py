@@ -20,9 +20,9 @@ from offramp.quantizer.stored.calibration import Widened
 # Errors are shares of the outputs' power. The limits go by a tensor's width, since at 8 bits some error is expected.
 _SUSPECT = {16: 1e-4, 8: 2e-3}  # 40 and 27 dB, predicted for one tensor
 _MOST_SUSPECTS = 16  # more than these are a model that is hard throughout
-_INTOLERABLE = {16: 1e-3, 8: 0.02}  # 30 and 17 dB, measured for all the suspects together,
-_DOMINANCE = {16: 1, 8: 10}  # if that is this many times what is predicted for the other tensors,
-_RUINOUS = {16: 0.1, 8: 0.3}  # or this much in any case
+_DOMINANCE = {16: 1, 8: 10}  # together they must be predicted to do this many times the harm of the other tensors
+_INTOLERABLE = {16: 1e-3, 8: 0.02}  # 30 and 17 dB, measured for all the suspects together
+_RUINOUS = 0.1  # 10 dB: this much counts however bad the rest of the model is predicted to be
 _SAMPLES = 4
 _LARGEST_COARSENING = 3.0  # a detector's strides span a factor of 4 or more
 _LARGEST_STRETCH = 16  # this leaves the smallest part of a concat four bits
@@ -113,10 +113,11 @@ def rescue_outliers(job: Job) -> None:
 def _find_suspects(errors: Mapping[Group, Error], bits: int) -> list[Group]:
     """The worst groups of that width, as far as each is predicted to do more harm than all the others together."""
     worst = sorted((group for group in errors if group.bits == bits), key=lambda group: -errors[group].tensors)
-    rest, count = sum(error.total for error in errors.values()), 0
+    total = rest = sum(error.total for error in errors.values())
+    count = 0
     for place, group in enumerate(worst[:_MOST_SUSPECTS], 1):
         rest -= errors[group].total
-        if errors[group].tensors > max(rest, _SUSPECT[bits]):
+        if errors[group].tensors > max(rest, _SUSPECT[bits]) and total - rest > _DOMINANCE[bits] * rest:
             count = place
     return worst[:count]
 
@@ -139,5 +140,5 @@ def _proven(job: Job, suspects: list[Group], errors: Mapping[Group, Error]) -> l
         return np.asarray(formats[value].decode(formats[value].encode(reals * gain)) / gain)
 
     rest = sum(error.total for group, error in errors.items() if group not in suspects)
-    limit = max(_INTOLERABLE[bits], min(_DOMINANCE[bits] * rest, _RUINOUS[bits]))
+    limit = max(_INTOLERABLE[bits], min(rest, _RUINOUS))
     return suspects if job.judge.errors(job.network, rounded).mean() > limit else []

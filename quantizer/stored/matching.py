@@ -4,7 +4,7 @@ The passes and the partitioner may have changed since the file was saved. Equal 
 Otherwise each entry is checked against its layer, and a layer that no entries fit has to stay on the CPU.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +22,7 @@ from offramp.targets.soc import Soc
 
 _SKETCH_TOLERANCE = 1e-4  # folding constants on another CPU changes their last bits
 _FURTHEST_FIT = 0.1  # of their norm; fitting moves the weights of a model's median layer by about a hundredth
-_TABLES = ("ranges", "clamps", "gains", "offsets", "weights")
+_TABLES = ("ranges", "clamps", "weights", "offsets", "gains")
 _OTHER_MODEL = "is for another model, input shape or partition"
 
 
@@ -92,24 +92,22 @@ def match(calibration: Calibration, network: Network) -> tuple[Calibration, list
         return calibration, []
     misfits = uncalibrated_layers(calibration, network)
     _require(not misfits, f"{other}has gains that do not fit the layer {min(misfits, default='')!r}")
-    # Weights were fitted for the gains on both their sides. Two tensors may have been one before, as "x" and "x #2".
-    lost = {name.partition(" #")[0] for name in calibration.gains.keys() - usable.gains.keys()}
-    layers = {network.names[node.output]: node for node in network.layers}
-    saved = {
-        name: weights
-        for name, weights in usable.weights.items()
-        if lost.isdisjoint(one.partition(" #")[0] for one in (name, network.names.get(layers[name].inputs[0], "")))
-    }
-    if calibration.source and network.module.digests:
-        kept = [name for name in saved if _is_sketch_of(calibration.sketches.get(name), layers[name])]
-        notices = []
+    saved, layers = usable.weights, {network.names[node.output]: node for node in network.layers}
+    rescaled = rescale(network, gains_of(usable, network)).layers
+    own = {name: rescaled[node] for name, node in layers.items()}
+    if is_identified := bool(calibration.source and network.module.digests):
+        kept, notices = [name for name in saved if _is_sketch_of(calibration.sketches.get(name), layers[name])], []
     else:
         # Without weights to compare, only a change of structure can explain that the fingerprints differ.
-        _require(2 * len(usable.ranges) > len(calibration.ranges) and bool(saved or unused), _OTHER_MODEL)
-        rescaled = rescale(network, gains_of(usable, network)).layers
-        kept = _like_the_models(saved, {name: rescaled[node] for name, node in layers.items()}) if saved else []
+        distances = [_distance(weights.values.array, own[name].inputs[1]) for name, weights in saved.items()]
+        is_near = np.median(distances) <= _FURTHEST_FIT if saved else unused
+        _require(bool(is_near) and 2 * len(usable.ranges) > len(calibration.ranges), _OTHER_MODEL)
+        kept = list(saved)
         notices = ["the saved calibration's entries fit this model, but it cannot be shown to have been made for it"]
-    if changed := [name for name in usable.weights if name not in kept]:
+    if unused or not is_identified:
+        # Weights far from the model's own were fitted to gains or roundings that may be gone, or to another model.
+        kept = [name for name in kept if _is_rounding_of(saved[name], own[name])]
+    if changed := [name for name in saved if name not in kept]:
         notices.append(
             f"{len(changed)} of the model's layers are not as the saved calibration has them (the first makes "
             f"{changed[0]}), so their own weights are rounded to the nearest code; calibrate again to fit them"
@@ -126,13 +124,15 @@ def _ranged_names(calibration: Calibration, network: Network) -> list[str]:
 def _entries_that_fit(calibration: Calibration, network: Network) -> Calibration:
     """Without the entries for which the network has no tensor of that name and shape."""
     widths = {network.names[value]: channels(value) for value in find_sources(network, calibration.numerics)}
-    ranged = set(_ranged_names(calibration, network))
+    # A range is of a tensor times its gains, so it is no use without them.
+    gains = {name: gains for name, gains in calibration.gains.items() if widths.get(name) == len(gains)}
+    ranged = set(_ranged_names(calibration, network)) - (calibration.gains.keys() - gains.keys())
     shapes = {network.names[node.output]: (node.inputs[1].shape, node.inputs[2].shape) for node in network.layers}
     return replace(
         calibration,
         ranges={name: span for name, span in calibration.ranges.items() if name in ranged},
         clamps={name: gain for name, gain in calibration.clamps.items() if name in ranged},
-        gains={name: gains for name, gains in calibration.gains.items() if widths.get(name) == len(gains)},
+        gains=gains,
         offsets={name: offsets for name, offsets in calibration.offsets.items() if widths.get(name) == len(offsets)},
         weights={n: w for n, w in calibration.weights.items() if shapes.get(n) == (w.values.shape, w.bias.shape)},
     )
@@ -168,20 +168,11 @@ def _is_sketch_of(saved: Array | None, layer: Node) -> bool:
     return bool((np.abs(current - saved) <= _SKETCH_TOLERANCE * np.repeat(current[::2], 2)).all())
 
 
-def _like_the_models(saved: Mapping[str, Weights], layers: Mapping[str, Node]) -> list[str]:
-    """The layers whose saved weights are the model's but for rounding. If most are far from that, it is another model.
+def _distance(array: Array, own: Value) -> float:
+    return float(np.linalg.norm(array - own.array) / (np.linalg.norm(own.array) + 1e-30))
 
-    Without a digest of the source, saved weights that were refitted cannot be told from those of a retrained model.
-    """
 
-    def distance(array: Array, own: Value) -> float:
-        return float(np.linalg.norm(array - own.array) / (np.linalg.norm(own.array) + 1e-30))
-
-    def is_rounded(weights: Weights, layer: Node) -> bool:
-        assert weights.values.quant
-        steps = (weights.values.array - layer.inputs[1].array) / weights.values.quant.spread(weights.values.rank)[0]
-        return bool(np.mean(steps**2) <= 1) and distance(weights.bias, layer.inputs[2]) <= _FURTHEST_FIT
-
-    distances = [distance(weights.values.array, layers[name].inputs[1]) for name, weights in saved.items()]
-    _require(float(np.median(distances)) <= _FURTHEST_FIT, _OTHER_MODEL)
-    return [name for name, weights in saved.items() if is_rounded(weights, layers[name])]
+def _is_rounding_of(weights: Weights, layer: Node) -> bool:
+    assert weights.values.quant
+    steps = (weights.values.array - layer.inputs[1].array) / weights.values.quant.spread(weights.values.rank)[0]
+    return bool(np.mean(steps**2) <= 1) and _distance(weights.bias, layer.inputs[2]) <= _FURTHEST_FIT
