@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from offramp.analysis.report.summary import fidelity_lines, validation_lines
 from offramp.api.export import write_export
 from offramp.cli.keywords import given_keywords, keyword_options
 from offramp.cli.terminal import notify, progress_bars, say
@@ -17,10 +18,17 @@ from offramp.frontends import Source
 def command(model: Source, folder: Path, **flags: Any) -> None:
     """Hand the calibrated model to the SoC's own tools, as ONNX or TFLite.
 
-    Given the flags of a compile, it writes the numbers that the bundle holds.
+    Given the flags of a compile, it writes the numbers that the bundle holds. Each file is read back, run
+    and judged against the source model first.
     """
     with progress_bars() as progress:
-        files = write_export(model, folder, given_keywords(flags), notify, progress).files
-    width = max(len(str(path)) for path in files)
-    for path, purpose in files.items():
+        written = write_export(model, folder, given_keywords(flags), notify, progress)
+    width = max(len(str(path)) for path in written.files)
+    for path, purpose in written.files.items():
         say(f"{path!s:{width}}  {purpose}")
+    for path, fidelity in written.fidelity.items():
+        scored = validation_lines(written.validation[path]) if path in written.validation else ()
+        say()
+        say(path.name, "bold")
+        for text, style in (*fidelity_lines(fidelity), *scored):
+            say(f"  {text}", style)

@@ -127,7 +127,7 @@ def test_an_ethos_u_gets_a_tflite_file_that_its_bundle_predicts(demo, tmp_path):
     offramp.compile(demo / files.MODEL, tmp_path / "bundle", calibration=demo / "few.npy", effort="minmax", **chosen)
     saved = tmp_path / "bundle" / "tempDir" / "calibration.json"
     result = offramp.export(demo / files.MODEL, tmp_path / "out", saved_calibration=saved, **chosen)
-    assert list(result.files) == [tmp_path / "out" / "int8.tflite"] == list((tmp_path / "out").iterdir())
+    assert list(result.files) == [tmp_path / "out" / "int8.tflite"]
     assert "int8.tflite takes image channels-last, as [N, H, W, C]" in result.notices
     ours, content = logits(offramp.load(tmp_path / "bundle").run), (tmp_path / "out" / "int8.tflite").read_bytes()
     theirs = logits(lambda feed: run_in_reals(content, feed, channels_last=["image"]))
@@ -161,5 +161,5 @@ def test_a_description_chooses_its_exporters(tmp_path):
     assert export_for(["tflite"]) == ["int8.tflite"]
     with pytest.raises(offramp.OfframpError, match="unknown export 'caffe'; use onnx, tflite, tidl"):
         export_for(["caffe"])
-    with pytest.raises(offramp.OfframpError, match="takes no option 'target'"):
-        offramp.export(mobile_net(), tmp_path / "out", target="aarch64")
+    with pytest.raises(offramp.OfframpError, match="takes no option 'tune'"):
+        offramp.export(mobile_net(), tmp_path / "out", tune=True)
