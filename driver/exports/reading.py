@@ -87,7 +87,7 @@ class Shipped:
 
 
 def like(params: Sequence[Value]) -> list[Value]:
-    return [ir.parameter(value.type, value.label and value.label.name) for value in params]
+    return [ir.parameter(value.type, value.label.name if value.label else None) for value in params]
 
 
 def runnable(shipped: Module) -> Module:

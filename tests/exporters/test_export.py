@@ -25,7 +25,7 @@ IMAGES = [image.transpose(2, 0, 1)[None] / np.float32(255) for image, _ in label
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     files.write_files(folder := tmp_path_factory.mktemp("demo"))
-    np.save(folder / "few.npy", np.stack(IMAGES[:7]))
+    np.save(folder / "few.npy", np.stack([*IMAGES[:6], IMAGES[7], IMAGES[6]]))  # the last but one is held out
     return folder
 
 
