@@ -18,15 +18,18 @@ from offramp.exports.ends import END_FOLDERS, End, ends_of
 from offramp.exports.judging import Judged, judge_files, read_back, readable_models
 from offramp.exports.reading import runnable
 from offramp.frontends import Source
+from offramp.frontends.in_memory import AnyModel, as_source
 from offramp.host import require_linux
 from offramp.ir import Module
 from offramp.ir.passes import simplify
-from offramp.loading import Prepared, import_options, prepare
+from offramp.ir.passes.small_weights import decode_blocks
+from offramp.loading import Prepared, prepare
 from offramp.max_loss import search_within_loss
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.options import CompileOptions, listing_keywords, options_for
 from offramp.pipeline import Lowered
 from offramp.quantizer import Calibration
+from offramp.streams.frames import as_streams
 from offramp.tasks.camera import plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.scoring import open_dataset
@@ -46,13 +49,13 @@ class Export:
 
 
 @listing_keywords
-def export(model: Source, folder: str | os.PathLike[str], **keywords: Any) -> Export:
+def export(model: AnyModel, folder: str | os.PathLike[str], *, example_inputs: Any = None, **keywords: Any) -> Export:
     """Writes the calibrated model into `folder`, in the forms that the SoC's own tools take.
 
     Each model is read back and judged against the source, and one that is far worse than the simulation is not written.
     Nothing is printed, and on any failure the folder stays as it was. docs/export.md describes the files.
     """
-    return write_export(model, folder, keywords)
+    return write_export(as_source(model, example_inputs), folder, keywords)
 
 
 def write_export(
@@ -65,6 +68,8 @@ def write_export(
     """`listener` hears each notice as it arises, and `progress` each step of the long stages."""
     builds_code = any(keywords.get(name) is not None for name in ("task", "frame", "validation"))
     options = options_for("export", keywords, target="host" if builds_code else "portable")
+    if len(options.shapes) > 1:
+        raise OfframpError("an exported model has one set of input shapes; export each into a folder of its own")
     if builds_code:
         require_linux("exporting with --task, --frame or --validation")
     purposes = {name: purpose for one in exporters_for(options.chip) for name, purpose in one.files.items()}
@@ -98,7 +103,7 @@ class _Exporting:
         self.notices: list[str] = []
         self.model = prepare(source, options, self.notify)
         self.network = _without_camera(self.model)  # the files take the network's own inputs
-        self.module = simplify(self.model.imported)
+        self.module = decode_blocks(simplify(self.model.imported))
         self.files: dict[str, bytes] = {}
         self.judged: dict[str, Judged] = {}
         self.scores: dict[str, Validation] = {}
@@ -114,7 +119,6 @@ class _Exporting:
     def write(self, folder: Path, purposes: Mapping[str, str]) -> Export:
         """A SoC with several exporters gets the files of those that can take the model, and a notice for each other."""
         failures: dict[str, OfframpError] = {}
-        self._as_given()  # a failure here is no one exporter's
         for exporter in exporters_for(self.options.chip):
             try:
                 self._add(exporter)
@@ -132,7 +136,7 @@ class _Exporting:
                 self.progress("compiling C", 0, 1)
                 end.build(new, self.options.cpu)
             legends = {name: one.shipped.legend for name, one in self.judged.items() if one.shipped}
-            record.write_record(new, self.source, import_options(self.options), self.network, legends, self.calibration)
+            record.write_record(new, folder, self.source, self.options, self.network, legends, self.calibration)
         written = {name: purposes[name] for name in purposes if name in self.files}
         written |= {name: end.purpose for name, end in self.ends.items()}
         return Export(
@@ -180,6 +184,7 @@ class _Exporting:
 
         task, recipe = self.network.task, self.network.recipe
         data = open_dataset(task, options.validation, input_ports(source), recipe, notify=self.notify)
+        data = replace(data, samples=as_streams(data.samples)) if options.state else data
         return search_within_loss(options, self._lower, data, source, self.progress, shipped, exporter.widens)
 
     def _options_for(self, exporter: Exporter) -> CompileOptions:

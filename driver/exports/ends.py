@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp import __version__
+from offramp.deploy.firmware.writer import write_firmware
 from offramp.deploy.writer import write_bundle
 from offramp.exports.reading import MODEL_SUFFIXES, Shipped, like
 from offramp.ir import Function, Module, Value
 from offramp.loading import Prepared
 from offramp.targets.cpu.codegen import generate
+from offramp.targets.cpu.cortex_m.targets import Microcontroller
 from offramp.targets.cpu.target import Target
 
 
@@ -23,7 +25,10 @@ class End(NamedTuple):
     def build(self, parent: Path, target: Target) -> None:
         """Each has a library name of its own, so that one C program can link both."""
         own = {"offramp_version": __version__, "soc": "cpu", "library_name": self.folder.replace("-", "_")}
-        write_bundle(generate(self.module, target), parent / self.folder, {**self.metadata, **own})
+        if isinstance(target, Microcontroller):
+            write_firmware(self.module, target, parent / self.folder, {**self.metadata, **own})
+        else:
+            write_bundle(generate(self.module, target), parent / self.folder, {**self.metadata, **own})
 
 
 def _folders(suffix: str) -> tuple[str, str]:

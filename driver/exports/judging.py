@@ -1,5 +1,6 @@
 """Runs each exported model on held-out samples, and refuses one that is far worse than what it was written from."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from offramp.analysis.report import Fidelity, Validation
 from offramp.analysis.verdict import Build, Judge
 from offramp.errors import OfframpError, UnsupportedError
 from offramp.exporters.exporter import Exporter, OpenRunner
+from offramp.exporters.names import port_names
 from offramp.exports.ends import after_the_network
 from offramp.exports.reading import MODEL_SUFFIXES, Legend, Shipped, like, source_tensors
 from offramp.ir import Module
@@ -63,10 +65,10 @@ def judge_files(
             except UnsupportedError as error:
                 judged[name] = Judged(Fidelity(f"not run: Offramp cannot import {name}: {error}"), None)
                 continue
-            build = Build.evaluated(f"read {name} back and ran it", model.whole(shipped.module()))
+            build = Build.evaluated(f"read {name} back and ran it", model.whole(shipped.module()), judge.starts)
             judged[name] = Judged(judge.verdict(build, scored), shipped)
         if unrounded not in expected:
-            expected[unrounded] = judge.verdict(Build.evaluated("", model.whole(built)))
+            expected[unrounded] = judge.verdict(Build.evaluated("", model.whole(built), judge.starts))
         kind = "float" if not built.is_quantized else "quantized" if model.samples else "quantized, on noise"
         if losses := list(_losses(judged[name].fidelity, expected[unrounded], model.imported, _POOR_DB[kind])):
             raise OfframpError(
@@ -98,6 +100,8 @@ def _run_by_its_tool(
     source = model.imported
     outputs = like(source.outputs)
     head = after_the_network(model, dict(zip(source.output_names, outputs, strict=True)), outputs)
+    state = dict(zip(port_names(source)[0][len(source.input_names) :], source.state, strict=True))
+    runs = itertools.count(1)
     with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
         for other, content in files.items():
             Path(scratch, other).write_bytes(content)
@@ -105,7 +109,9 @@ def _run_by_its_tool(
 
             def run(feed: Feed) -> Outputs:
                 given = {**source.defaults, **feed}
-                results = run_file({port: given[port] for port in source.input_names})
+                results = run_file({**{port: given[port] for port in source.input_names}, **state})
+                goes_on = judge.starts and next(runs) not in judge.starts
+                state.update(zip(state, results[len(outputs) :] if goes_on else source.state, strict=True))
                 return module_runner(head)({**feed, **dict(zip(source.output_names, results, strict=False))})
 
             layers = Build.evaluated("", model.whole(built)).layers

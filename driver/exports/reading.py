@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
+
 from offramp import ir, pipeline
 from offramp.exporters.names import port_names
-from offramp.frontends import import_model
+from offramp.frontends import ImportOptions, import_model
+from offramp.frontends.onnx import import_onnx
 from offramp.ir import Function, Label, Module, Node, Origin, Shape, TensorType, Value
 from offramp.ir import builder as b
 from offramp.ir.passes import simplify
@@ -52,7 +55,13 @@ class Shipped:
 
     @classmethod
     def read(cls, path: Path, source: Module, legend: Legend) -> "Shipped":
-        return cls(import_model(path), source, legend)
+        if path.suffix != ".onnx" or not (source.state or source.defaults):
+            return cls(import_model(path), source, legend)
+        model, inputs = onnx.load(path), port_names(source)[0]
+        weights = [tensor for tensor in model.graph.initializer if tensor.name not in inputs]
+        del model.graph.initializer[:]  # the importer would take an input's default for a constant
+        model.graph.initializer.extend(weights)
+        return cls(import_onnx(model, ImportOptions(), path), source, legend)
 
     def entering(self, params: Sequence[Value]) -> dict[str, Value]:
         """The file's inputs, from the first of the source's parameters."""
@@ -60,7 +69,6 @@ class Shipped:
         return {
             name: _stored_as(b.move_axis(x, 1, 3) if name in self.legend.channels_last else x, ports[name].type)
             for name, x in zip(port_names(self.source)[0], params, strict=False)
-            if name in ports
         }
 
     def leaving(self, outputs: Sequence[Value]) -> list[Value]:

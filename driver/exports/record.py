@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from offramp.deploy.loader.bundle import GRAPH_FILE
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
 from offramp.exports.reading import MODEL_SUFFIXES, Legend, Shipped, runnable
-from offramp.frontends import ImportOptions, Source
+from offramp.frontends import Source
 from offramp.ir import Shape
-from offramp.loading import Prepared
+from offramp.loading import Prepared, import_options
 from offramp.messages import Notify, Progress
+from offramp.options import CompileOptions
 from offramp.quantizer import Calibration
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.target import find_target
@@ -46,19 +47,21 @@ class _Record(_Version):
 
 def write_record(
     folder: Path,
+    final: Path,
     source: Source,
-    options: ImportOptions,
+    options: CompileOptions,
     model: Prepared,
     models: Mapping[str, Legend],
     calibration: Calibration | None,
 ) -> None:
+    """Into `folder`, which will become `final`."""
     (folder / FOLDER / TEMP_DIR).mkdir(parents=True)
     shapes = {name: value.shape for name, value in model.imported.inputs.items()}
     (folder / _RECORD).write_bytes(msgspec.json.encode(_Record(FORMAT_VERSION, shapes, model.metadata, models)))
     kept = model.held_out or model.samples
-    record_source(folder / FOLDER, source, options, kept[0] if kept else None)
+    record_source(folder / FOLDER, final / FOLDER, source, import_options(options), kept[0] if kept else None)
     if calibration:
-        calibration.save(folder / FOLDER / CALIBRATION)
+        replace(calibration, preprocess=model.recipe).save(folder / FOLDER / CALIBRATION)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -20,6 +21,7 @@ from offramp.exporters.tflite import operands
 from offramp.ir import builder as b
 from offramp.ir.text import format_module
 from support.calibration import conv, decibels, mobile_net, module_of, pictures
+from support.onnx_models import Net
 from support.tflite_exports import run_in_reals
 
 NET = mobile_net(blocks=1)
@@ -124,3 +126,18 @@ def test_frame_litert_and_decoder_in_turn_give_the_bundles_boxes(tmp_path):
     assert np.median(errors) < 1 and errors.max() < 8
     np.testing.assert_allclose(scores, wanted_scores[nearest], atol=0.05)
     np.testing.assert_array_equal(classes, wanted_classes[nearest])
+
+
+@pytest.mark.parametrize("soc", ["ethos-u65", "am68a"])
+def test_a_stream_is_judged_with_its_state_carried(soc, tmp_path):
+    """The output is made of the two frames before, so a run that forgot them would be far off."""
+    net = Net()
+    window = net.Concat(net.input("cache", (1, 4, 2, 6)), net.input("frame", (1, 4, 1, 6)), axis=2)
+    result, kept = (
+        net.Conv(window, net.weights(4, 4, 3, 3)),
+        net.Slice(window, np.int64([1]), np.int64([3]), np.int64([2])),
+    )
+    path, frames = net.save(tmp_path / "m.onnx", result, kept), [{"frame": net.feed()["frame"]} for _ in range(32)]
+    chosen = ETHOS | {"soc": soc, "state": {onnx.load(path).graph.output[1].name: "cache"}}
+    for fidelity in offramp.export(path, tmp_path / "out", calibration=frames, **chosen).fidelity.values():
+        assert "stream" in fidelity.method and fidelity.outputs[0].sqnr_db > 20
