@@ -35,18 +35,23 @@ def search_within_loss(
     data: Dataset,
     source: Module,
     progress: Progress,
+    shipped: Callable[[Lowered], Module] = lambda lowered: lowered.quantized.module,
+    widens: bool = True,
 ) -> tuple[Lowered, Validation]:
-    """Without `max_loss`, this only scores the build that the options ask for."""
+    """Without `max_loss`, this only scores the build that the options ask for.
+
+    `shipped` gives what is scored of a build, and `widens` says whether its tools take 16-bit layers.
+    """
     recipe, starts = data.samples.recipe, data.samples.starts
     with source_runner(data.task.attach(source, recipe), len(data.samples), 1, progress, starts) as runner:
         reference = data.predict(runner, progress=progress)
 
     def score(lowered: Lowered) -> float:
         progress("compiling a trial", 0, 1)
-        with native_runner(data.task.attach(lowered.quantized.module, recipe), starts=starts) as runner:
+        with native_runner(data.task.attach(shipped(lowered), recipe), starts=starts) as runner:
             return data.points(data.predict(runner, progress=progress), reference)
 
-    return _Search(lower, score, data.metric, data.points(reference, reference), len(data.samples)).run(options)
+    return _Search(lower, score, data.metric, data.points(reference, reference), len(data.samples), widens).run(options)
 
 
 @dataclass
@@ -58,6 +63,7 @@ class _Search:
     metric: str
     source_points: float
     samples: int
+    widens: bool = True
     _trials: list[_Trial] = field(default_factory=list)
 
     def run(self, options: CompileOptions) -> tuple[Lowered, Validation]:
@@ -68,16 +74,19 @@ class _Search:
         plain = replace(options, latency_budget=None)
         first = self._try(plain)
 
+        def wider(options: CompileOptions) -> list[CompileOptions]:
+            return _widenings(options, budget) if self.widens else []
+
         def climb(ladder: Sequence[CompileOptions]) -> CompileOptions | None:
             lowest = bisect.bisect_left(ladder, True, key=lambda rung: self._try(rung).points >= least)
             return ladder[lowest] if lowest < len(ladder) else None
 
         can_change = first.lowered.quantized.calibration is not None and options.saved_calibration is None
-        if first.points < least and can_change and not climb(_widenings(plain, budget)):
+        if first.points < least and can_change and not climb(wider(plain)):
             moved = climb(_moves_to_cpu(self._trials[-1].lowered))
             if moved and moved.offload:  # with its worst layers gone, the rest may need fewer bits
                 fewer = replace(plain, deny=moved.deny)
-                climb([fewer, *_widenings(fewer, budget)][:-1])
+                climb([fewer, *wider(fewer)][:-1])
         affordable = [trial for trial in self._trials if budget is None or trial.ms <= budget * first.ms * (1 + 1e-9)]
         if not (good := [trial for trial in affordable if trial.points >= least]):
             raise self._shortfall(options, max(affordable, key=lambda trial: trial.points), can_change)

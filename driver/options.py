@@ -74,19 +74,20 @@ class CompileOptions:
         None, instance(Preprocess, "an offramp.Preprocess", Preprocess), "", "", also="check export")
     frame: Frame | str | None = keyword(
         None, instance(Frame | str, "an offramp.Frame, or text such as 'nv12:1920x1080'"), "FORMAT:WxH",
-        "Take camera frames, as in nv12:1920x1080, or another of the manual's formats.", also="check")
+        "Take camera frames, as in nv12:1920x1080, or another of the manual's formats.", also="check export")
     task: str | None = keyword(
         None, checked_later(), "TASK", "classify, detect, segment, pose, oriented or embed: decode it in the bundle.",
-        also="check")
+        also="check export")
     head: str | None = keyword(
-        None, checked_later(), "HEAD", "How to decode them, where the model does not show it.", also="check")
+        None, checked_later(), "HEAD", "How to decode them, where the model does not show it.", also="check export")
     min_score: float | None = keyword(
-        None, number(0, 1), "S", "The bundle keeps detections that score over this (default 0.25).")
+        None, number(0, 1), "S", "The bundle keeps detections that score over this (default 0.25).", also="export")
     max_overlap: float | None = keyword(
-        None, number(0, 1), "IOU", "It drops a box that overlaps a better one by more than this (default 0.65).")
+        None, number(0, 1), "IOU", "It drops a box that overlaps a better one by more than this (default 0.65).",
+        also="export")
     labels: LabelSource | None = keyword(
         None, instance(os.PathLike | Iterable, "a file or a list of names"), "FILE",
-        "Class names, to store in the bundle.", also="check")
+        "Class names, to store in the bundle.", also="check export")
 
     # The partition
     soc: str | os.PathLike[str] | Soc = keyword(
@@ -119,16 +120,16 @@ class CompileOptions:
         None, instance(str | os.PathLike | Calibration, FILE.wanted), "FILE",
         "Reuse an earlier tempDir/calibration.json.", also="export")
     validation: SampleSource | None = keyword(
-        None, checked_later(), "PATH", "Data to score the build on, with or without labels.")
+        None, checked_later(), "PATH", "Data to score the build on, with or without labels.", also="export")
     max_loss: float | None = keyword(
-        None, number(0, 100), "POINTS", "Find the fastest build that loses no more there.")
+        None, number(0, 100), "POINTS", "Find the fastest build that loses no more there.", also="export")
     weight_bits: int | None = keyword(
         None, one_of(8, 4), "8|4", "In place of calibration: small weights, and inputs rounded as they come.")
 
     # The code
     target: str = keyword(
         "host", instance(str, "the name of a target"), "CPU",
-        f"What runs the bundle: {', '.join((*TARGET_NAMES, *MICROCONTROLLERS))}.", also="check")
+        f"What runs the bundle: {', '.join((*TARGET_NAMES, *MICROCONTROLLERS))}.", also="check export")
     ram: int | None = keyword(
         None, whole(1), "BYTES", "For a Cortex-M: the most RAM that the arena may take.")
     flash: int | None = keyword(

@@ -61,7 +61,7 @@ def plan_task(
         notify(f"the names of the classes are taken from the model's metadata: {', '.join(named[:3])}, ...")
     else:
         named = []
-    task = _task(spec, subject.outputs, ["background", *named] if lone else named)
+    task = task_for(spec, subject.outputs, ["background", *named] if lone else named)
     given = {role: float(value) for role, value in (settings or {}).items() if value is not None}
     if given and not task.default_settings:
         raise OfframpError(f"{min(given)} is a threshold on detections; give it with a --task that makes them")
@@ -80,11 +80,11 @@ def task_of(bundle: Bundle, labels: LabelSource | None = None) -> AnyTask:
     added = spec.get("outputs", {}).values()
     ports = [port for port in bundle.visible_outputs if port.name not in added]
     if labels is not None and not spec and class_count(ports[:1]):
-        return _task(spec, ports, read_labels(labels, Classes(count=class_count(ports)), silent))
-    return _task(spec, ports, bundle.metadata.get("labels", []))
+        return task_for(spec, ports, read_labels(labels, Classes(count=class_count(ports)), silent))
+    return task_for(spec, ports, bundle.metadata.get("labels", []))
 
 
-def _task(spec: Json, ports: Sequence[Port], labels: Sequence[str]) -> AnyTask:
+def task_for(spec: Json, ports: Sequence[Port], labels: Sequence[str]) -> AnyTask:
     """With no task named, one vector of scores is taken for a classifier's."""
     if not spec:
         return (Classify if class_count(ports, labels) else Tensors)(spec, ports, labels)

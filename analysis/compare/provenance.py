@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,27 +62,36 @@ def record_source(folder: Path, final: Path, source: Source, options: ImportOpti
 
 def find_source(bundle: Bundle, model: str | None = None) -> Module:
     """The model that the bundle was compiled from, or `model` in its place, imported as the compile imported it."""
-    record = _read_record(bundle.folder / _RECORD)
-    if model is None:
-        if not record:
-            raise OfframpError(f"{bundle.folder} has no {_RECORD} to say what it was compiled from; give --model")
-        path = bundle.folder / record.get("path", _BUILT)
-        if not path.is_file() or ("sha256" in record and _digest(path) != record["sha256"]):
-            fate = "has changed since" if path.is_file() else "is gone"
-            raise OfframpError(f"{bundle.folder} was compiled from {path}, which {fate}; give the model with --model")
-        model = str(path)
     task, camera = task_of(bundle), camera_of(bundle)
     added = (*task.spec.get("inputs", {}).values(), *camera.added_inputs)
     inputs = [port for port in bundle.inputs if port.name not in added]
+    shapes = {port.name: port.shape for port in inputs}
+    if camera.frame:
+        shapes[inputs[0].name] = camera.shape
+    module = camera.attach(recorded_source(bundle.folder, model, shapes))
+    ours, theirs = (*inputs, *task.ports), (*input_ports(module)[: len(inputs)], *output_ports(module))
+    if [(port.shape, port.dtype) for port in ours] != [(port.shape, port.dtype) for port in theirs]:
+        raise OfframpError(f"{model or 'the source model'} does not have the inputs and outputs of {bundle.folder}")
+    return task.with_defaults(module)
+
+
+def recorded_source(folder: Path, model: str | None, given: Mapping[str, Sequence[int]]) -> Module:
+    """What `record_source` left in `folder`, or `model` in its place, with inputs of the `given` shapes."""
+    record = _read_record(folder / _RECORD)
+    if model is None:
+        if not record:
+            raise OfframpError(f"{folder} has no {_RECORD} to say what it was compiled from; give --model")
+        path = folder / record.get("path", _BUILT)
+        if not path.is_file() or ("sha256" in record and _digest(path) != record["sha256"]):
+            fate = "has changed since" if path.is_file() else "is gone"
+            raise OfframpError(f"{folder} was compiled from {path}, which {fate}; give the model with --model")
+        model = str(path)
     constants, state = record.get("constants", {}), record.get("state", {})
     shapes = {
         name: shape for name, shape in record.get("input_shapes", {}).items() if name in (*constants, *state.values())
     }
-    shapes |= {port.name: port.shape for port in inputs}
-    if camera.frame:
-        shapes[inputs[0].name] = camera.shape
     options = ImportOptions(
-        shapes,
+        shapes | dict(given),
         record.get("outputs"),
         signature=record.get("signature"),
         max_length=record.get("max_length"),
@@ -90,13 +100,9 @@ def find_source(bundle: Bundle, model: str | None = None) -> Module:
         context=record.get("context"),
     )
     try:
-        module = camera.attach(import_source(as_source(model), options).entries[0])
+        return import_source(as_source(model), options).entries[0]
     except OfframpError as error:
-        raise OfframpError(f"{model} cannot stand for the source of {bundle.folder}: {error}") from None
-    ours, theirs = (*inputs, *task.ports), (*input_ports(module)[: len(inputs)], *output_ports(module))
-    if [(port.shape, port.dtype) for port in ours] != [(port.shape, port.dtype) for port in theirs]:
-        raise OfframpError(f"{model} does not have the inputs and outputs of {bundle.folder}")
-    return task.with_defaults(module)
+        raise OfframpError(f"{model} cannot stand for the source of {folder}: {error}") from None
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from offramp.analysis.report.model import Fidelity, Layer, ReportData
+from offramp.analysis.report.model import Fidelity, Layer, ReportData, Validation
 from offramp.partitioner.advice import CHOICES, WIDESPREAD
 
 _MOST_ROWS, _MOST_NAMES = 8, 2
@@ -51,7 +51,7 @@ def summary_lines(report: ReportData) -> Iterator[Line]:
         ("Widened to 16 bits", _capped([Line(f"{one.name}: {one.reason}") for one in report.widened])),
         ("What would gain most", list(_advice(report))),
         ("Against the source model", list(fidelity_lines(report.fidelity)) if report.fidelity else []),
-        ("On the validation data", list(_validation(report))),
+        ("On the validation data", list(validation_lines(report.validation)) if report.validation else []),
     ):
         if lines:
             yield from (Line(), Line(heading, "bold"), *(Line(f"  {text}", style) for text, style in lines))
@@ -155,12 +155,11 @@ def fidelity_lines(fidelity: Fidelity) -> Iterator[Line]:
     yield from (Line(f"warning: {warning}", "bold red") for warning in fidelity.warnings)
 
 
-def _validation(report: ReportData) -> Iterator[Line]:
-    if found := report.validation:
-        scores = f"{found.points:.2f}, where the source model scores {found.source_points:.2f}"
-        yield Line(f"{found.metric} on {counted(found.samples, 'sample')}: {scores}")
-        if found.flags:
-            yield Line(f"the fastest of {found.trials} builds that is within max_loss adds {shlex.join(found.flags)}")
+def validation_lines(found: Validation) -> Iterator[Line]:
+    scores = f"{found.points:.2f}, where the source model scores {found.source_points:.2f}"
+    yield Line(f"{found.metric} on {counted(found.samples, 'sample')}: {scores}")
+    if found.flags:
+        yield Line(f"the fastest of {found.trials} builds that is within max_loss adds {shlex.join(found.flags)}")
 
 
 def _names(names: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from offramp.analysis.compare.plot import plot_format, plot_pair
 from offramp.atomic import write_file
 from offramp.deploy.loader.bundle import GRAPH_FILE
 from offramp.errors import OfframpError
+from offramp.exports.record import as_bundle
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.tasks.data.preprocess import Preprocess
 from offramp.tasks.data.samples import SampleSource
@@ -62,16 +63,17 @@ def run_comparison(
     if isinstance(data, str | os.PathLike) and Path(data, GRAPH_FILE).exists():
         found = compare_dumps(Path(bundle), Path(data))
     else:
-        found = compare_with_source(
-            Path(bundle),
-            data,
-            count=samples,
-            model=None if model is None else os.fspath(model),
-            preprocess=preprocess,
-            trace=layer is None,
-            notify=notify,
-            progress=progress,
-        )
+        with as_bundle(bundle, model, notify, progress) as folder:
+            found = compare_with_source(
+                Path(folder),
+                data,
+                count=samples,
+                model=None if model is None else os.fspath(model),
+                preprocess=preprocess,
+                trace=layer is None,
+                notify=notify,
+                progress=progress,
+            )
     found = replace(found, culprits=found.culprits[:top]) if layer is None else found.only(layer)
     if plot:
         write_file(plot, plot_pair(found.worst, found.dumps or ("float", "bundle"), file_format), "the plot")

@@ -15,6 +15,7 @@ from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
 from offramp.deploy.vision.predictor import frame_size
 from offramp.errors import OfframpError
+from offramp.exports.record import as_bundle
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent
 from offramp.runners import source_runner
@@ -105,6 +106,11 @@ class Evaluation:
 
 def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Progress = silent) -> Evaluation:
     """`given` has the arguments of `evaluate`."""
+    with as_bundle(given.bundle, given.model, notify, progress) as bundle:
+        return _evaluate_bundle(SimpleNamespace(**vars(given) | {"bundle": bundle}), notify, progress)
+
+
+def _evaluate_bundle(given: SimpleNamespace, notify: Notify, progress: Progress) -> Evaluation:
     stored, notify = read_bundle(given.bundle), once(notify)
     labels = given.labels if isinstance(given.labels, str | os.PathLike | None) else list(given.labels)  # read twice
     task = task_of(stored, labels)
