@@ -15,7 +15,8 @@ class Core:
     load: float  # of a vector, while the load pipes are the limit
     issue: float  # what a load or a loop's instruction adds, while the arithmetic is the limit
     stall: float = 0  # how long an in-order core waits for the result of the instruction before
-    vectors_per_load: int = 1  # 1, 2 or 4: the widest load that is no slower than narrower ones
+    vectors_per_load: int = 2  # 2 or 4: the widest load that is no slower than narrower ones
+    splits_loads: bool = False  # it loads a vector sooner in halves: see `kernels/isa/neon_in_order.h`
     first_level_bytes: int = 24 << 10  # what a kernel may count on keeping in each cache
     second_level_bytes: int = 256 << 10
 
@@ -39,22 +40,23 @@ X86_AMX = Core(
     second_level_bytes=768 << 10,
 )
 
-# In order, with one 128-bit vector instruction a cycle. A 128-bit load takes two cycles, and little overlaps it.
+# In order, with one 128-bit vector instruction a cycle. A load takes two cycles, of which one can overlap it.
 CORTEX_A53 = Core(
     {FMA_F32: (1, 8), DOT2_I16: (2, 8), DOT4_I8: (3, 4), DOT16_I8: (3, 4)},
     vector=1,
     load=2,
-    issue=1.5,
+    issue=1.2,
     stall=6,
-    vectors_per_load=2,
+    splits_loads=True,
     second_level_bytes=128 << 10,
 )
 CORTEX_A55 = Core(
     {FMA_F32: (1, 4), DOT2_I16: (2, 4), DOT4_I8: (1, 4)},
     vector=1,
     load=2,
-    issue=1,
+    issue=0.4,
     stall=4,
+    splits_loads=True,
     second_level_bytes=96 << 10,
 )
 
@@ -83,5 +85,5 @@ CORTEX_A53_OR_A72 = replace(
 CORTEX_A55_OR_A76 = replace(CORTEX_A76, issue=0.5, first_level_bytes=24 << 10, second_level_bytes=128 << 10)
 
 # Cores that we know little about.
-SMALL_CORE = replace(CORTEX_A53, vectors_per_load=1)
+SMALL_CORE = replace(CORTEX_A53, issue=1.5, splits_loads=False)
 UNKNOWN = Core({FMA_F32: (0.5, 4.5), DOT2_I16: (1, 1.5)}, vector=0.5, load=0.5, issue=0.08)

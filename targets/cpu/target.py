@@ -78,6 +78,7 @@ class Target:
             f'-DOFR_ISA="isa/{self.isa.header}"',
             f"-DOFR_LANES={self.lanes}",
             f"-DOFR_VECTORS_PER_LOAD={self.core.vectors_per_load}",
+            f"-DOFR_SPLITS_LOADS={int(self.core.splits_loads)}",
         )
 
 

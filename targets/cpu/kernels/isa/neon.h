@@ -69,25 +69,34 @@ INLINE void add_columns(int mr, int nv, int columns, u32v *sums, const u32v *pro
  * A batch is whole columns of one step. */
 INLINE void multiply_reversed(int mr, int nv, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
     const int lines = lines_per_batch(mr, nv), size = lines * mr, per_load = mr <= 4 ? OFR_VECTORS_PER_LOAD : 2;
-    u32v x[MAX_MR], loaded[4], weights[BATCH], products[MAX_MR];
+    const int splits = OFR_SPLITS_LOADS && lines == 1;
+    u32v x[MAX_MR], loaded[BLOCK_STEPS * MAX_NV], products[MAX_MR];
+    struct stream stream = {*packed, splits ? BLOCK_STEPS * nv : 0, 0, loaded};
+    stream_lower(&stream, 0);
+    stream_upper(&stream, 0);
     UNROLL for (int row = 0; row < mr; row++)
         x[row] = load_steps(DOT16_I8, &rows[row], BLOCK_STEPS);
+    stream_lower(&stream, 1);
+    stream_upper(&stream, 1);
+    *packed += stream.count * VECTOR_BYTES;
     UNROLL for (int step = 0; step < BLOCK_STEPS; step++) {
         if (step) {
             UNROLL for (int row = 0; row < mr; row++)
                 x[row] = in_order((u32v)(step % 2 ? vrev32q_u16((uint16x8_t)x[row]) : vrev64q_u16((uint16x8_t)x[row])));
         }
         UNROLL for (int column = 0; column < nv; column += lines) {
-            UNROLL for (int line = 0; line < lines; line++) {
-                const int place = (step * nv + column + line) % per_load;
-                if (place == 0) load_vectors(packed, per_load, loaded);
-                weights[line] = loaded[place];
+            const int first = step * nv + column;
+            const u32v *weights = loaded + first;
+            UNROLL for (int i = first; i < first + lines; i++) {
+                if (!splits && i % per_load == 0) load_vectors(packed, per_load, loaded + i);
             }
-            if (step || column) add_columns(mr, nv, lines, sums + (column ? column : nv) - lines, products);
+            if (first) add_columns(mr, nv, lines, sums + (column ? column : nv) - lines, products);
             UNROLL for (int i = 0; i < size; i++)
                 products[i] = multiply_low(x[i % mr], weights[i / mr]);
+            stream_lower(&stream, first + 2);
             UNROLL for (int i = 0; i < size; i++)
                 products[i] = multiply_high(products[i], x[i % mr], weights[i / mr]);
+            stream_upper(&stream, first + 2);
         }
     }
     add_columns(mr, nv, lines, sums + nv - lines, products);

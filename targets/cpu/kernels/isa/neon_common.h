@@ -114,25 +114,23 @@ INLINE u32v multiply_lane(enum product product, int half, u32v sum, u32v weights
 #undef SECONDS
 }
 
-/* Weights stream through a few registers. A core that loads them singly does so two vectors ahead of their use. */
+#include "neon_in_order.h"
+
+/* Weights stream through a few registers. */
 INLINE void multiply_by_lane(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
                              const uint8_t **rows, const uint8_t **packed) {
-    const int count = steps * nv,
-              together = widens                      ? 2
-                         : OFR_VECTORS_PER_LOAD == 1 ? 1
-                                                     : 4,
-              ahead = together == 1 ? 2 : 0;
+    const int count = steps * nv, together = widens ? 2 : 4;
     u32v x[MAX_MR], weights[BLOCK_STEPS * MAX_NV];
-    load_vectors(packed, min(ahead, count), weights);
+    if (OFR_SPLITS_LOADS) return multiply_in_order(product, widens, mr, nv, steps, sums, rows, packed);
     UNROLL for (int row = 0; row < mr; row++)
         x[row] = load_steps(product, &rows[row], steps);
     UNROLL for (int first = 0; first < count; first += together) {
-        const int end = min(first + together, count), next = first + ahead;
+        const int end = min(first + together, count);
         if (widens) {
             const int8x16_t bytes = (int8x16_t)load_steps(product, packed, 2 * (end - first));
             weights[first] = (u32v)vmovl_s8(vget_low_s8(bytes));
             weights[first + 1] = (u32v)vmovl_high_s8(bytes);
-        } else load_vectors(packed, min(together, count - next), weights + next);
+        } else load_vectors(packed, end - first, weights + first);
         UNROLL for (int half = 0; half < (product == DOT2_I16 ? 2 : 1); half++) {
             UNROLL for (int i = first; i < end; i++) {
                 UNROLL for (int row = 0; row < mr; row++) {
