@@ -46,7 +46,10 @@ def random_wide_convolution(seed):
 
 def _with_tail(draw, name, x, window, filters, groups):
     weights, bias = draw.filters(x, (filters, *window.kernel, x.shape[3] // groups), "int8")
-    weights = ir.constant(np.maximum(weights.data, -127), quant=weights.quant)
+    codes, quant = np.maximum(weights.data, -127), weights.quant
+    if name.startswith(KINDS) and draw.rng.random() < 0.35:  # as in legacy models
+        codes, quant = codes.astype(int) + 128, ir.Quant.of("uint8", quant.scales[0], draw.size(1, 255))
+    weights = ir.constant(codes, quant=quant)
     attrs = {"window": window, "groups": groups, "activation": draw.pick(*ACTIVATIONS[:4])}
     y = draw.node("conv2d", x, weights, bias, quant=draw.quant(*BYTES, span=draw.pick(8, 8, 0.05)), **attrs)
     if draw.pick(True, False):

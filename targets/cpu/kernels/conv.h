@@ -8,19 +8,23 @@
 #include "launch.h"
 #include "packing.h"
 #include "epilogue.h"
+#include "rows.h"
 
 struct conv {
     struct packing input;
     struct epilogue epilogue;
     int batch, out_height, out_width, groups, filters; /* filters per group */
     int strides[2], dilations[2];
-    int segments[2]; /* a window is read as this many rows and columns of segments, each contiguous in memory */
-    int steps;       /* per segment */
-    int chunk;       /* if set, the steps summed apart: those that surely fit 32 bits, or part of a long float sum */
-    int unrolls;     /* the segments are so short that looping over them would cost much */
-    int widens;      /* 8-bit weights are widened for DOT2_I16 */
-    int mr, nv;      /* of a tile */
-    int band;        /* tiles */
+    int segments[2];   /* a window is read as this many rows and columns of segments, each contiguous in memory */
+    int steps;         /* per segment */
+    int chunk;         /* if set, the steps summed apart: those that surely fit 32 bits, or part of a long float sum */
+    int unrolls;       /* the segments are so short that looping over them would cost much */
+    int widens;        /* 8-bit weights are widened for DOT2_I16 */
+    int weight_offset; /* was taken from every weight to make it a byte, and is put back times each window's sum */
+    int depth;         /* with an offset: the bytes in a segment, */
+    int terms;         /* and where the workspace has that product for each pixel of a band */
+    int mr, nv;        /* of a tile */
+    int band;          /* tiles */
     int prefetch_distance;
     int splits_panels; /* the threads share out panels rather than tiles */
 };
@@ -79,13 +83,16 @@ INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const ui
     }
 }
 
-/* `bitmap` is read only where products saturate, and `high` is written only for ACC_I48. */
+/* `bitmap` is read only where products saturate, and `terms` with a weight offset. `high` is only for ACC_I48. */
 INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, const uint8_t *panel,
-                      const uint64_t *bitmap, struct prefetch *prefetch, u32v *sums, u32v *high) {
+                      const uint64_t *bitmap, const uint32_t *terms, struct prefetch *prefetch, u32v *sums,
+                      u32v *high) {
     const int nv = ceil_div(columns, LANES);
     const uint8_t *weights = panel + constants_size(&s->epilogue, nv);
     load_bias(panel, BIAS, mr, nv, sums);
     if (s->epilogue.accumulator == ACC_I48) load_bias(panel, BIAS_HIGH, mr, nv, high);
+    UNROLL for (int i = 0; i < (s->weight_offset ? mr * nv : 0); i++)
+        sums[i] += terms[i / nv];
     regroup_sums(s->input.product, mr, nv, sums);
     if (s->unrolls) {
         UNROLL for (int i = 0; i < s->segments[0] * s->segments[1]; i++) {
@@ -132,6 +139,39 @@ INLINE void conv_mark(const struct conv *s, struct range tiles, const uint8_t *p
     }
 }
 
+INLINE uint32_t *conv_terms(const struct conv *s, const struct job *job, int tile_in_band) {
+    return s->weight_offset ? (uint32_t *)(job->workspace + s->terms) + tile_in_band * s->mr : NULL;
+}
+
+/* `count` packed codes, summed in fours. Where products saturate, each is a safe part and a residual. */
+INLINE u32v sums_of_four(const struct conv *s, const uint8_t *from, int count) {
+    const uint32_t signs = (s->input.type == INT8) == !s->input.flip ? 0x80808080 : 0;
+    u8v codes = {0}, residuals = {0};
+    copy_bytes(&codes, from, (size_t)count);
+    if (s->input.saturation.plane) copy_bytes(&residuals, from + s->input.saturation.plane, (size_t)count);
+    const u16v raised = (u16v)((u32v)(codes + residuals) ^ signs);
+    const u32v pairs = (u32v)((raised & 0xFF) + (raised >> 8));
+    return (pairs & 0xFFFF) + (pairs >> 16) - (signs ? 4 * 128 : 0);
+}
+
+INLINE void conv_sum_windows(const struct conv *s, struct range tiles, const uint8_t *packed, int first_row,
+                             uint32_t *terms) {
+    ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
+        const uint8_t *inputs[MAX_MR];
+        conv_windows(s, packed, first_row, (size_t)conv_tile_start(s, tile), inputs);
+        ROLLED for (int row = 0; row < s->mr; row++) {
+            u32v sums = {0};
+            for (int i = 0; i < s->segments[0] * s->segments[1]; i++) {
+                const uint8_t *codes = inputs[row] + conv_segment(s, i / s->segments[1], i % s->segments[1]);
+                for (int left = s->depth / VECTOR_BYTES; left != 0; left--, codes += VECTOR_BYTES)
+                    sums += sums_of_four(s, codes, VECTOR_BYTES);
+                if (s->depth % VECTOR_BYTES) sums += sums_of_four(s, codes, s->depth % VECTOR_BYTES);
+            }
+            *terms++ = integer_sum_of_lanes(sums)[0] * (uint32_t)s->weight_offset;
+        }
+    }
+}
+
 /* One panel over a band of tiles. `first` is the panel's first output. */
 INLINE void conv_panel(const struct conv *s, const struct job *job, int columns, struct range tiles,
                        const uint8_t *packed, int first_row, const uint8_t *panel, ptrdiff_t first) {
@@ -147,7 +187,8 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
             places[row] = row * pitch;
         u32v sums[MAX_TILE], high[MAX_TILE];
         const uint64_t *bitmap = s->input.saturation.plane ? conv_bitmap(s, job, tile - tiles.begin) : NULL;
-        conv_sums(s, s->mr, columns, inputs, panel, bitmap, &prefetch, sums, high);
+        conv_sums(s, s->mr, columns, inputs, panel, bitmap, conv_terms(s, job, tile - tiles.begin), &prefetch, sums,
+                  high);
         store_tile(&s->epilogue, panel, sums, high, s->mr, columns, sink_after(&s->epilogue, sink, start * pitch),
                    places);
     }
@@ -184,6 +225,7 @@ INLINE void conv(const struct conv *s, const struct job *job) {
             const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], band.image, group,
                                                     band.first_row * s->strides[0], band.packed_rows, job->workspace);
             if (s->input.saturation.plane) conv_mark(s, band.tiles, packed, band.first_row, conv_bitmap(s, job, 0));
+            if (s->weight_offset) conv_sum_windows(s, band.tiles, packed, band.first_row, conv_terms(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++)
                 WITH_PANEL(s->filters, s->nv, index,
                            conv_panel(s, job, columns, band.tiles, packed, band.first_row,

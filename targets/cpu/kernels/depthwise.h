@@ -9,6 +9,7 @@
 #include "conv.h"
 
 #define WIDENED_AT_ONCE 4 /* pixels */
+#define MAX_TAPS_HELD 7
 
 struct depthwise {
     enum element type;
@@ -20,6 +21,7 @@ struct depthwise {
     int pixels, nv; /* of a tile */
     int band;       /* output rows that go through every block before the next ones */
     int splits_blocks;
+    int by_columns;                       /* see depthwise_add_columns */
     const struct conv *source;            /* its panels are this layer's blocks */
     int source_weights, source_workspace; /* offsets */
 };
@@ -45,7 +47,7 @@ INLINE void depthwise_source_tile(const struct depthwise *s, int mr, const uint8
         inputs[row] = first + row * source->strides[1] * packed_pixel(&source->input);
         places[row] = row * s->nv * LANES;
     }
-    conv_sums(source, mr, s->nv * LANES, inputs, panel, NULL, NULL, sums, NULL);
+    conv_sums(source, mr, s->nv * LANES, inputs, panel, NULL, NULL, NULL, sums, NULL);
     store_tile(&source->epilogue, panel, sums, NULL, mr, s->nv * LANES, (struct sink){(uint8_t *)ring}, places);
 }
 
@@ -93,18 +95,41 @@ INLINE void depthwise_pack_row(const struct depthwise *s, const uint8_t *input, 
     depthwise_widen(s, input, s->width % WIDENED_AT_ONCE, to);
 }
 
+INLINE u32v depthwise_product(const struct depthwise *s, u32v value, u32v weight, u32v sum) {
+    return depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)sum)
+                                  : sum + multiply_halves(value, weight);
+}
+
+/* With few registers, the inputs that neighbouring windows share cannot all be kept. So for one vector of channels at a
+ * time, each input is loaded once and meets every tap that reads it. The window has no dilation. */
+INLINE void depthwise_add_columns(const struct depthwise *s, const u32v *row, const u32v *weights, u32v *sums) {
+    UNROLL for (int v = 0; v < s->nv; v++) {
+        u32v taps[MAX_TAPS_HELD];
+        UNROLL for (int x = 0; x < s->kernel[1]; x++)
+            taps[x] = weights[x * s->nv + v];
+        UNROLL for (int column = 0; column < (s->pixels - 1) * s->strides[1] + s->kernel[1]; column++) {
+            const u32v value = row[column * s->nv + v];
+            UNROLL for (int x = 0; x < s->kernel[1]; x++) {
+                const int pixel = (column - x) / s->strides[1], at = pixel * s->nv + v;
+                if (column >= x && (column - x) % s->strides[1] == 0 && pixel < s->pixels)
+                    sums[at] = in_order(depthwise_product(s, value, taps[x], sums[at]));
+            }
+        }
+    }
+}
+
 /* Adds row `y` of the windows. */
 INLINE void depthwise_add_row(const struct depthwise *s, const u32v *ring, int first_slot, int y, const u32v *weights,
                               u32v *sums) {
     int slot = first_slot + y * s->dilations[0];
     if (slot >= depthwise_span(s)) slot -= depthwise_span(s);
     const u32v *row = ring + (ptrdiff_t)slot * s->ring_width * s->nv;
+    if (s->by_columns) return depthwise_add_columns(s, row, weights + y * s->kernel[1] * s->nv, sums);
     UNROLL for (int x = 0; x < s->kernel[1]; x++) {
         UNROLL for (int i = 0; i < s->pixels * s->nv; i++) {
             const u32v value = row[(i / s->nv * s->strides[1] + x * s->dilations[1]) * s->nv + i % s->nv];
             const u32v weight = weights[(y * s->kernel[1] + x) * s->nv + i % s->nv];
-            sums[i] = depthwise_in_floats(s) ? (u32v)multiply_add((f32v)value, (f32v)weight, (f32v)sums[i])
-                                             : sums[i] + multiply_halves(value, weight);
+            sums[i] = depthwise_product(s, value, weight, sums[i]);
         }
     }
     UNROLL for (int i = 0; i < s->pixels * s->nv; i++)

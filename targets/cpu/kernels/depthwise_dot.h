@@ -19,13 +19,16 @@ struct depthwise_dot {
     int kernel[2], strides[2], dilations[2], top, left;
     int strip, pixels, nv; /* of a tile: output rows, output columns, and vectors of channels */
     int groups;            /* of PACKED_ROWS input rows, that a strip reads */
+    int parts;             /* 2 where a weight does not fit a byte, and is the sum of two that do */
     int chunk;             /* output columns whose input is packed at once */
     int group_pitch;       /* bytes; the workspace holds the groups, and then a row of padding */
     int resident;          /* whether a block's weights stay in registers */
 };
 
 INLINE int dot_columns(const struct depthwise_dot *s) { return min(s->channels, s->nv * LANES); }
-INLINE int dot_weight_count(const struct depthwise_dot *s) { return s->groups * s->kernel[1] * s->strip * s->nv; }
+INLINE int dot_weight_count(const struct depthwise_dot *s) {
+    return s->groups * s->kernel[1] * s->parts * s->strip * s->nv;
+}
 
 INLINE int dot_packed_width(const struct depthwise_dot *s) {
     return (s->chunk - 1) * s->strides[1] + (s->kernel[1] - 1) * s->dilations[1] + 1;
@@ -76,7 +79,7 @@ INLINE void dot_pack_group(const struct depthwise_dot *s, const uint8_t *image, 
     dot_fill(to + inside * pixel, (width - before - inside) * pixel, s->padding ^ s->flip);
 }
 
-/* The weights are [group, window column, output row, vector]. */
+/* The weights are [group, window column, part, output row, vector]. */
 INLINE void dot_tile(const struct depthwise_dot *s, const uint8_t *packed, const uint8_t *constants,
                      const u32v *weights, struct sink sink) {
     const int mr = s->strip * s->pixels;
@@ -85,13 +88,20 @@ INLINE void dot_tile(const struct depthwise_dot *s, const uint8_t *packed, const
     load_bias(constants, BIAS, mr, s->nv, sums);
     UNROLL for (int tap = 0; tap < s->groups * s->kernel[1]; tap++) {
         const uint8_t *group = packed + tap / s->kernel[1] * s->group_pitch;
+        const int slides =
+            tap % s->kernel[1] && s->strides[1] == s->dilations[1]; /* a pixel gets the next one's column */
         UNROLL for (int i = 0; i < mr * s->nv; i++) {
             const int v = i % s->nv, row = i / s->nv % s->strip, pixel = i / s->nv / s->strip;
             const ptrdiff_t column = pixel * s->strides[1] + tap % s->kernel[1] * s->dilations[1];
-            x[i] = load_vector(group + PACKED_ROWS * column * s->channels + v * VECTOR_BYTES);
-            w[i] = weights[(tap * s->strip + row) * s->nv + v];
+            if (row) x[i] = x[i - s->nv];
+            else if (slides && pixel + 1 < s->pixels) x[i] = x[i + s->strip * s->nv];
+            else x[i] = load_vector(group + PACKED_ROWS * column * s->channels + v * VECTOR_BYTES);
         }
-        dot4_each(sums, x, w, mr * s->nv);
+        UNROLL for (int part = 0; part < s->parts; part++) {
+            UNROLL for (int i = 0; i < mr * s->nv; i++)
+                w[i] = weights[(tap * s->parts + part) * s->strip * s->nv + i % (s->strip * s->nv)];
+            dot4_each(sums, x, w, mr * s->nv);
+        }
     }
     UNROLL for (int i = 0; i < mr; i++)
         places[i] = ((ptrdiff_t)(i % s->strip) * s->out_width + i / s->strip) * s->channels;

@@ -65,7 +65,7 @@ INLINE u32v channel_constant(const uint8_t *constants, int nv, int vector, int w
 
 INLINE void load_bias(const uint8_t *constants, int which, int mr, int nv, u32v *sums) {
     UNROLL for (int row = 0; row < mr; row++) {
-        constants = reloaded(constants);
+        if (row == 0 || !OFR_SPLITS_LOADS) constants = reloaded(constants); /* those cores copy sooner than they load */
         UNROLL for (int v = 0; v < nv; v++)
             sums[row * nv + v] = channel_constant(constants, nv, v, which);
     }

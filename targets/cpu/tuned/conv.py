@@ -38,7 +38,8 @@ def _products(layer: Convolution, target: Target) -> Iterator[Product]:
     channels = layer.weights.shape[3]
     splits_well = channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
     for product in (DOT4_I8, DOT8_I8, DOT16_I8):
-        if gemm.takes_weights(product, target, layer) and (splits_well or not target.products[product].saturates):
+        takes_weights = gemm.weight_offset(product, target, layer) is not None
+        if takes_weights and (splits_well or not target.products[product].saturates):
             yield product
 
 
@@ -131,10 +132,14 @@ class Direct(Sliding):
     def __init__(self, layer: Convolution, tail: Tail, target: Target, product: Product) -> None:
         window = layer.window
         self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
+        self.weight_offset = (gemm.weight_offset(product, target, layer) or 0) if product.size == 1 else 0
         self.segments = layer.weights.reshape(len(layer.weights), self.layout[0] * self.layout[1], -1)
+        self.segments = self.segments - self.weight_offset if self.weight_offset else self.segments
         self.steps = gemm.steps_of(product, self.segments.shape[-1])
         super().__init__(layer, _packing(layer, product, target, self.segments.shape[-1]))
-        self.epilogue = Epilogue(layer, tail, accumulator_of(layer), self.packing.zero - self.packing.usual_residual)
+        # The bias stands for each code's usual residual, times the weights that the tiles multiply.
+        residuals = self.packing.usual_residual * self.segments.sum((1, 2), np.int64) if self.packing.splits else 0
+        self.epilogue = Epilogue(layer, tail, accumulator_of(layer), self.packing.zero, residuals)
         self.widens = product is DOT2_I16 and gemm.has_byte_weights(layer)
         self._finish_cycles = self.epilogue.cycles(target)
 
@@ -143,14 +148,15 @@ class Direct(Sliding):
             return 0
         step = gemm.step_cycles(self.product, self.target, mr, nv, nv * self.widens)
         step *= 1 + _MARKED_SHARE * self.packing.splits
-        regrouping = 2 * self.target.core.vector * (self.product.rows > 1)
+        regrouping = (2 * (self.product.rows > 1) + bool(self.weight_offset)) * self.target.core.vector
         finish = mr * nv * (self._finish_cycles + regrouping)
         finish += gemm.store_cycles(self.target, mr, nv, item_size(self.layer.output.type))
         return self.segments.shape[1] * (self.steps * step + 1) + finish + _TILE_OVERHEAD
 
     def packing_cycles(self) -> float:
         vectors = self.layer.input.size * self.product.size / (4 * self.target.lanes)
-        return 0 if self.packing.in_place else vectors * (5 if self.packing.splits else 1)
+        summing = self.pixels * (self.segments[0].size / (2 * self.target.lanes) + 4) * bool(self.weight_offset)
+        return summing + (0 if self.packing.in_place else vectors * (5 if self.packing.splits else 1))
 
     def pack(self, panels: Iterable[range]) -> bytes:
         """Per panel of filters: its constants, and then [segment, step, vector]."""
@@ -183,6 +189,8 @@ class Direct(Sliding):
             "chunk": self._chunk(),
             "unrolls": self.segments.shape[1] * self.steps <= _UNROLLED_STEPS,
             "widens": self.widens,
+            "weight_offset": self.weight_offset,
+            "depth": self.segments.shape[-1] * bool(self.weight_offset),
         }
 
 
@@ -217,10 +225,13 @@ class _Tiling:
         if direct.packing.splits:
             plane = aligned(workspace + SLACK)
             workspace = 2 * plane + 8 * band * direct.segments.shape[1] * ceil_div(direct.steps, _STEPS_PER_WORD)
+        terms = aligned(workspace + SLACK) * bool(direct.weight_offset)
+        workspace = terms + 4 * band * mr if terms else workspace
         step_bytes = width * (2 if direct.widens else 4)
         shape = {
             **direct.fields(mr, self.nv, len(weights), plane),
             "band": band,
+            "terms": terms,
             "splits_panels": splits_panels,
             "prefetch_distance": gemm.prefetch_distance(target, direct.product, len(weights), band, step_bytes),
         }

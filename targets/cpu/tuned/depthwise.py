@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.isa import FMA_F32
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
@@ -18,6 +19,7 @@ from offramp.targets.layers.lowering import NARROW_LIMIT
 
 _EXACT_IN_FLOATS = 2**24
 _WIDEST_KERNEL = 16  # a row of taps is unrolled
+_MAX_TAPS_HELD = header_constant("depthwise.h", "MAX_TAPS_HELD")
 
 
 def is_depthwise(layer: Convolution) -> bool:
@@ -26,6 +28,12 @@ def is_depthwise(layer: Convolution) -> bool:
 
 def _flip(layer: Convolution) -> int:
     return sign_offset(layer.input, signed=True) if item_size(layer.input) == 2 else 0
+
+
+def _by_columns(layer: Convolution, target: Target) -> bool:
+    """That order follows a sum with its next product at once, which an in-order core would wait for."""
+    suits_window = layer.window.dilations[1] == 1 and layer.window.kernel[1] <= _MAX_TAPS_HELD
+    return suits_window and target.registers < 32 and not target.core.stall
 
 
 def _epilogue(layer: Convolution, tail: Tail) -> Epilogue | None:
@@ -135,6 +143,7 @@ class _Tiling:
             "nv": self.nv,
             "band": band,
             "splits_blocks": splits_blocks,
+            "by_columns": _by_columns(layer, self.target),
         }
         weights += self.epilogue.table_bytes
         if source:
@@ -152,6 +161,8 @@ def candidates(layer: Convolution, tail: Tail, target: Target, source: Direct | 
     if not epilogue:
         return
     (_, _, out_width, channels), (most_sums, most_nv) = layer.output.type.shape, target.isa.depthwise_tile
+    if _by_columns(layer, target):
+        most_sums = min(most_sums, target.registers - layer.window.kernel[1] - 1)
     for nv in range(min(ceil_div(channels, target.lanes), most_nv), 0, -1):
         for pixels in range(1, min(out_width, most_sums // nv, gemm.MAX_MR) + 1):
             yield _Tiling(epilogue, target, source, pixels, nv)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offramp.ir import Array
 from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.isa import DOT4_I8
 from offramp.targets.cpu.kernel import aligned
@@ -26,13 +27,22 @@ _BLOCK_OVERHEAD = 12  # cycles
 
 
 def _flip(layer: Convolution, target: Target) -> int:
-    return sign_offset(layer.input, target.products[DOT4_I8].signed_input)
+    form = target.products[DOT4_I8]
+    return sign_offset(layer.input, form.signed_input or form.saturates)
+
+
+def _byte_parts(layer: Convolution, target: Target) -> list[Array]:
+    """Weights that each fit the product, and add up to the layer's. There are none if that takes more than two."""
+    floor = max(target.products[DOT4_I8].weight_floor, -128)
+    rest = layer.weights - (first := np.clip(layer.weights, floor, 127))
+    return [first] if not rest.any() else [first, rest] if floor <= rest.min() and rest.max() <= 127 else []
 
 
 @dataclass(frozen=True)
 class _Tiling:
     epilogue: Epilogue
     target: Target
+    parts: list[Array]
     strip: int
     pixels: int
     nv: int
@@ -49,19 +59,27 @@ class _Tiling:
     @property
     def products(self) -> int:
         """For each output."""
-        return self._groups * self.epilogue.layer.window.kernel[1]
+        return self._groups * self.epilogue.layer.window.kernel[1] * len(self.parts)
 
     @property
     def registers(self) -> int:
         """The sums, one tap's inputs and weights, and what the products and the epilogue need."""
         batch = self.target.products[DOT4_I8].batch
         spare = batch(self.strip * self.pixels * self.nv, 1) if batch else 2
+        if self._by_magnitudes:  # inputs come straight from memory, and a weight is its magnitude and its sign
+            return self.nv * self.strip * (self.pixels + 2) + spare + 1
         return self.nv * (self.strip * self.pixels + self.pixels + self.strip) + spare
+
+    @property
+    def _by_magnitudes(self) -> bool:
+        """See `dot4_each` in isa/x86.h."""
+        return self.target.products[DOT4_I8].saturates
 
     @property
     def _resident(self) -> bool:
         others = (self.products - 1) * self.strip * self.nv
-        return self.registers + others <= self.target.registers and others + self.strip * self.nv <= _MAX_RESIDENT
+        fits = self.registers + others <= self.target.registers and others + self.strip * self.nv <= _MAX_RESIDENT
+        return fits and not self._by_magnitudes
 
     @property
     def _blocks(self) -> list[range]:
@@ -87,26 +105,29 @@ class _Tiling:
         columns = min(self._packed_width(self.pixels) * self._groups, self.pixels * self.products)
         loads = self.nv * (columns + 2) + (0 if self._resident else weights)
         tap = max(count * multiply + gemm.stall_cycles(DOT4_I8, self.target, count, 1), latency)
+        tap += (count + 2 * self.strip * self.nv) * core.vector * self._by_magnitudes
         tile = max(self.products * tap, loads * core.load) + core.issue * (loads + 4)
         # Narrowing takes four vectors at a time.
         tile += round_up(count, 4) * self.epilogue.cycles(self.target) + gemm.store_cycles(self.target, mr, self.nv, 1)
         block = ceil_div(self._chunk, self.pixels) * tile + weights * core.load + _BLOCK_OVERHEAD
         vectors = self._groups * self._packed_width(self._chunk) * channels / (4 * self.target.lanes)
-        chunk = len(self._blocks) * block + vectors * _PACKING_INSTRUCTIONS * core.vector
+        chunk = len(self._blocks) * block + vectors * (_PACKING_INSTRUCTIONS + 8 * self._by_magnitudes) * core.vector
         return batch * ceil_div(out_height, self.strip) * ceil_div(out_width, self._chunk) * chunk
 
     def _pack(self) -> bytes:
-        """Per block: its constants, and then [group, window column, output row, vector]."""
+        """Per block: its constants, and then [group, window column, part, output row, vector]."""
         layer = self.epilogue.layer
         (channels, height, width, _), stride = layer.weights.shape, layer.window.strides[0]
-        moved = np.zeros((width, self.strip, channels, self._groups * _PACKED_ROWS), np.int8)
+        moved = np.zeros((width, len(self.parts), self.strip, channels, self._groups * _PACKED_ROWS), np.int8)
         for row in range(self.strip):
-            moved[:, row, :, row * stride : row * stride + height] = layer.weights[..., 0].transpose(2, 0, 1)
+            moved[:, :, row, :, row * stride : row * stride + height] = np.stack(self.parts)[..., 0].transpose(
+                3, 0, 1, 2
+            )
         parts = []
         for block in self._blocks:
             channel_of_lane = gemm.panel_channels(block.start, len(block), self.target.lanes)
-            taps = gemm.interleave(moved[:, :, block.start : block.stop], DOT4_I8, self.target)
-            parts += [self.epilogue.packed_constants(channel_of_lane), np.moveaxis(taps, 2, 0).tobytes()]
+            taps = gemm.interleave(moved[..., block.start : block.stop, :], DOT4_I8, self.target)
+            parts += [self.epilogue.packed_constants(channel_of_lane), np.moveaxis(taps, 3, 0).tobytes()]
         return b"".join(parts)
 
     def build(self) -> KernelPlan:
@@ -124,6 +145,7 @@ class _Tiling:
             "pixels": self.pixels,
             "nv": self.nv,
             "groups": self._groups,
+            "parts": len(self.parts),
             "chunk": self._chunk,
             "group_pitch": group_pitch,
             "resident": self._resident,
@@ -136,9 +158,10 @@ def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tili
     quant = layer.input.quant
     if not quant or not is_depthwise(layer) or not sums_bytes(layer):
         return
-    if not gemm.takes_weights(DOT4_I8, target, layer) or target.products[DOT4_I8].saturates:
+    if DOT4_I8 not in target.products or not (parts := _byte_parts(layer, target)):
         return
-    epilogue = Epilogue(layer, tail, "ACC_I32", quant.zero_point + _flip(layer, target))
+    negatives = -np.minimum(parts, 0).sum((0, 2, 3, 4), np.int64) * target.products[DOT4_I8].saturates
+    epilogue = Epilogue(layer, tail, "ACC_I32", quant.zero_point + _flip(layer, target), negatives)
     _, out_height, out_width, channels = layer.output.type.shape
     if target.products[DOT4_I8].planar and channels % target.lanes:
         return  # a planar vector can only be loaded from where it was stored
@@ -146,6 +169,6 @@ def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tili
     widths = range(1, min(ceil_div(channels, target.lanes), 4) + 1)
     for strip, nv in itertools.product(strips, widths):
         for pixels in range(1, min(out_width, gemm.MAX_MR // strip) + 1):
-            tiling = _Tiling(epilogue, target, strip, pixels, nv)
-            if tiling.registers <= target.registers and tiling.products <= _MOST_PRODUCTS:
+            tiling = _Tiling(epilogue, target, parts, strip, pixels, nv)
+            if tiling.registers <= target.registers and tiling.products <= _MOST_PRODUCTS * len(parts):
                 yield tiling

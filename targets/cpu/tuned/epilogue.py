@@ -41,6 +41,7 @@ class Epilogue:
     tail: Tail
     accumulator: Accumulator
     packed_zero: int  # the input's zero point, as the kernel holds it: kernels multiply raw codes
+    left_out: Array | int = 0  # a constant part of each channel's sum, which the kernel skips
 
     @property
     def _stage(self) -> OutputStage:
@@ -62,7 +63,7 @@ class Epilogue:
         if not self.layer.input.quant:
             return self.layer.bias
         correction = self.layer.weights.sum((1, 2, 3), np.int64) * self.packed_zero
-        return np.asarray(self.layer.bias - correction + (1 << self._shift >> 1))
+        return np.asarray(self.layer.bias - correction + self.left_out + (1 << self._shift >> 1))
 
     def cycles(self, target: Target) -> float:
         """Per vector of outputs, from rough counts of instructions."""

@@ -24,10 +24,16 @@ def has_byte_weights(layer: Convolution) -> bool:
     return layer.input.quant is not None and layer.weights.min() >= -128 and layer.weights.max() <= 127
 
 
-def takes_weights(product: Product, target: Target, layer: Convolution) -> bool:
-    """Whether the target has this byte product, and the layer's weights are within its range."""
+def weight_offset(product: Product, target: Target, layer: Convolution) -> int | None:
+    """What to take from every weight to bring it within this byte product's range. None if the target cannot.
+
+    It is 0 but for weights with a zero point, as legacy uint8 models have.
+    """
     form = target.products.get(product)
-    return form is not None and has_byte_weights(layer) and bool(layer.weights.min() >= form.weight_floor)
+    if form is None:
+        return None
+    least, most = int(layer.weights.max()) - 127, int(layer.weights.min()) - max(form.weight_floor, -128)
+    return min(max(0, least), most) if least <= most else None
 
 
 def exact_byte_dot(target: Target) -> bool:

@@ -93,6 +93,6 @@ class _Tiling:
 
 
 def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
-    if sums_bytes(layer) and gemm.takes_weights(MATRIX_I8, target, layer):
+    if sums_bytes(layer) and gemm.weight_offset(MATRIX_I8, target, layer) == 0:
         direct = Direct(as_column(layer), tail, target, MATRIX_I8)
         yield _Tiling(direct, 2 if direct.filters > target.lanes else 1)

@@ -5,6 +5,8 @@ typedef __m256i x86v;
 #define X86(operation) _mm256_##operation
 #include "x86.h"
 
+INLINE __m256i deal_lanes(__m256i x) { return _mm256_permutevar8x32_epi32(x, (__m256i)(i32v){0, 2, 4, 6, 1, 3, 5, 7}); }
+
 /* The pack instructions work within 128-bit halves; a permutation restores the order. */
 #define pack_halves pack_halves
 INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {

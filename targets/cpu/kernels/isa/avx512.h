@@ -8,7 +8,7 @@ typedef __m512i x86v;
 #include "x86.h"
 
 /* Packing and unpacking work within 128-bit quarters, and need the lanes transposed as a 4x4 matrix to keep order. */
-INLINE __m512i transpose_lanes(__m512i x) {
+INLINE __m512i deal_lanes(__m512i x) {
     const i32v order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     return _mm512_permutexvar_epi32((__m512i)order, x);
 }
@@ -23,10 +23,10 @@ INLINE u32v pack_halves(i32v a, i32v b, int is_signed) {
 
 INLINE u32v pack_offset_bytes(i32v a, i32v b, i32v c, i32v d, int offset, int is_signed) {
     __m512i ab = _mm512_packs_epi32((__m512i)a, (__m512i)b), cd = _mm512_packs_epi32((__m512i)c, (__m512i)d);
-    if (is_signed && offset == INT8_MIN) return (u32v)transpose_lanes(_mm512_packus_epi16(ab, cd)) ^ 0x80808080;
+    if (is_signed && offset == INT8_MIN) return (u32v)deal_lanes(_mm512_packus_epi16(ab, cd)) ^ 0x80808080;
     ab = _mm512_adds_epi16(ab, _mm512_set1_epi16((short)offset));
     cd = _mm512_adds_epi16(cd, _mm512_set1_epi16((short)offset));
-    return (u32v)transpose_lanes(is_signed ? _mm512_packs_epi16(ab, cd) : _mm512_packus_epi16(ab, cd));
+    return (u32v)deal_lanes(is_signed ? _mm512_packs_epi16(ab, cd) : _mm512_packus_epi16(ab, cd));
 }
 
 /* The two neighbouring entries that include the one for the low byte of each 16-bit lane. */

@@ -115,7 +115,7 @@ INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) { 
 INLINE u32v add_halves(u32v halves) { __builtin_trap(); }
 #endif
 
-/* For depthwise layers, and planned only where DOT4_I8 is exact.
+/* For depthwise layers, and planned only where there is DOT4_I8.
  *
  * store_interleaved turns four vectors of bytes into four in which each lane has one byte of each, in the order that
  * DOT4_I8 takes weights. dot4_each adds to each lane of sums[i] the products of its bytes in x[i] and weights[i]. */

@@ -66,18 +66,17 @@ INLINE void add_columns(int mr, int nv, int columns, u32v *sums, const u32v *pro
 
 /* DOT16_I8 needs no broadcast. A row's register holds eight pairs of bytes, and lane i of each half starts with pair i.
  * Reversing the pairs between steps brings it pairs i ^ 1, i ^ 2 and i ^ 3, and its weights come in that order.
- * A batch is whole columns of one step. */
+ * A batch is whole columns of one step. Split loads bring in the next batch's weights meanwhile. */
 INLINE void multiply_reversed(int mr, int nv, u32v *sums, const uint8_t **rows, const uint8_t **packed) {
     const int lines = lines_per_batch(mr, nv), size = lines * mr, per_load = mr <= 4 ? OFR_VECTORS_PER_LOAD : 2;
-    const int splits = OFR_SPLITS_LOADS && lines == 1;
+    const int splits = OFR_SPLITS_LOADS && lines <= 2;
     u32v x[MAX_MR], loaded[BLOCK_STEPS * MAX_NV], products[MAX_MR];
     struct stream stream = {*packed, splits ? BLOCK_STEPS * nv : 0, 0, loaded};
-    stream_lower(&stream, 0);
-    stream_upper(&stream, 0);
+    stream_turn(&stream, 0);
     UNROLL for (int row = 0; row < mr; row++)
         x[row] = load_steps(DOT16_I8, &rows[row], BLOCK_STEPS);
-    stream_lower(&stream, 1);
-    stream_upper(&stream, 1);
+    UNROLL for (int i = 1; i <= lines; i++)
+        stream_turn(&stream, i);
     *packed += stream.count * VECTOR_BYTES;
     UNROLL for (int step = 0; step < BLOCK_STEPS; step++) {
         if (step) {
@@ -93,10 +92,10 @@ INLINE void multiply_reversed(int mr, int nv, u32v *sums, const uint8_t **rows, 
             if (first) add_columns(mr, nv, lines, sums + (column ? column : nv) - lines, products);
             UNROLL for (int i = 0; i < size; i++)
                 products[i] = multiply_low(x[i % mr], weights[i / mr]);
-            stream_lower(&stream, first + 2);
+            stream_turn(&stream, first + lines + 1);
             UNROLL for (int i = 0; i < size; i++)
                 products[i] = multiply_high(products[i], x[i % mr], weights[i / mr]);
-            stream_upper(&stream, first + 2);
+            if (lines == 2) stream_turn(&stream, first + 4);
         }
     }
     add_columns(mr, nv, lines, sums + nv - lines, products);

@@ -2,8 +2,8 @@
  *
  * On these cores a 128-bit load holds up the arithmetic. So a vector comes in halves: the lower straight into its
  * register, and the upper through a general register, from which it is inserted once it has arrived. On the A55 all
- * three instructions issue beside a multiplication. On the A53 the second does, and an insertion shares a cycle with the
- * next vector's first load. */
+ * three instructions issue beside a multiplication. On the A53 the second does, and an insertion shares a cycle with
+ * the next vector's first load. */
 #define ROWS_AHEAD 3 /* that are loaded before a block's first multiplication, to cover a load's latency */
 
 INLINE u32v load_lower(const uint8_t *from, int bytes) {
@@ -46,6 +46,11 @@ INLINE void stream_upper(struct stream *s, int i) {
     if (i < s->count && !s->widens) s->upper = load_upper(s->from + 16 * i, 16);
 }
 
+INLINE void stream_turn(struct stream *s, int i) {
+    stream_lower(s, i);
+    stream_upper(s, i);
+}
+
 /* `multiply_by_lane` with split loads. The rows' upper halves arrive during the two steps that use their lower ones.
  * A 16-bit product's second instruction comes a vector late, so that it need not wait for its first. */
 INLINE void multiply_in_order(enum product product, int widens, int mr, int nv, int steps, u32v *sums,
@@ -54,12 +59,10 @@ INLINE void multiply_in_order(enum product product, int widens, int mr, int nv, 
     u32v x[MAX_MR], weights[BLOCK_STEPS * MAX_NV];
     uint64_t uppers[MAX_MR];
     struct stream stream = {*packed, count, widens, weights};
-    stream_lower(&stream, 0);
-    stream_upper(&stream, 0);
+    stream_turn(&stream, 0);
     UNROLL for (int row = 0; row < min(mr, ROWS_AHEAD); row++)
         x[row] = load_lower(rows[row], 4 * steps);
-    stream_lower(&stream, 1);
-    stream_upper(&stream, 1);
+    stream_turn(&stream, 1);
     UNROLL for (int i = 0; i <= count; i++) {
         UNROLL for (int row = 0; row < (i < count ? mr : 0); row++) {
             u32v *sum = &sums[row * nv + i % nv];
