@@ -11,7 +11,7 @@ from offramp.analysis.report import Fidelity, Validation
 from offramp.atomic import check_folder, replacing_folder
 from offramp.errors import OfframpError
 from offramp.exporters import exporters_for
-from offramp.exporters.exporter import Exporter
+from offramp.exporters.exporter import Exporter, name_some
 from offramp.exporters.names import port_names
 from offramp.exports import record
 from offramp.exports.ends import END_FOLDERS, End, ends_of
@@ -150,6 +150,8 @@ class _Exporting:
         lowered, score = self._build_for(exporter)
         for notice in lowered.notices:
             self.notify(notice)
+        if (calibration := lowered.quantized.calibration) and calibration.float_layers:
+            self.notify(f"calibration left {name_some(list(calibration.float_layers))} in floats, on the CPU")
         files = exporter.contents(lowered.quantized, self.options.chip, self.notify)
         self.progress("checking the export", 0, 1)
         judged = judge_files(files, exporter, lowered.quantized, self.network, score)
@@ -159,7 +161,7 @@ class _Exporting:
                 self.ends = {end.folder: end for end in ends_of(name, shipped, self.model)} | self.ends
         self.files |= files
         self.judged |= judged
-        self.calibration = self.calibration or lowered.quantized.calibration
+        self.calibration = self.calibration or calibration
 
     def _lower(self, options: CompileOptions) -> Lowered:
         return self._as_given() if options is self.options else self._calibrate(options)

@@ -10,6 +10,7 @@ TFLite has taken over a limit. So the file obeys the rules by which its layers w
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from offramp import ir
 from offramp.exporters.tflite import decompose
@@ -41,7 +42,6 @@ from offramp.ir.traits import WEIGHTED, computes
 from offramp.partitioner.legalize import LegalForm, legal_form
 from offramp.targets.soc import Soc
 
-_CONVERSIONS = ("convert", "bitcast")
 _MOVES = ("reshape", "transpose", "slice", "concat", "pad", "broadcast")
 # Older runtimes have no kernel for codes that break the first two of these constraints, and Vela fails on the others.
 _IN_FLOATS = ("operator", "only-8-bit", "product-depth", "axis-length", "long-stride")
@@ -81,27 +81,34 @@ def _bytes_as_codes(node: Node, _uses: Uses) -> Value | None:
 
 
 def legalize(function: Function, soc: Soc) -> Function:
-    def within_limits(node: Node) -> Value | None:
-        if not live_formats(node) or count >= _ROUNDS_WITH_LIMITS:
-            return None
-        if isinstance(form := legal_form(node, soc), LegalForm):
-            return form.result if form.cause else None
-        return _in_floats(node) if form.rule in _IN_FLOATS and computes(node) and node.op != "arg_reduce" else None
-
-    def legalize_node(node: Node, _uses: Uses) -> Value | None:
-        own = decompose.RULES.get(node.op)
-        steps = (_split_activation, own, within_limits, to_one_width, rescale_filters, _fit_builtin)
-        for step in (None if soc.has_accelerator else _for_runtimes, *(() if node.op in _CONVERSIONS else steps)):
-            if step and (result := step(node)):
-                return b.convert(result, node.output.quant)
-        return None
-
-    function = map_bodies(function, lambda body: legalize(body, soc))
-    for count in itertools.count():  # noqa: B007
-        before, function = function, apply_patterns(function, legalize_node)
+    function, rounds = map_bodies(function, lambda body: legalize(body, soc)), itertools.count()
+    while True:
+        pattern = partial(_legalize_node, soc, next(rounds) < _ROUNDS_WITH_LIMITS)
+        before, function = function, apply_patterns(function, pattern)
         if function is before:
-            break
-    return merge_subexpressions(function)
+            return merge_subexpressions(function)
+
+
+def _legalize_node(soc: Soc, with_limits: bool, node: Node, _uses: Uses) -> Value | None:
+    """The first step that has work to do. What it builds is judged in the next round."""
+    steps: list[decompose.Rule | None] = [None if soc.has_accelerator else _for_runtimes]
+    if node.op not in ("convert", "bitcast"):
+        steps += [
+            _split_activation,
+            decompose.RULES.get(node.op),
+            partial(_within_limits, soc) if with_limits else None,
+        ]
+        steps += [to_one_width, rescale_filters, _fit_builtin]
+    result = next(filter(None, (step(node) for step in steps if step)), None)
+    return result and b.convert(result, node.output.quant)
+
+
+def _within_limits(soc: Soc, node: Node) -> Value | None:
+    if not live_formats(node):
+        return None
+    if isinstance(form := legal_form(node, soc), LegalForm):
+        return form.result if form.cause else None
+    return _in_floats(node) if form.rule in _IN_FLOATS and computes(node) and node.op != "arg_reduce" else None
 
 
 def _for_runtimes(node: Node) -> Value | None:

@@ -119,6 +119,17 @@ def weight_scales(node: Node, limits: Limits) -> str | None:
     return None
 
 
+@constraint(*WEIGHTED, key="codes_only", remedy="export the float model, and give calibration data")
+def tflite_kernel(node: Node, limits: Limits) -> str | None:
+    """If it is pre-quantized, its weights have 8 bits, and its result is rounded before any activation but a clip."""
+    weights, fused = node.inputs[1].quant, node.attrs.get("activation")
+    if not node.output.quant:
+        return None
+    if weights and weights.bits != 8:
+        return f"its weights have {weights.bits} bits, and TFLite's have 8"
+    return f"the model does not round its sums before the {fused.kind}" if fused and fused.kind != "clip" else None
+
+
 @constraint(*MATRIX_PRODUCTS, key="product_depth", remedy="pool or split its input")
 def product_depth(node: Node, limits: Limits) -> str | None:
     """It sums over at most {product_depth} channels, and a matmul gives no more."""
