@@ -43,14 +43,14 @@ def image_script(*words):
 
 @pytest.fixture(scope="module", autouse=True)
 def demo(tmp_path_factory):
-    """`plain` has no task, and `out` has one, from `plain`'s calibration."""
+    """`plain` has no task, and `out` has one, from `plain`'s calibration and its preprocessing."""
     folder = tmp_path_factory.mktemp("tasks")
     files.write_files(folder)
     (folder / "shapes.onnx.avi").write_bytes(b"RIFF")
     with contextlib.chdir(folder):
         offramp.compile(files.DETECTOR, "plain", calibration=files.SCENES, preprocess=PIXELS, effort="minmax")
         saved = "plain/tempDir/calibration.json"
-        offramp.compile(files.DETECTOR, "out", task="detect", preprocess=PIXELS, saved_calibration=saved)
+        offramp.compile(files.DETECTOR, "out", task="detect", saved_calibration=saved)
         yield folder
 
 
