@@ -67,7 +67,7 @@ def build_config(tidl_compiler: TIDLCompiler | None = None, **keywords: Any) -> 
 
 
 def remove_tidl_params(params: object) -> None:
-    """The accelerator's weights are only ever in the library, so there are none to remove."""
+    """No weight is stored twice, so there are none to remove."""
 
 
 def compile_model(
