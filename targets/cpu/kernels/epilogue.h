@@ -116,13 +116,20 @@ INLINE u32v byte_codes(const struct epilogue *e, const f32v *values, int count) 
     return e->low == e->high ? codes : pick_bytes(e->output.type, 0, pick_bytes(e->output.type, 1, codes, low), high);
 }
 
-INLINE f32v skip_sum(const struct skip *skip, const uint8_t *own, const uint8_t *other, int count) {
-    f32v steps = splat(skip->offset);
-    UNROLL for (int slot = 1; slot >= 0; slot--) {
-        const u32v codes = load_lanes(skip->types[slot], slot == skip->slot ? own : other, count);
-        steps = vfma(to_float(codes), splat(skip->factors[slot]), steps);
+/* Adds the other operand to `mr` rows of codes, and leaves the sums in `values`. */
+INLINE void add_skip(const struct skip *skip, const u32v *codes, const uint8_t *other, const ptrdiff_t *places, int mr,
+                     int columns, f32v *values) {
+    const int nv = ceil_div(columns, LANES);
+    u32v lanes[2][MAX_TILE];
+    load_block(skip->types[skip->slot], (const uint8_t *)codes, mr * nv * LANES, lanes[skip->slot]);
+    UNROLL for (int row = 0; row < mr; row++) {
+        load_block(skip->types[!skip->slot], other + places[row], columns, lanes[!skip->slot] + row * nv);
+        UNROLL for (int at = row * nv; at < (row + 1) * nv; at++) {
+            const f32v second = vfma(to_float(lanes[1][at]), splat(skip->factors[1]), splat(skip->offset));
+            values[at] =
+                rescale(&skip->output, vfma(to_float(lanes[0][at]), splat(skip->factors[0]), second), splat(1));
+        }
     }
-    return rescale(&skip->output, steps, splat(1));
 }
 
 /* Finishes and stores a tile. Row r goes `places[r]` elements into the sink. `high` is read only for ACC_I48. */
@@ -147,9 +154,7 @@ INLINE void store_tile(const struct epilogue *e, const uint8_t *constants, const
         store_narrowed(e->stored, codes, mr, columns, to);
         return;
     }
-    UNROLL for (int at = 0; at < count; at++)
-        values[at] = skip_sum(&e->skip, (const uint8_t *)codes + at * LANES,
-                              sink.other + places[at / nv] + at % nv * LANES, lanes_of(at % nv, columns));
+    add_skip(&e->skip, codes, sink.other, places, mr, columns, values);
     store_rows(e->stored, values, mr, columns, to);
 }
 
