@@ -40,19 +40,36 @@ def _to_bfloat16(scales: Array) -> Array:
     return np.asarray((scales.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
 
 
+def _balanced(exact: Array, steps: Array, half: int) -> Array:
+    """Rounds a block's closest calls the other way, until its errors add up to half a step at most.
+
+    Inputs after a ReLU share a large mean, which turns the sum of the errors into a bias. This is the idea of SQuant.
+    """
+    errors = steps - exact
+    excess = np.rint(errors.sum(1, keepdims=True))
+    moved = steps - np.sign(excess)
+    gains = np.where((-half <= moved) & (moved < half), errors * np.sign(excess), -1)
+    last = np.take_along_axis(np.sort(gains), -np.clip(np.abs(excess), 1, gains.shape[1]).astype(int), 1)
+    return np.where((gains >= last) & (gains > 0), moved, steps)
+
+
 def _rounded(reals: Array, bits: int) -> Value:
     """A scale takes the sign that gives its block's largest weight the longer, negative side of the codes."""
     channels, half = reals.shape[-1], 1 << bits - 1
     block = even_block(channels, bits)
     blocks = np.pad(reals.reshape(-1, channels), ((0, 0), (0, -channels % block))).reshape(-1, block)
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(1)[:, None], 1)
-    codes, scales, least = np.zeros(blocks.shape, np.int8), np.zeros_like(peaks), np.full(len(peaks), np.inf)
+    scales, least = np.zeros_like(peaks), np.full(len(peaks), np.inf)
+
+    def in_steps(scales: Array) -> tuple[Array, Array]:
+        exact = blocks / np.where(scales == 0, 1, scales)
+        return exact, np.clip(np.rint(exact), -half, half - 1)
+
     for reach in _REACHES[bits]:
         tried = _to_bfloat16(peaks / np.float32(-reach))
-        steps = np.clip(np.rint(blocks / np.where(tried == 0, 1, tried)), -half, half - 1)
-        errors = np.linalg.norm((steps * tried - blocks) / np.where(peaks == 0, 1, peaks), axis=1)
-        better = errors < least
-        codes[better], scales[better], least[better] = steps[better], tried[better], errors[better]
+        errors = np.linalg.norm(np.subtract(*in_steps(tried)), axis=1) / reach
+        scales[errors < least], least = tried[errors < least], np.minimum(errors, least)
+    codes = _balanced(*in_steps(scales), half).astype(np.int8)
     quant = Quant.in_blocks("int8", scales, 0, reals.ndim - 1, block)
     return constant(codes.reshape(*reals.shape[:-1], -1)[..., :channels], quant=quant)
 
