@@ -80,8 +80,8 @@ def _finish_constants(bias: Array, multipliers: Array) -> Array:
 
 def _dense(layer: Convolution, primitives: Primitives) -> Stream | None:
     window, source, count, size = layer.window, layer.input, len(layer.weights), item_size(layer.output.type)
-    if window == Window((1, 1), dilations=window.dilations):  # one column of pixels, which spares the divisions
-        source = source.with_shape((1, source.size // source.shape[3], 1, source.shape[3]))
+    if window == Window((1, 1), dilations=window.dilations):  # as one row of pixels, it has no edges
+        window, source = Window((1, 1)), source.with_shape((1, 1, source.size // source.shape[3], source.shape[3]))
     pixels, signed = layer.output.type.size // count, source.storage == "int8"
     tile = primitives.tile if pixels >= primitives.tile else 1
     group = primitives.filter_group(tile)
@@ -91,10 +91,10 @@ def _dense(layer: Convolution, primitives: Primitives) -> Stream | None:
         return None
 
     (padded, depth), run = filters.weights.shape, window.kernel[1] * source.shape[3]
-    gathers = run % primitives.depth_unit != 0 or (window.dilations[1] > 1 and window.kernel[1] > 1)
+    gathers = run % primitives.depth_unit != 0 or window.dilations[1] > 1
     runs = 1 if gathers else window.kernel[0]
-    may_gather = gathers or window.padded
-    packs = may_gather or runs > 1 or tile > 1 or primitives.panel_bytes > 1 or not signed
+    packs = gathers or window.padded or runs > 1 or tile > 1 or primitives.panel_bytes > 1 or not signed
+    may_gather = packs and (gathers or window.padded or pixels > window.output_size(*source.shape[1:3])[1])
     block = group * even_piece(padded // group, _MOST_SUMS // tile // group // (2 if tile == 1 else 1))
     pitch = size * (count if count == padded else block)
     product = primitives.product(tile, filters)

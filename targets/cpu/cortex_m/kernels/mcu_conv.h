@@ -23,26 +23,32 @@ struct mcu_conv {
     mcu_primitive *multiply, *requantize;
 };
 
+/* Most tiles lie in one row and meet no padding, so their windows are at fixed distances from the first. */
+MCU_INLINE int mcu_is_regular(const struct mcu_conv *c, struct mcu_corner corner) {
+    const struct mcu_window *w = &c->window;
+    if (w->dilations[1] > 1 || (c->gathers && c->depth > MCU_UNROLLED_BYTES)) return 0;
+    if (!w->padded && c->pixels == w->out_width) return 1;
+    return corner.x + w->left <= (w->out_width - c->tile) * w->strides[1] &&
+           mcu_is_inside(w, corner, (c->tile - 1) * w->strides[1] + w->kernel[1], 1);
+}
+
 MCU_INLINE const uint8_t *mcu_panel(const struct mcu_conv *c, const struct mcu_job *job, int first) {
     const struct mcu_window *w = &c->window;
-    const uint8_t *windows[MCU_MOST_PIXELS];
-    int gathers = c->gathers, pitch = w->dilations[0] * w->width * w->channels;
+    const struct mcu_corner corner = mcu_corner_of(w, job->input, (unsigned)first);
+    const uint8_t *windows[MCU_MOST_PIXELS], *from = mcu_cell(w, corner.image, corner.y, corner.x);
+    if (!c->pack) return from;
+    const int is_regular = mcu_is_regular(c, corner), in_place = is_regular && !c->gathers;
+    uint8_t *gathered = job->scratch + c->sums;
     MCU_UNROLL for (int pixel = 0; pixel < c->tile; pixel++) {
-        const struct mcu_corner corner = mcu_corner_of(w, job->input, (unsigned)(first + pixel));
-        windows[pixel] = mcu_cell(w, corner.image, corner.y, corner.x);
-        gathers |= w->padded && !mcu_is_inside(w, corner, w->kernel[1], 1);
+        const uint8_t *window = mcu_cell(w, from, 0, pixel * w->strides[1]);
+        windows[pixel] = in_place ? window : gathered + pixel * c->depth;
+        if (is_regular && c->gathers) mcu_copy_rows(w, window, w->kernel[1], gathered + pixel * c->depth);
     }
-    if (!c->pack) return windows[0];
-    if (gathers) {
-        uint8_t *to = job->scratch + c->sums;
-        MCU_ROLLED for (int pixel = 0; pixel < c->tile; pixel++, to += c->depth) {
-            const struct mcu_corner corner = mcu_corner_of(w, job->input, (unsigned)(first + pixel));
-            mcu_gather(w, corner, w->kernel[1], w->dilations[1], w->channels, to);
-            windows[pixel] = to;
-        }
-        pitch = w->kernel[1] * w->channels;
+    MCU_ROLLED for (int pixel = 0; !is_regular && pixel < c->tile; pixel++) {
+        const struct mcu_corner own = mcu_corner_of(w, job->input, (unsigned)(first + pixel));
+        mcu_gather(w, own, w->kernel[1], w->dilations[1], w->channels, gathered + pixel * c->depth);
     }
-    c->pack(job->scratch, windows, NULL, pitch);
+    c->pack(job->scratch, windows, NULL, (in_place ? w->dilations[0] * w->width : w->kernel[1]) * w->channels);
     return job->scratch;
 }
 

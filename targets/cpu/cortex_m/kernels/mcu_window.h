@@ -28,7 +28,8 @@ MCU_INLINE struct mcu_corner mcu_corner_at(const struct mcu_window *w, const uin
 }
 
 MCU_INLINE struct mcu_corner mcu_corner_of(const struct mcu_window *w, const uint8_t *input, unsigned pixel) {
-    return mcu_corner_at(w, input, pixel / (unsigned)w->out_width, (int)(pixel % (unsigned)w->out_width));
+    const unsigned row = w->images * w->out_height > 1 ? pixel / (unsigned)w->out_width : 0;
+    return mcu_corner_at(w, input, row, (int)(pixel - row * (unsigned)w->out_width));
 }
 
 MCU_INLINE const uint8_t *mcu_cell(const struct mcu_window *w, const uint8_t *image, int y, int x) {
@@ -46,6 +47,13 @@ MCU_INLINE int mcu_is_inside(const struct mcu_window *w, struct mcu_corner corne
            mcu_within(corner.x, columns, step, w->width);
 }
 
+/* Copies a small window that has no padding, and whose cells are neighbours in each row. */
+MCU_INLINE void mcu_copy_rows(const struct mcu_window *w, const uint8_t *from, int columns, uint8_t *to) {
+    const int run = columns * w->channels;
+    MCU_UNROLL for (int row = 0; row < w->kernel[0]; row++)
+        mcu_copy(to + row * run, mcu_cell(w, from, row * w->dilations[0], 0), run, w->channels % 4 == 0);
+}
+
 /* Copies `channels` bytes of each cell of a window's rows, with the code of zero where there is padding. The rows have
  * `columns` cells, `step` apart. */
 MCU_INLINE void mcu_gather(const struct mcu_window *w, struct mcu_corner corner, int columns, int step, int channels,
@@ -54,8 +62,7 @@ MCU_INLINE void mcu_gather(const struct mcu_window *w, struct mcu_corner corner,
     const int is_one_run = step == 1 && channels == w->channels && mcu_within(corner.x, columns, 1, w->width);
     const uint8_t *from = mcu_cell(w, corner.image, corner.y, corner.x);
     if (is_one_run && run * w->kernel[0] <= MCU_UNROLLED_BYTES && mcu_is_inside(w, corner, columns, step)) {
-        MCU_UNROLL for (int row = 0; row < w->kernel[0]; row++)
-            mcu_copy(to + row * run, mcu_cell(w, from, row * w->dilations[0], 0), run, aligned);
+        mcu_copy_rows(w, from, columns, to);
         return;
     }
     MCU_ROLLED for (int row = 0; row < w->kernel[0]; row++) {
