@@ -1,10 +1,17 @@
 /* The functions of a library's header, over the runtime's core. sources.py defines, before this file:
  *
- *   OFR_PUBLIC(name)  a function's name in this library
+ *   OFR_NAME          the library's name, as a string
  *   OFR_INPUTS, OFR_OUTPUTS, OFR_STEPS
  *   OFR_STATE_AT      where two copies of the state lie in the arena. A word follows, which says which is current.
  *   ofr_weights, ofr_firmware, ofr_steps, ofr_ports */
 #include "core/executor.c"
+
+/* The user's name reaches only the linker, so it cannot clash with an identifier of the kernels. */
+void ofr_library_reset(void *arena) __asm__(OFR_NAME "_reset");
+void *ofr_library_input(void *arena, int index) __asm__(OFR_NAME "_input");
+const void *ofr_library_output(void *arena, int index) __asm__(OFR_NAME "_output");
+int ofr_library_run(void *arena) __asm__(OFR_NAME "_run");
+int ofr_library_run_step(void *arena, int step) __asm__(OFR_NAME "_run_step");
 
 /* There is nowhere to keep a message. The caller gets the number of the step. */
 int ofr_fail(const char *format, ...) { return -1; }
@@ -19,7 +26,7 @@ static struct ofr_instance ofr_instance_in(uint8_t *arena) {
                                  .current_state = ofr_firmware.state_count ? *ofr_current_state(arena) : 0};
 }
 
-void OFR_PUBLIC(reset)(void *arena) {
+void ofr_library_reset(void *arena) {
     if (ofr_firmware.state_count) {
         struct ofr_instance instance = ofr_instance_in(arena);
         ofr_reset_instance(&instance);
@@ -27,14 +34,14 @@ void OFR_PUBLIC(reset)(void *arena) {
     }
     for (int i = 0; i < OFR_INPUTS; i++)
         if (ofr_ports[i].initial)
-            __builtin_memcpy(OFR_PUBLIC(input)(arena, i), ofr_ports[i].initial, ofr_ports[i].bytes);
+            __builtin_memcpy(ofr_library_input(arena, i), ofr_ports[i].initial, ofr_ports[i].bytes);
 }
 
-void *OFR_PUBLIC(input)(void *arena, int index) {
+void *ofr_library_input(void *arena, int index) {
     return index >= 0 && index < OFR_INPUTS ? (uint8_t *)arena + ofr_ports[index].offset : NULL;
 }
 
-const void *OFR_PUBLIC(output)(void *arena, int index) {
+const void *ofr_library_output(void *arena, int index) {
     return index >= 0 && index < OFR_OUTPUTS ? (uint8_t *)arena + ofr_ports[OFR_INPUTS + index].offset : NULL;
 }
 
@@ -59,8 +66,8 @@ static __attribute__((noinline)) int ofr_run_steps_of(uint8_t *arena, int step, 
     return step < end ? step + 1 : 0;
 }
 
-int OFR_PUBLIC(run)(void *arena) { return (uintptr_t)arena % 16 ? -1 : ofr_run_steps_of(arena, 0, OFR_STEPS); }
+int ofr_library_run(void *arena) { return (uintptr_t)arena % 16 ? -1 : ofr_run_steps_of(arena, 0, OFR_STEPS); }
 
-int OFR_PUBLIC(run_step)(void *arena, int step) {
+int ofr_library_run_step(void *arena, int step) {
     return (uintptr_t)arena % 16 || step < 0 || step >= OFR_STEPS ? -1 : ofr_run_steps_of(arena, step, step + 1);
 }

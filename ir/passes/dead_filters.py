@@ -19,12 +19,13 @@ from offramp.ir.types import Array
 Run = Callable[[Node, Sequence[Array]], list[Array]]  # a node's stored results, exactly as the target computes them
 Constants = dict[Value, Array]  # for each channel of a value: its stored number, or NaN if that varies
 
-_MULTIPLE = 4  # kernels take channels a word at a time, so a few dead ones may stay
+_WORD = 4  # channels
 _MARGIN = 1e-5  # of an output step and of a sum: far more than float32 loses
 
 
-def drop_dead_filters(function: Function, run: Run) -> Function:
-    function = map_bodies(function, lambda body: drop_dead_filters(body, run))
+def drop_dead_filters(function: Function, run: Run, lanes: int = _WORD) -> Function:
+    """A few dead channels may stay, so that the rest fill whole words, or vectors of `lanes` if they need several."""
+    function = map_bodies(function, lambda body: drop_dead_filters(body, run, lanes))
     groups, constants = _channel_groups(function), Constants()
     grouped = {value for group in groups for value in group}
     for node in function.nodes:
@@ -34,7 +35,7 @@ def drop_dead_filters(function: Function, run: Run) -> Function:
     kept: dict[Value, Array] = {}
     for group in groups:
         readers = [node for value in group for node in function.users[value] if _mixes_channels(node)]
-        needed = _needed_channels(readers, constants)
+        needed = _needed_channels(readers, constants, lanes)
         if not needed.all() and all(_absorbing_bias(node, ~needed, constants) is not None for node in readers):
             kept |= dict.fromkeys(group, needed)
 
@@ -155,11 +156,12 @@ def _absorbing_bias(node: Node, dropped: Array, constants: Constants) -> Array |
     return absorbing if is_exact.all() else None
 
 
-def _needed_channels(readers: Sequence[Node], constants: Constants) -> Array:
+def _needed_channels(readers: Sequence[Node], constants: Constants, lanes: int) -> Array:
     """Those that a bias cannot stand for. Beside padding, only a channel of zeros is the same in every window."""
     reals = {node: _reals(node.inputs[0], constants) for node in readers}
     needed = np.any([each != 0 if _is_padded(node) else ~np.isfinite(each) for node, each in reals.items()], axis=0)
-    needed[np.flatnonzero(~needed)[: -needed.sum() % _MULTIPLE if needed.any() else _MULTIPLE]] = True
+    spare = -needed.sum() % (lanes if needed.sum() > lanes else _WORD) if needed.any() else _WORD
+    needed[np.flatnonzero(~needed)[:spare]] = True
     return np.asarray(needed)
 
 

@@ -39,10 +39,11 @@ def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     files.write_files(folder)
     for model, (_, keywords, recipe) in DEMOS.items():
-        options = keywords | {"soc": "cpu", "effort": "minmax", "preprocess": offramp.Preprocess(std=255, **recipe)}
+        options = keywords | {"effort": "minmax", "preprocess": offramp.Preprocess(std=255, **recipe)}
         options["calibration"] = folder / options["calibration"]
-        for target in ("host", *CORES):
-            offramp.compile(folder / model, folder / f"{model}-{target}", target=target, **options)
+        offramp.compile(folder / model, folder / f"{model}-host", soc="cpu", **options)
+        for core in CORES:
+            offramp.compile(folder / model, folder / f"{model}-{core}", target=core, **options)
     return folder
 
 
@@ -156,7 +157,7 @@ def test_state_lasts_until_a_reset_and_outlives_a_failed_run(tmp_path):
     picked = ir.apply("gather", following, index, axis=1)
     main = ir.Function("main", [frame, index, state], [picked, following])
     module = ir.Module(main, ("frame", "index"), ("picked",), (draw.data(state.type),))
-    with emulated(module, "cortex-m4", tmp_path) as model:
+    with emulated(module, "cortex-m4", tmp_path, metadata={"library_name": "ofr"}) as model:  # a prefix of our own
         for _ in range(2):
             kept = module.state[0]
             for step in range(3):

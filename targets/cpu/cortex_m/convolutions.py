@@ -93,7 +93,8 @@ def _dense(layer: Convolution, primitives: Primitives) -> Stream | None:
     (padded, depth), run = filters.weights.shape, window.kernel[1] * source.shape[3]
     gathers = run % primitives.depth_unit != 0 or window.dilations[1] > 1
     runs = 1 if gathers else window.kernel[0]
-    packs = gathers or window.padded or runs > 1 or tile > 1 or primitives.panel_bytes > 1 or not signed
+    is_panel = signed and source.shape[3] % 4 == 0 and (tile, runs, primitives.panel_bytes) == (1, 1, 1)
+    packs = gathers or window.padded or not is_panel
     may_gather = packs and (gathers or window.padded or pixels > window.output_size(*source.shape[1:3])[1])
     block = group * even_piece(padded // group, _MOST_SUMS // tile // group // (2 if tile == 1 else 1))
     pitch = size * (count if count == padded else block)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from offramp.ir import Value
 from offramp.targets.cpu.cortex_m.calls import Call, Tensors
 
-_KEPT_SETS = 64  # of each size
+_KEPT_SETS = 8192  # in all, shared among their sizes, which bounds the time
 
 
 class _Start(NamedTuple):
@@ -51,7 +51,7 @@ def lowest_peak_order(calls: Sequence[Call], tensors: Tensors) -> list[Call]:
                     start.ready - {index} | freed,
                 )
                 longer[done] = min(longer.get(done, option), option)
-        starts = dict(sorted(longer.items(), key=lambda item: item[1])[:_KEPT_SETS])
+        starts = dict(sorted(longer.items(), key=lambda item: item[1])[: 1 + _KEPT_SETS // len(calls)])
     (best,) = starts.values()
     return [calls[index] for index in best.order]
 
