@@ -20,12 +20,12 @@ from offramp.targets.cpu.tuned.shape import ceil_div, even_piece, initializer, i
 from offramp.targets.layers.arithmetic import OutputStage
 from offramp.targets.layers.definitions import Convolution
 
-_MOST_SUMS = 256  # in scratch at once
+_MOST_SUMS, _MOST_FILTERS = 256, 128  # in scratch at once
 _MOST_CHANNELS, _MOST_PATCH_BYTES = 64, 2048  # of a depthwise block
 _MOST_DEPTHWISE_TAPS = 121  # its code has every tap
 _PIXELS_WORTH_WIDE_WEIGHTS = 64
-_FINISH_LANES = 4
-_LARGE_SUM = 2**23
+_FINISH_LANES = 4  # of the vectors in mcu_finish.h
+_LARGE_SUM = 2**23  # from here on, the DSP extension cannot stack two filters
 
 
 def plan_convolution(layer: Convolution, primitives: Primitives) -> Stream | None:
@@ -36,7 +36,7 @@ def plan_convolution(layer: Convolution, primitives: Primitives) -> Stream | Non
     if output.type.storage == "int32" or not -128 <= layer.weights.min() <= layer.weights.max() <= 127:
         return None
     if groups == 1:
-        return _dense(layer, primitives)
+        return _tiled(layer, primitives)
     return _depthwise(layer, primitives) if groups == layer.input.shape[3] == len(layer.weights) else None
 
 
@@ -68,17 +68,18 @@ def _can_store(output: OutputStage, filters: Filters) -> bool:
 def _finish(output: OutputStage, pixels: int, pitch: int, pixel_stride: int, filter_stride: int) -> str:
     """Defines `KERNEL(finish)`."""
     sizes = {"pixels": pixels, "pitch": pitch, "pixel_stride": pixel_stride, "filter_stride": filter_stride}
-    shape = (
-        f"static const struct mcu_finish KERNEL(output) = {initializer({'output': output_fields(output), **sizes})};"
+    return (
+        '#include "mcu_finish.h"\n'
+        f"static const struct mcu_finish KERNEL(output) = {initializer({'output': output_fields(output), **sizes})};\n"
+        "MCU_FINISH(KERNEL(finish), KERNEL(output))\n"
     )
-    return f'#include "mcu_finish.h"\n{shape}\nMCU_FINISH(KERNEL(finish), KERNEL(output))\n'
 
 
 def _finish_constants(bias: Array, multipliers: Array) -> Array:
     return rows_of(len(bias) // _FINISH_LANES, bias.astype("<i4"), multipliers.astype("<f4")).reshape(len(bias), -1)
 
 
-def _dense(layer: Convolution, primitives: Primitives) -> Stream | None:
+def _tiled(layer: Convolution, primitives: Primitives) -> Stream | None:
     window, source, count, size = layer.window, layer.input, len(layer.weights), item_size(layer.output.type)
     if window == Window((1, 1), dilations=window.dilations):  # as one row of pixels, it has no edges
         window, source = Window((1, 1)), source.with_shape((1, 1, source.size // source.shape[3], source.shape[3]))
@@ -93,10 +94,11 @@ def _dense(layer: Convolution, primitives: Primitives) -> Stream | None:
     (padded, depth), run = filters.weights.shape, window.kernel[1] * source.shape[3]
     gathers = run % primitives.depth_unit != 0 or window.dilations[1] > 1
     runs = 1 if gathers else window.kernel[0]
+    # One pixel's window is a panel as it stands, if it is one run of the bytes that `multiply` loads, word by word.
     is_panel = signed and source.shape[3] % 4 == 0 and (tile, runs, primitives.panel_bytes) == (1, 1, 1)
     packs = gathers or window.padded or not is_panel
     may_gather = packs and (gathers or window.padded or pixels > window.output_size(*source.shape[1:3])[1])
-    block = group * even_piece(padded // group, _MOST_SUMS // tile // group // (2 if tile == 1 else 1))
+    block = group * even_piece(padded // group, min(_MOST_SUMS // tile, _MOST_FILTERS) // group)
     pitch = size * (count if count == padded else block)
     product = primitives.product(tile, filters)
     requantize, constants = (
