@@ -9,6 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
+from PIL import Image
 
 import offramp
 from offramp import ir
@@ -70,6 +72,27 @@ def test_the_commands_run_a_library(demo, tmp_path):
     assert macs / 16 < counted["instructions"] == sum(layer["instructions"] for layer in counted["layers"]) < macs
     assert "no threads" in command("run", library, demo / files.SAMPLE, "--threads", 2, status=1).stderr
     assert "needs a bundle for Linux" in command("package", library, "-o", tmp_path / "kit", status=1).stderr
+
+
+def test_an_export_for_an_ethos_u_gets_libraries_for_its_frames_and_boxes(demo, tmp_path):
+    keywords = {"soc": "ethos-u55", "task": "detect", "frame": "rgb:320x240", "effort": "minmax"}
+    keywords |= {"calibration": demo / files.SCENES, "preprocess": offramp.Preprocess(std=255, fit="letterbox")}
+    for target in ("host", "cortex-m55"):
+        offramp.export(demo / files.DETECTOR, tmp_path / target, target=target, **keywords)
+
+    def through(end, feed):
+        with (
+            offramp.load(tmp_path / "host" / end) as host,
+            EmulatedFirmware(read_bundle(tmp_path / "cortex-m55" / end)) as library,
+        ):
+            outputs = library.run(feed)
+            assert [each.tobytes() for each in outputs] == [each.tobytes() for each in host.run(feed)]
+        return outputs
+
+    (codes,) = through("frame-to-tflite", {"image": np.asarray(Image.open(demo / files.SCENE))})
+    network = Interpreter(str(tmp_path / "cortex-m55" / "int8.tflite")).get_signature_runner()
+    boxes, _, _ = through("tflite-to-results", network(image=codes))
+    assert len(boxes) >= 5
 
 
 def test_without_qemu_a_command_says_what_to_install(demo, monkeypatch):
