@@ -190,6 +190,8 @@ class CompileOptions:
 
     @cached_property
     def chip(self) -> Soc:
+        if self.target in MICROCONTROLLERS and not self._is_given("soc"):  # no TI chip has one for its CPU
+            return load_soc("cpu")
         return self.soc if isinstance(self.soc, Soc) else load_soc(self.soc)
 
     @cached_property

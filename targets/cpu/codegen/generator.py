@@ -28,7 +28,9 @@ def generate(module: Module, target: Target, options: KernelOptions | None = Non
     generator = Generator(target, options)
     modules = module.entries
     if not (options and options.tap_all):
-        modules = tuple(replace(entry, main=drop_dead_filters(entry.main, run_layer)) for entry in modules)
+        modules = tuple(
+            replace(entry, main=drop_dead_filters(entry.main, run_layer, target.lanes)) for entry in modules
+        )
     entries = tuple(
         Entry(entry, *generator.routines(entry.main, _row_updates(entry), holdable_inputs(entry))) for entry in modules
     )
