@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from offramp.errors import OfframpError
 from offramp.ir import Array
@@ -87,7 +88,14 @@ def start() -> Iterator[Emulator]:
             process.communicate()
 
 
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load(path, load_external_data=False)
+    except DecodeError:
+        raise OfframpError(f"{path} is damaged; export the model again") from None
+
+
 @contextlib.contextmanager
 def open_model(path: Path) -> Iterator[Run]:
     with start() as emulator:
-        yield emulator.load(onnx.load(path))
+        yield emulator.load(read_model(path))

@@ -11,6 +11,7 @@ from offramp.exporters.onnx.placement import DEQUANTIZE, QUANTIZE, stays_float
 from offramp.exporters.qnn import emulator
 from offramp.exporters.qnn.emulator import COMPILER_OPTIONS
 from offramp.exporters.qnn.forms import DIALECT
+from offramp.exporters.qnn.layers import open_layers
 from offramp.exporters.qnn.parts import compile_in_parts, place_on_npu
 from offramp.exporters.qnn.rewrites import avoid_faults
 from offramp.ir import Module, Node
@@ -63,4 +64,4 @@ def _contents(quantized: Quantized, soc: Soc, notify: Notify) -> dict[str, bytes
     return files | {CONTEXT: compiled.model.SerializeToString()}
 
 
-QNN = Exporter(FILES, _contents, runners={CONTEXT: emulator.open_model})
+QNN = Exporter(FILES, _contents, runners={CONTEXT: emulator.open_model}, open_layers=open_layers)

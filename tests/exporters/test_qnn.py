@@ -12,6 +12,7 @@ import offramp
 from offramp import ir
 from offramp.demo.drawing import draw_scene
 from offramp.errors import OfframpError
+from offramp.exporters.onnx.model import to_onnx
 from offramp.exporters.qnn import emulator
 from offramp.exporters.qnn.files import to_qnn
 from offramp.exporters.qnn.parts import compile_in_parts
@@ -184,6 +185,42 @@ def test_the_demos_models_compile_and_run(tools, tmp_path, name, soc):
     kinds = [node.op_type for node in compiled.graph.node]
     assert "EPContext" in kinds and not {"Conv", "Gemm"} & set(kinds)
     assert min(map(decibels, source.run(None, feed), tools.load(compiled)(feed))) > 20
+
+
+def test_eval_and_compare_set_the_emulator_beside_the_simulation(tmp_path, monkeypatch):
+    require_the_extra()
+    module = mobile_net(blocks=1, spread=2)
+    onnx.save(to_onnx(module).model, source := tmp_path / "net.onnx")
+    data = np.stack([feed["x"] for feed in pictures(module, 8)])
+    result = offramp.export(source, tmp_path / "out", soc="hexagon-v68", calibration=data, policy="coverage")
+    context = tmp_path / "out" / "context.onnx"
+    assert "emulator" in result.fidelity[context].method
+
+    figures = offramp.evaluate(context, data[:3])
+    ours, theirs = (side["outputs"][0]["sqnr_db"] for side in (figures, figures["emulator"]))
+    assert ours != theirs and ours > 25 and theirs > ours - 3
+
+    def layers_by_distance():
+        layers = offramp.compare(context)["layers"]
+        return sorted((layer["emulator_db"], layer["name"]) for layer in layers if "emulator_db" in layer)
+
+    found = layers_by_distance()
+    assert {"stem", "depthwise0", "head"} <= {name for _, name in found} and found[0][0] > 35
+
+    def with_a_wrong_filter(model, tools):
+        (layer,) = (node for node in model.graph.node if node.name == "depthwise0")
+        (decoder,) = (node for node in model.graph.node if layer.input[1] in node.output)
+        (codes,) = (tensor for tensor in model.graph.initializer if tensor.name == decoder.input[0])
+        codes.raw_data = codes.raw_data[::-1]
+        return compile_in_parts(model, tools)
+
+    monkeypatch.setattr("offramp.exporters.qnn.layers.compile_in_parts", with_a_wrong_filter)
+    (worst_db, worst), (next_db, _), *_ = layers_by_distance()
+    assert worst == "depthwise0" and worst_db < 10 < 30 < next_db
+    monkeypatch.setattr("offramp.exporters.qnn.files.compile_in_parts", with_a_wrong_filter)
+    with pytest.raises(OfframpError, match=r"context\.onnx is far worse"):
+        offramp.export(source, tmp_path / "bad", soc="hexagon-v68", calibration=data, policy="coverage")
+    assert not (tmp_path / "bad").exists()
 
 
 def test_without_the_extra_only_the_quantized_model_is_written(tmp_path, monkeypatch):
