@@ -12,6 +12,9 @@ from offramp.targets.soc import Soc
 
 # Opens a file in its maker's own tool, which then takes the source's inputs by name and gives its outputs in order.
 OpenRunner = Callable[[Path], AbstractContextManager[Callable[[Mapping[str, Array]], Sequence[Array]]]]
+# The same for the named tensors inside a file. For each it gives the name that it has once rounded, and its values.
+Layers = Callable[[Mapping[str, Array]], Mapping[str, tuple[str, Array]]]
+OpenLayers = Callable[[Path, Sequence[str]], AbstractContextManager[Layers]]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Exporter:
     contents: Callable[[Quantized, Soc, Notify], dict[str, bytes]]
     rules: Soc | None = None
     runners: Mapping[str, OpenRunner] = field(default_factory=dict)
+    open_layers: OpenLayers | None = None  # for the first of the files
     unrounded: tuple[str, ...] = ()  # the files that hold the float model
     widens: bool = True  # whether the chip's tools take 16-bit layers
     channels_last: Callable[[Module], Sequence[str]] = lambda module: ()  # the inputs whose layout the files change

@@ -1,7 +1,7 @@
 """A whole comparison: of a bundle with its source model, or of two dumps of a bundle's layers."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from offramp.analysis.compare.advice import remedies
 from offramp.analysis.compare.dump import pair_dumps
 from offramp.analysis.compare.layers import ComparedLayer, LayerComparison, Pair, rank_culprits
+from offramp.analysis.compare.metrics import Difference, format_db
 from offramp.analysis.compare.provenance import CALIBRATION, find_source
 from offramp.analysis.compare.table import as_record
 from offramp.deploy.emulation import load_anywhere
@@ -17,7 +18,7 @@ from offramp.deploy.loader.layers import read_dump
 from offramp.errors import OfframpError
 from offramp.messages import Notify, Progress
 from offramp.tasks.data.preprocess import Preprocess
-from offramp.tasks.data.samples import KEPT_SAMPLE, SampleSource, bundle_samples
+from offramp.tasks.data.samples import KEPT_SAMPLE, Feed, SampleSource, bundle_samples
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,12 @@ def compare_with_source(
     trace: bool,
     notify: Notify,
     progress: Progress,
+    departures: Callable[[Sequence[str], Sequence[Feed]], Mapping[str, Difference]] | None = None,
 ) -> Comparison:
-    """On `count` samples of `data`. `trace` follows the likeliest culprits' errors through to the outputs."""
+    """On `count` samples of `data`. `trace` follows the likeliest culprits' errors through to the outputs.
+
+    `departures` says, for the named tensors, how far a maker's emulator is from the bundle's arithmetic.
+    """
     bundle = read_bundle(folder)
     source = find_source(bundle, model)
     if data is None:
@@ -84,7 +89,13 @@ def compare_with_source(
         raise OfframpError(f"no layer of {folder} computes a named tensor of the source model")
     culprits = rank_culprits([pair.layer for pair in first])
     prequantized = source.is_quantized and not (folder / CALIBRATION).exists()
-    return Comparison(first, culprits, remedies(culprits, prequantized))
+    advice = list(remedies(culprits, prequantized))
+    if departures and (apart := departures([pair.layer.tensor for pair in first], list(samples))):
+        for pair in first:
+            pair.layer.emulated = apart.get(pair.layer.tensor)
+        db, name = min((pair.layer.emulated.sqnr_db, pair.layer.name) for pair in first if pair.layer.emulated)
+        advice.append(f"The maker's emulator is furthest from our arithmetic at {name}: {format_db(db)} dB.")
+    return Comparison(first, culprits, advice)
 
 
 def compare_dumps(expected: Path, actual: Path) -> Comparison:

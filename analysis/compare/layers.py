@@ -52,6 +52,7 @@ class ComparedLayer:
     inherited: Difference = field(default_factory=Difference)
     outputs: list[Difference] = field(default_factory=list)  # with only this layer's added error, where it was traced
     outputs_if_clipped: list[Difference] = field(default_factory=list)
+    emulated: Difference | None = None  # of the maker's emulator from this layer, on the same operands
     clipped: int = 0
     elements: int = 0
 

@@ -26,6 +26,7 @@ def as_row(layer: ComparedLayer, headings: Sequence[str]) -> list[str]:
         "Added dB": format_db(layer.added.sqnr_db),
         "Inherited": format_db(layer.inherited.sqnr_db),
         "Saturated": f"{layer.saturation:.1%}",
+        "Emulator": format_db(layer.emulated.sqnr_db) if layer.emulated else "",
         "Output dB": "" if layer.output_db is None else format_db(layer.output_db),
     }
     return [cells[heading] for heading in headings]
@@ -39,4 +40,4 @@ def as_record(layer: ComparedLayer, whole_only: bool = False) -> dict[str, Any]:
     if not whole_only:
         record |= {"added_db": layer.added.sqnr_db, "inherited_db": layer.inherited.sqnr_db}
         record |= {"saturation": layer.saturation, "output_db": layer.output_db}
-    return record
+    return record | ({"emulator_db": layer.emulated.sqnr_db} if layer.emulated else {})

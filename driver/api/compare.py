@@ -11,6 +11,7 @@ from offramp.analysis.compare.plot import plot_format, plot_pair
 from offramp.atomic import write_file
 from offramp.deploy.loader.bundle import GRAPH_FILE
 from offramp.errors import OfframpError
+from offramp.exports.emulated import Emulated
 from offramp.exports.record import as_bundle
 from offramp.messages import Notify, Progress, describe_failure, silent
 from offramp.tasks.data.preprocess import Preprocess
@@ -73,6 +74,7 @@ def run_comparison(
                 trace=layer is None,
                 notify=notify,
                 progress=progress,
+                departures=emulated.departures if (emulated := Emulated.at(bundle)) else None,
             )
     found = replace(found, culprits=found.culprits[:top]) if layer is None else found.only(layer)
     if plot:

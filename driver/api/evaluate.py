@@ -15,6 +15,7 @@ from offramp.deploy.emulation import load_anywhere
 from offramp.deploy.loader.bundle import Bundle, read_bundle
 from offramp.deploy.vision.predictor import frame_size
 from offramp.errors import OfframpError
+from offramp.exports.emulated import Emulated
 from offramp.exports.record import as_bundle
 from offramp.ir import Module
 from offramp.messages import Notify, Progress, describe_failure, once, silent
@@ -64,6 +65,7 @@ class Evaluation:
     outputs: OutputComparison | None
     ours: list[Any] = field(default_factory=list)
     theirs: list[Any] = field(default_factory=list)
+    emulated: "Evaluation | None" = None  # the same for the maker's emulator, where that is run too
 
     def add(self, got: Outputs, wanted: Outputs | None) -> None:
         """The next sample's."""
@@ -89,11 +91,17 @@ class Evaluation:
                 for slot, port in enumerate(task.ports)
                 for difference, basis in [outputs.worst(slot)]
             ]
-        return figures
+        return figures | ({"emulator": self.emulated.figures} if self.emulated else {})
 
     def lines(self) -> Iterator[str]:
+        yield f"{len(self.ours)} samples"
+        yield from self._scores()
+        if self.emulated:
+            yield "In the maker's emulator:"
+            yield from (f"  {line}" for line in self.emulated._scores())
+
+    def _scores(self) -> Iterator[str]:
         figures, task = self.figures, self.data.task
-        yield f"{figures['samples']} samples"
         for key, title in task.titles(self.data.truths).items() if self.data.truths else ():
             source = f" (source model {figures[f'source_{key}']:.1%})" if f"source_{key}" in figures else ""
             yield f"{title} {figures[key]:.1%}{source}"
@@ -107,7 +115,8 @@ class Evaluation:
 def run_evaluation(given: SimpleNamespace, notify: Notify = silent, progress: Progress = silent) -> Evaluation:
     """`given` has the arguments of `evaluate`."""
     with as_bundle(given.bundle, given.model, notify, progress) as bundle:
-        return _evaluate_bundle(SimpleNamespace(**vars(given) | {"bundle": bundle}), notify, progress)
+        own = {"bundle": bundle, "emulated": Emulated.at(given.bundle)}
+        return _evaluate_bundle(SimpleNamespace(**vars(given) | own), notify, progress)
 
 
 def _evaluate_bundle(given: SimpleNamespace, notify: Notify, progress: Progress) -> Evaluation:
@@ -141,11 +150,20 @@ def _evaluate_bundle(given: SimpleNamespace, notify: Notify, progress: Progress)
             reference = stack.enter_context(
                 source_runner(decoded, len(dataset.samples), given.threads, progress, starts)
             )
+        if given.emulated:
+            network = source or find_source(stored, given.model and os.fspath(given.model))
+            emulator = stack.enter_context(
+                given.emulated.runner(task.with_defaults(network), task, stored.metadata.get("preprocess"), starts)
+            )
+            found.emulated = Evaluation(dataset, found.outputs and OutputComparison(network, task))
         for at, feed in enumerate(dataset.feeds({**task.scoring_settings, **settings})):
             progress("evaluating", at, len(dataset.samples))
             name = dataset.samples.items[at].name
             got = run_noting_bounds(runner, feed, name, dataset.bound_notices)
-            found.add(got, run_noting_bounds(reference, feed, name, silent) if reference else None)
+            wanted = run_noting_bounds(reference, feed, name, silent) if reference else None
+            found.add(got, wanted)
+            if found.emulated:
+                found.emulated.add(run_noting_bounds(emulator, feed, name, silent), wanted)
             if found.outputs and found.outputs.needs_layers and at < _TAPPED_SAMPLES and not (stored.frame or starts):
                 found.outputs.add_taps(feed, loaded.tap(feed))
                 loaded.reset()

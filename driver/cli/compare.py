@@ -46,6 +46,8 @@ def command(bundle: Path, data: Path | None, as_json: bool, **flags: Any) -> Non
 
 def _print(found: Comparison) -> None:
     headings = ["Place", "Layer", "Stored", *TOTAL_HEADINGS, *(() if found.dumps else SHARE_HEADINGS)]
+    if any(pair.layer.emulated for pair in found.pairs):
+        headings[headings.index("Cosine")] = "Emulator"  # a further column would not fit
     print_table(headings, (as_row(pair.layer, headings) for pair in found.pairs), names=3)
     if found.culprits and not found.dumps:
         say()

@@ -14,6 +14,7 @@ from offramp.loading import Prepared
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.cortex_m.targets import Microcontroller
 from offramp.targets.cpu.target import Target
+from offramp.tasks.task import Task
 
 
 class End(NamedTuple):
@@ -49,25 +50,25 @@ def ends_of(name: str, shipped: Shipped, model: Prepared) -> Iterator[End]:
         yield End(before, f"a CPU bundle, from a frame to the input of {name}", model.camera.attach(entry), metadata)
     if model.task.spec.get("outputs"):
         stored = like(shipped.imported.outputs[: len(source.outputs)])
-        head = after_the_network(model, dict(zip(source.output_names, stored, strict=True)), shipped.leaving(stored))
+        ports = dict(zip(source.output_names, stored, strict=True))
+        bare = bare_outputs(source, model.task, ports, shipped.leaving(stored))
+        head = model.task.attach(bare, model.camera.recipe, model.camera.size)
         metadata = {"model": model.name, "labels": list(model.task.labels)}
         purpose = f"a CPU bundle, from the outputs of {name} to the task's results"
         yield End(after, purpose, head if source.lengths else _without_outputs(head, source.visible_outputs), metadata)
 
 
-def after_the_network(model: Prepared, inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Module:
-    """The task's head on its own. `outputs` are the source's, as computed from `inputs`."""
-    source = model.imported
-    filled = {name: like([source.inputs[name]])[0] for name in model.task.spec.get("filled", {})}
+def bare_outputs(source: Module, task: Task[Any, Any], inputs: Mapping[str, Value], outputs: Sequence[Value]) -> Module:
+    """A module for the task's head alone to be attached to. `outputs` are the source's, as computed from `inputs`."""
+    filled = {name: like([source.inputs[name]])[0] for name in task.spec.get("filled", {})}
     ports = {**inputs, **filled}
-    bare = Module(
+    return Module(
         Function("main", list(ports.values()), outputs),
         tuple(ports),
         source.output_names,
         lengths=source.lengths,
         overflow=source.overflow,
     )
-    return model.task.attach(bare, model.camera.recipe, model.camera.size)
 
 
 def _without_outputs(module: Module, count: int) -> Module:

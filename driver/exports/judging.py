@@ -1,6 +1,5 @@
 """Runs each exported model on held-out samples, and refuses one that is far worse than what it was written from."""
 
-import itertools
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,16 +8,12 @@ from pathlib import Path
 from offramp.analysis.report import Fidelity, Validation
 from offramp.analysis.verdict import Build, Judge
 from offramp.errors import OfframpError, UnsupportedError
-from offramp.exporters.exporter import Exporter, OpenRunner
-from offramp.exporters.names import port_names
-from offramp.exports.ends import after_the_network
-from offramp.exports.reading import MODEL_SUFFIXES, Legend, Shipped, like, source_tensors
+from offramp.exporters.exporter import Exporter
+from offramp.exports.emulated import Emulated
+from offramp.exports.reading import MODEL_SUFFIXES, Legend, Shipped, source_tensors
 from offramp.ir import Module
 from offramp.loading import Prepared
 from offramp.quantizer import Quantized
-from offramp.tasks.data.samples import Feed
-from offramp.tasks.scoring import module_runner
-from offramp.tasks.task import Outputs
 
 # Two integer runs that round a few ties differently drift apart by several dB. So a file is at fault only if it is
 # this much further from the source than the simulation is, and is poor in itself as well.
@@ -58,7 +53,7 @@ def judge_files(
     for name in (name for name in files if name.endswith(MODEL_SUFFIXES)):
         built = quantized.equalized if (unrounded := name in exporter.unrounded) else quantized.module
         if name in exporter.runners:
-            judged[name] = Judged(_run_by_its_tool(name, files, exporter.runners[name], judge, built, model), None)
+            judged[name] = Judged(_run_by_its_tool(name, files, exporter, judge, built, model), None)
         else:
             try:
                 shipped = read_back(name, files[name], exporter, quantized, model.imported)
@@ -94,25 +89,13 @@ def _losses(found: Fidelity, expected: Fidelity, source: Module, poor_db: float)
 
 
 def _run_by_its_tool(
-    name: str, files: Mapping[str, bytes], open_runner: OpenRunner, judge: Judge, built: Module, model: Prepared
+    name: str, files: Mapping[str, bytes], exporter: Exporter, judge: Judge, built: Module, model: Prepared
 ) -> Fidelity:
-    """The tool gives the source's outputs, which NumPy decodes. It shows no layers, so the simulation's stand in."""
-    source = model.imported
-    outputs = like(source.outputs)
-    head = after_the_network(model, dict(zip(source.output_names, outputs, strict=True)), outputs)
-    state = dict(zip(port_names(source)[0][len(source.input_names) :], source.state, strict=True))
-    runs = itertools.count(1)
+    """The simulation's layers stand in for the tool's, which would take another compile to see."""
     with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
         for other, content in files.items():
             Path(scratch, other).write_bytes(content)
-        with open_runner(Path(scratch, name)) as run_file:
-
-            def run(feed: Feed) -> Outputs:
-                given = {**source.defaults, **feed}
-                results = run_file({**{port: given[port] for port in source.input_names}, **state})
-                goes_on = judge.starts and next(runs) not in judge.starts
-                state.update(zip(state, results[len(outputs) :] if goes_on else source.state, strict=True))
-                return module_runner(head)({**feed, **dict(zip(source.output_names, results, strict=False))})
-
+        emulated = Emulated(Path(scratch, name), exporter)
+        with emulated.runner(model.imported, model.task, model.camera.recipe, judge.starts) as run:
             layers = Build.evaluated("", model.whole(built)).layers
             return judge.verdict(Build(f"ran {name} in its maker's emulator", built.is_quantized, run, layers))

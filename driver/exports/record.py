@@ -16,6 +16,7 @@ from offramp.deploy.formats.destination import TEMP_DIR
 from offramp.deploy.loader.bundle import GRAPH_FILE
 from offramp.deploy.writer import write_bundle
 from offramp.errors import OfframpError
+from offramp.exports.emulated import Emulated
 from offramp.exports.reading import MODEL_SUFFIXES, Legend, Shipped, runnable
 from offramp.frontends import Source
 from offramp.ir import Shape
@@ -68,7 +69,10 @@ def write_record(
 def as_bundle(
     path: str | os.PathLike[str], model: str | os.PathLike[str] | None, notify: Notify, progress: Progress
 ) -> Iterator[str | os.PathLike[str]]:
-    """Gives `path` itself, unless that is an export's folder or a model in one. `model` stands for the source."""
+    """Gives `path` itself, unless that is an export's folder or a model in one. `model` stands for the source.
+
+    For a file that only an emulator runs, the bundle is our own run of the folder's first model.
+    """
     given = Path(path) if isinstance(path, str | os.PathLike) else None
     folder = given and (given.parent if given.suffix in MODEL_SUFFIXES and given.is_file() else given)
     if not (given and folder and (folder / _RECORD).is_file()) or (given / GRAPH_FILE).exists():
@@ -77,7 +81,8 @@ def as_bundle(
     with tempfile.TemporaryDirectory(prefix="offramp-") as scratch:
         built = Path(scratch, "bundle")
         progress("compiling the export", 0, 1)
-        _build(built, folder, None if folder is given else given.name, os.fspath(model) if model else None, notify)
+        name = None if folder is given or Emulated.at(given) else given.name
+        _build(built, folder, name, os.fspath(model) if model else None, notify)
         try:
             yield built
         except OfframpError as error:
