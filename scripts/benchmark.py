@@ -5,10 +5,13 @@ Every runtime gets the same input and its fastest setting, exact or not. They ta
 so that a noisy machine disturbs them alike. Times are medians on this machine's CPU, not on an accelerator.
 
 In int8 mode, float models are calibrated on noise unless --calibration is given: enough for time, but not for accuracy.
-The peers then run the model as it is and, if it is ONNX, as ONNX Runtime's quantizer leaves it.
+The peers then run the model as it is, as each of ONNX Runtime's quantizers leaves it, and as Offramp exports it to int8
+TFLite. OpenVINO is held to float32. In the mode "small", which is `weight_bits=8`, it also runs at its default
+precision, bfloat16 on a CPU that has it, and each runtime's error against Offramp's float result is given.
 """
 
 import argparse
+import functools
 import importlib.util
 import json
 import logging
@@ -45,15 +48,16 @@ def onnxruntime_runner(path: Path, threads: int, _: Feed) -> Runner:
     return lambda feed: session.run(None, feed)
 
 
-def openvino_runner(path: Path, threads: int, example: Feed) -> Runner:
+def openvino_runner(path: Path, threads: int, example: Feed, in_float32: bool = True) -> Runner:
     import openvino
 
     core = openvino.Core()
     model = core.read_model(str(path))
     model.reshape({slot: openvino.PartialShape(list(array.shape)) for slot, array in enumerate(example.values())})
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    settings = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if in_float32 else {}
     request = core.compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": threads}).create_infer_request()
-    return lambda feed: request.infer(list(feed.values()), share_outputs=True)
+    return lambda feed: list(request.infer(list(feed.values()), share_outputs=True).values())
 
 
 def litert_runner(path: Path, threads: int, example: Feed) -> Runner:
@@ -73,6 +77,21 @@ def litert_runner(path: Path, threads: int, example: Feed) -> Runner:
         return [interpreter.get_tensor(index) for index in outputs]
 
     return run
+
+
+def litert_on_codes(path: Path, threads: int, example: Feed) -> Runner:
+    """For an int8 export. Its inputs are quantized once, and that is not timed."""
+    from ai_edge_litert.interpreter import Interpreter
+
+    codes = {}
+    for port, values in zip(Interpreter(str(path)).get_input_details(), example.values(), strict=True):
+        arranged = values if values.shape == tuple(port["shape"]) else np.moveaxis(values, 1, -1)
+        scale, zero_point = port["quantization"]
+        if scale and values.dtype.kind == "f":
+            arranged = np.clip(np.rint(arranged / scale) + zero_point, -128, 127)
+        codes[port["name"]] = np.ascontiguousarray(arranged, port["dtype"])
+    run = litert_runner(path, threads, codes)
+    return lambda _: run(codes)
 
 
 # Each peer's module, the formats that it reads, and how to start it.
@@ -101,26 +120,48 @@ def quantize_with_onnxruntime(path: Path, feed: Feed, output: Path) -> Path:
     return output
 
 
+def quantize_dynamically(path: Path, _: Feed, output: Path) -> Path:
+    """What ONNX Runtime recommends for transformers."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = onnx.load(path)
+    del model.graph.value_info[:]  # the quantizer transposes weights, and then trips on their declared shapes
+    quantize_dynamic(model, output, op_types_to_quantize=["MatMul"])
+    return output
+
+
+def export_int8(path: Path, feed: Feed, folder: Path) -> Path:
+    shapes = {name: array.shape for name, array in feed.items()}
+    offramp.export(path, folder, soc="cpu", calibration=[feed], effort="minmax", input_shapes=shapes)
+    return folder / "int8.tflite"
+
+
 def start_peers(path: Path, feed: Feed, args: argparse.Namespace, scratch: Path) -> Iterator[tuple[str, Runner]]:
     """A peer that cannot take the model is named and left out."""
     with path.open("rb") as file:
         kind = "tflite" if file.read(8)[4:] == b"TFL3" else "onnx"
-    forms = {"": path}
+    installed = {name for name in args.peers if importlib.util.find_spec(PEERS[name][0])}
+    readers = {name: start for name, (_, kinds, start) in PEERS.items() if name in installed and kind in kinds}
+    entrants: dict[str, tuple[Callable[..., Runner], Callable[..., Path] | None]]
+    entrants = {name: (start, None) for name, start in readers.items()}
+    if args.mode == "small" and "openvino" in readers:
+        entrants["openvino-default"] = functools.partial(openvino_runner, in_float32=False), None
     if args.mode == "int8" and kind == "onnx" and importlib.util.find_spec("onnxruntime"):
+        for suffix, convert in (("int8", quantize_with_onnxruntime), ("dynamic", quantize_dynamically)):
+            entrants |= {f"{name}-{suffix}": (start, convert) for name, start in readers.items()}
+    if args.mode == "int8" and "litert" in installed:
+        entrants["litert-int8"] = litert_on_codes, export_int8
+
+    converted = functools.cache(lambda convert: convert(path, feed, scratch / convert.__name__) if convert else path)
+    for name, (start, convert) in entrants.items():
         try:
-            forms["-int8"] = quantize_with_onnxruntime(path, feed, scratch / "peer.onnx")
+            run = start(converted(convert), args.threads, feed)
+            run(feed)
         except Exception as error:
-            print(f"{path.name}: ONNX Runtime cannot quantize it: {error}", file=sys.stderr)
-    for suffix, form in forms.items():
-        for name, (module, kinds, start) in PEERS.items():
-            if name in args.peers and kind in kinds and importlib.util.find_spec(module):
-                try:
-                    run = start(form, args.threads, feed)
-                    run(feed)
-                except Exception as error:
-                    print(f"{path.name}: {name}{suffix} is left out: {error}", file=sys.stderr)
-                else:
-                    yield name + suffix, run
+            print(f"{path.name}: {name} is left out: {error}", file=sys.stderr)
+        else:
+            yield name, run
 
 
 def noise(ports: Sequence[Any]) -> Feed:
@@ -134,20 +175,25 @@ def noise(ports: Sequence[Any]) -> Feed:
     }
 
 
-def compile_model(path: Path, args: argparse.Namespace, bundle: Path) -> Feed:
-    """Leaves the bundle to time, and returns the input to time it on."""
+def compile_model(path: Path, args: argparse.Namespace, bundle: Path) -> tuple[Feed, list[np.ndarray] | None]:
+    """Leaves the bundle to time. Returns the input to time it on, and in the mode "small" its result in floats."""
     shapes = {name: json.loads(f"[{shape}]") for name, _, shape in (text.rpartition("=") for text in args.input_shapes)}
-    calibration = args.calibration
-    if args.mode == "float" or calibration is None:
-        offramp.compile(path, bundle, offload=False, input_shapes=shapes, calibration=calibration)
-    if calibration is None:
-        with offramp.load(bundle) as model:
-            calibration = [noise(model.inputs)]
+    build = functools.partial(offramp.compile, path, bundle, input_shapes=shapes)
+    build(offload=False, calibration=args.calibration)
+    with offramp.load(bundle) as model:
+        feed = dict(np.load(bundle / "tempDir" / "sample.npz")) if args.calibration else noise(model.inputs)
+        in_floats = model.run(feed) if args.mode == "small" else None
+    if args.mode == "small":
+        build(soc="cpu", weight_bits=8)
     if args.mode == "int8":
-        offramp.compile(
-            path, bundle, soc="cpu", policy="coverage", effort=args.effort, input_shapes=shapes, calibration=calibration
-        )
-    return calibration[0] if args.calibration is None else dict(np.load(bundle / "tempDir" / "sample.npz"))
+        build(soc="cpu", policy="coverage", effort=args.effort, calibration=args.calibration or [feed] * 4)
+    return feed, in_floats
+
+
+def decibels(wanted: Sequence[np.ndarray], got: Sequence[np.ndarray]) -> float:
+    """Signal over error, in the first output."""
+    signal, error = (np.square(x, dtype=float).sum() for x in (wanted[0], np.ravel(got[0]) - wanted[0].ravel()))
+    return min(10 * float(np.log10(signal / max(error, 1e-300))), 200)
 
 
 def median_ms(runners: dict[str, Runner], feed: Feed, rounds: int) -> dict[str, float]:
@@ -165,12 +211,13 @@ def median_ms(runners: dict[str, Runner], feed: Feed, rounds: int) -> dict[str, 
 
 def measure(path: Path, args: argparse.Namespace) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
-        feed = compile_model(path, args, Path(scratch, "bundle"))
+        feed, in_floats = compile_model(path, args, Path(scratch, "bundle"))
         with offramp.load(Path(scratch, "bundle"), threads=args.threads) as model:
             runners = {"offramp": model.run} | dict(start_peers(path, feed, args, Path(scratch)))
             ms = median_ms(runners, feed, args.rounds)
+            db = {name: decibels(in_floats, run(feed)) for name, run in runners.items()} if in_floats else {}
     fastest = min((time for name, time in ms.items() if name != "offramp"), default=None)
-    return {"model": path.name, "ms": ms, "speedup": fastest and fastest / ms["offramp"]}
+    return {"model": path.name, "ms": ms, "db": db, "speedup": fastest and fastest / ms["offramp"]}
 
 
 def cpu_name() -> str:
@@ -184,6 +231,10 @@ def print_markdown(rows: list[dict[str, Any]], args: argparse.Namespace) -> None
     print(f"| Model | {' | '.join(names)} | Against the fastest peer |\n|---|{'---:|' * (len(names) + 1)}")
     for row in rows:
         cells = [f"{row['ms'][name]:.3f}" if name in row["ms"] else "" for name in names]
+        cells = [
+            cell + (f" ({row['db'][name]:.0f} dB)" if name in row["db"] else "")
+            for name, cell in zip(names, cells, strict=True)
+        ]
         speedup = f"{row['speedup']:.2f}x" if row["speedup"] else "no peer"
         print(f"| {row['model']} | {' | '.join(cells)} | {speedup} |")
     if len(speedups := [row["speedup"] for row in rows if row["speedup"]]) > 1:
@@ -199,7 +250,7 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--mode", choices=["int8", "float"], default="int8")
+    parser.add_argument("--mode", choices=["int8", "float", "small"], default="int8")
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--rounds", type=positive, default=9, help="turns that each runtime takes")
     parser.add_argument("--calibration", help="real inputs, as `offramp compile` takes them")

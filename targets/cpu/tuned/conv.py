@@ -155,7 +155,7 @@ class Direct(Sliding):
 
     def packing_cycles(self) -> float:
         vectors = self.layer.input.size * self.product.size / (4 * self.target.lanes)
-        summing = self.pixels * (self.segments[0].size / (2 * self.target.lanes) + 4) * bool(self.weight_offset)
+        summing: float = self.pixels * (self.segments[0].size / (2 * self.target.lanes) + 4) * bool(self.weight_offset)
         return summing + (0 if self.packing.in_place else vectors * (5 if self.packing.splits else 1))
 
     def pack(self, panels: Iterable[range]) -> bytes:
