@@ -9,6 +9,7 @@ from pathlib import Path
 
 from offramp.errors import OfframpError
 from offramp.targets.cpu.headers import INCLUDE_FOLDERS
+from offramp.targets.toolchain.reuse import fetch, keep, place_for
 from offramp.targets.toolchain.zig import lasting_cache, run_zig
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -34,12 +35,13 @@ class Source:
     path: Path
     flags: tuple[str, ...] = ()
     baseline: bool = False
+    generated: bool = False  # it includes only the kernels' headers, so its text decides its object
 
 
 def write_sources(texts: Mapping[str, str], folder: Path) -> list[Source]:
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
-    return [Source(folder / name) for name in texts]
+    return [Source(folder / name, generated=True) for name in texts]
 
 
 def compile_objects(sources: Sequence[Source], flags_for: Callable[[Source], Sequence[str]], folder: Path) -> list[str]:
@@ -59,7 +61,13 @@ def _compile(source: Source, machine_flags: Sequence[str], output: Path) -> None
     path = source.path.resolve()
     includes = [f"-I{folder}" for folder in INCLUDE_FOLDERS]
     arguments = [*machine_flags, *LANGUAGE_FLAGS, *_CODE_FLAGS, *includes, *source.flags]
+    place = place_for(path, arguments) if source.generated else None
+    if place and (code := fetch(place)):
+        output.write_bytes(code)
+        return
     # Only our own files are worth keeping. Zig's cache is never trimmed, and it does not see what `.incbin` reads.
     ours = path.is_relative_to(_PACKAGE) and any((folder / "__init__.py").exists() for folder in path.parents[:3])
     cache = lasting_cache() if ours else output.parent
     run_zig(["cc", *arguments, "-c", str(path), "-o", str(output)], path.parent, cache, f"compile {path.name}")
+    if place:
+        keep(place, output.read_bytes())

@@ -210,7 +210,7 @@ def test_the_vendors_comparison_script():
 def test_the_benchmark_times_us_beside_a_peer():
     (row,) = json.loads(script("benchmark.py", "net.onnx", "--rounds", "1", "--peers", "onnxruntime", "--json"))["rows"]
     ours, *peers = row["ms"].values()
-    assert list(row["ms"]) == ["offramp", "onnxruntime", "onnxruntime-int8"]
+    assert list(row["ms"]) == ["offramp", "onnxruntime", "onnxruntime-int8", "onnxruntime-dynamic"]
     assert row["speedup"] == pytest.approx(min(peers) / ours)
 
 
