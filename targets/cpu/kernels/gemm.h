@@ -72,6 +72,13 @@ struct prefetch {
     int distance;
 };
 
+/* For a step that is longer than a cache line. */
+INLINE void prefetch_lines(struct prefetch *prefetch) {
+    UNROLL for (int at = 0; at < prefetch->distance; at += 64)
+        __builtin_prefetch((const void *)(prefetch->at + (uintptr_t)at), 0, 2);
+    prefetch->at += (uintptr_t)prefetch->distance;
+}
+
 /* Adds `steps` steps, from `offset` bytes into each input row, to `mr` rows of `columns` sums. Returns the next
  * weights. An integer product may read one step more, to fill a block. */
 INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int columns, u32v *sums,

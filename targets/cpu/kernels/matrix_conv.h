@@ -7,7 +7,6 @@
 
 #include "conv.h"
 
-#define CACHE_LINE 64
 #define ROWS_STORED_TOGETHER 4
 
 struct matrix_conv {
@@ -40,9 +39,7 @@ INLINE void multiply_strips(const struct matrix_conv *m, int nv, const int *stri
         ROLLED for (int step = 0; step < s->steps; step += m->block, weights += m->block * nv * VECTOR_BYTES) {
             const ptrdiff_t offset = conv_segment(s, segment / s->segments[1], segment % s->segments[1]) + 4 * step;
             matrix_multiply(s->input.type == INT8, nv, inputs[0] + offset, inputs[1] + offset, across, weights);
-            UNROLL for (int at = 0; at < prefetch->distance; at += CACHE_LINE)
-                __builtin_prefetch((const void *)(prefetch->at + (uintptr_t)at), 0, 2);
-            prefetch->at += (uintptr_t)prefetch->distance;
+            prefetch_lines(prefetch);
         }
     }
 }

@@ -29,9 +29,6 @@ struct run_footer {
 };
 
 INLINE int rounds_input(const struct small_conv *s) { return s->weights.product != FMA_F32; }
-INLINE int corrects_sums(const struct small_conv *s) {
-    return rounds_input(s) && (s->weights.has_zeros || s->weights.zero_point);
-}
 INLINE ptrdiff_t run_codes_size(const struct small_conv *s) { return s->run * operand_size(s->weights.product); }
 INLINE ptrdiff_t run_size(const struct small_conv *s) {
     return run_codes_size(s) + (rounds_input(s) ? (ptrdiff_t)sizeof(struct run_footer) : 0);
@@ -111,6 +108,16 @@ INLINE void small_steps(const struct small_conv *s, int nv, int steps, u32v *sum
     }
 }
 
+INLINE const struct run_footer *footer_of(const struct small_conv *s, const uint8_t *run) {
+    return (const struct run_footer *)(run + run_codes_size(s));
+}
+
+INLINE u32v correction_of(const struct small_conv *s, const uint8_t *run, const uint8_t *header) {
+    const struct small_weights *w = &s->weights;
+    if (!rounds_input(s) || !(w->has_zeros || w->zero_point)) return (u32v){0};
+    return footer_of(s, run)->correction * (w->has_zeros ? block_zeros(w, header) : (u32v){0} + 1);
+}
+
 INLINE void small_run(const struct small_conv *s, int nv, f32v *totals, const uint8_t *const *inputs, ptrdiff_t offset,
                       const uint8_t *header, const uint8_t *codes) {
     const struct small_weights *w = &s->weights;
@@ -118,40 +125,39 @@ INLINE void small_run(const struct small_conv *s, int nv, f32v *totals, const ui
     const ptrdiff_t turn_size = turn / steps_per_vector(w) * VECTOR_BYTES;
     u32v sums[MAX_TILE];
     UNROLL for (int i = 0; i < mr * nv; i++)
-        sums[i] = (u32v){0};
+        sums[i] =
+            s->in_halves ? (u32v){0} : correction_of(s, inputs[i / nv] + offset, header + i % nv * filters_pitch(w));
     ROLLED for (ptrdiff_t i = 0; i < steps / turn; i++)
         small_steps(s, nv, turn, sums, inputs, offset + 4 * turn * i, header, codes + turn_size * i);
     small_steps(s, nv, steps % turn, sums, inputs, offset + 4 * (steps - steps % turn), header,
                 codes + turn_size * (steps / turn));
     UNROLL for (int i = 0; i < mr * nv; i++) {
-        const uint8_t *own = header + i % nv * filters_pitch(w);
-        if (!rounds_input(s)) {
-            totals[i] = multiply_add((f32v)sums[i], block_scales(w, own), totals[i]);
-            continue;
-        }
-        const struct run_footer *footer = (const struct run_footer *)(inputs[i / nv] + offset + run_codes_size(s));
-        u32v sum = s->in_halves ? add_halves(sums[i]) : sums[i];
-        if (corrects_sums(s)) sum += footer->correction * (w->has_zeros ? block_zeros(w, own) : (u32v){0} + 1);
-        totals[i] = multiply_add(to_float(sum), block_scales(w, own) * footer->scale, totals[i]);
+        const uint8_t *run = inputs[i / nv] + offset, *own = header + i % nv * filters_pitch(w);
+        const u32v sum = s->in_halves ? add_halves(sums[i]) + correction_of(s, run, own) : sums[i];
+        const f32v scales = w->one_header ? splat(1) : block_scales(w, own);
+        totals[i] = rounds_input(s) ? multiply_add(to_float(sum), scales * footer_of(s, run)->scale, totals[i])
+                                    : multiply_add((f32v)sum, scales, totals[i]);
     }
 }
 
 INLINE void small_tile(const struct small_conv *s, int nv, f32v *totals, const uint8_t *const *inputs,
                        const uint8_t *panel, struct prefetch *prefetch) {
     const struct small_weights *w = &s->weights;
-    const uint8_t *header = panel + VECTOR_BYTES;
     UNROLL for (int i = 0; i < s->conv.mr * nv; i++)
-        totals[i] = (f32v)load_vector(panel + i % nv * filters_pitch(w));
+        totals[i] = w->one_header ? splat(0) : (f32v)load_vector(panel + i % nv * filters_pitch(w));
     ROLLED for (int tap = 0; tap < w->taps; tap++) {
         ptrdiff_t offset = conv_segment(&s->conv, tap / s->conv.segments[1], tap % s->conv.segments[1]);
-        ROLLED for (int block = 0; block < w->blocks; block++, header += block_size(w)) {
+        ROLLED for (int block = tap * w->blocks; block < (tap + 1) * w->blocks; block++) {
             ROLLED for (int channel = 0; channel < w->block; channel += s->run, offset += run_size(s)) {
-                UNROLL for (int at = 0; at < prefetch->distance; at += 64)
-                    __builtin_prefetch((const void *)(prefetch->at + (uintptr_t)at), 0, 2);
-                prefetch->at += (uintptr_t)prefetch->distance;
-                small_run(s, nv, totals, inputs, offset, header, header + header_size(w) + codes_size(w, channel));
+                prefetch_lines(prefetch);
+                small_run(s, nv, totals, inputs, offset, panel + header_at(w, block),
+                          panel + codes_at(w, block) + codes_size(w, channel));
             }
         }
+    }
+    UNROLL for (int i = 0; i < (w->one_header ? s->conv.mr * nv : 0); i++) {
+        const uint8_t *own = panel + i % nv * filters_pitch(w);
+        totals[i] = multiply_add(totals[i], block_scales(w, own + header_at(w, 0)), (f32v)load_vector(own));
     }
 }
 

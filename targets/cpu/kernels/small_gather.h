@@ -31,13 +31,14 @@ INLINE void small_gather(const struct small_gather *s, const struct job *job) {
             row = 0;
         }
         row += row < 0 ? s->rows : 0;
-        const uint8_t *header = job->weights + row / LANES * filters_pitch(w) + VECTOR_BYTES;
+        const uint8_t *filters = job->weights + row / LANES * filters_pitch(w);
         const int lane = (int)(row % LANES), per_vector = 32 / w->bits;
         float *to = (float *)job->tensors[1] + item * s->channels;
-        ROLLED for (int first = 0; first < s->channels; first += w->block, header += block_size(w)) {
+        ROLLED for (int first = 0; first < s->channels; first += w->block) {
+            const uint8_t *header = filters + header_at(w, first / w->block);
             const float scale = block_scales(w, header)[lane];
             const int zero = (int)block_zeros(w, header)[lane];
-            const uint8_t *codes = header + header_size(w);
+            const uint8_t *codes = filters + codes_at(w, first / w->block);
             ROLLED for (int at = first; at < first + w->block; at += per_vector, codes += VECTOR_BYTES) {
                 UNROLL for (int i = 0; i < per_vector; i++) {
                     if (s->channels % w->block == 0 || at + i < s->channels)

@@ -15,6 +15,7 @@ struct small_weights {
     int is_signed;    /* the codes are signed bytes, for a product that takes no others */
     int taps, blocks; /* blocks for each tap */
     int block;        /* channels */
+    int one_header;   /* every block would have the same header, so it is stored once, after the bias */
     int half_scales;  /* only the upper halves of the scales are stored, since the lower ones are zero */
     int has_zeros;    /* a header ends with a byte for each filter, which is added to `zero_point` */
     int zero_point;
@@ -23,11 +24,22 @@ struct small_weights {
 INLINE ptrdiff_t scales_size(const struct small_weights *w) { return w->half_scales ? VECTOR_BYTES / 2 : VECTOR_BYTES; }
 INLINE ptrdiff_t header_size(const struct small_weights *w) { return scales_size(w) + w->has_zeros * LANES; }
 INLINE ptrdiff_t codes_size(const struct small_weights *w, int channels) { return channels * w->bits / 8 * LANES; }
-INLINE ptrdiff_t block_size(const struct small_weights *w) { return header_size(w) + codes_size(w, w->block); }
+INLINE ptrdiff_t block_size(const struct small_weights *w) {
+    return (w->one_header ? 0 : header_size(w)) + codes_size(w, w->block);
+}
+
+/* These two count from the start of a vector of filters, and blocks through all the taps. */
+INLINE ptrdiff_t header_at(const struct small_weights *w, ptrdiff_t block) {
+    return VECTOR_BYTES + (w->one_header ? 0 : block * block_size(w));
+}
+
+INLINE ptrdiff_t codes_at(const struct small_weights *w, ptrdiff_t block) {
+    return VECTOR_BYTES + header_size(w) + block * block_size(w);
+}
 
 /* From one vector of filters to the next. */
 INLINE ptrdiff_t filters_pitch(const struct small_weights *w) {
-    return VECTOR_BYTES + (ptrdiff_t)w->taps * w->blocks * block_size(w);
+    return codes_at(w, w->taps * w->blocks - 1) + codes_size(w, w->block);
 }
 
 /* How many steps of the product one vector of codes holds. */

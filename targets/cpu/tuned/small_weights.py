@@ -20,7 +20,7 @@ from offramp.targets.layers.small_weights import SmallConvolution, SmallWeights,
 
 _FOOTER_BYTES = 8  # `struct run_footer`
 _WIDEST_TILE = 4  # vectors, each of which is a stream of its own from memory
-_SCALING_INSTRUCTIONS = 4  # for each vector of sums and run
+_SCALING_INSTRUCTIONS = 3  # for each vector of sums and run
 _ROUNDING_INSTRUCTIONS = 8, 25  # for each vector of a run, and for the run
 _TILE_OVERHEAD = 12  # cycles
 
@@ -55,6 +55,10 @@ class _Stored:
         halves = scales if (scales & 0xFFFF).any() else (scales >> 16).astype(np.uint16)
         return [halves, points] if np.ptp(points) else [halves]
 
+    @cached_property
+    def one_header(self) -> bool:
+        return all((part == part[:, :1, :1]).all() for part in self._headers)
+
     def fields(self) -> Fields:
         (_, taps, blocks), has_zeros = self.small.scales.shape, len(self._headers) > 1
         return {
@@ -65,6 +69,7 @@ class _Stored:
             "taps": taps,
             "blocks": blocks,
             "block": self.small.block,
+            "one_header": self.one_header,
             "half_scales": self._headers[0].itemsize == 2,
             "has_zeros": has_zeros,
             "zero_point": (0 if has_zeros else int(self.small.zero_points.flat[0])) - 128 * self._is_signed,
@@ -88,10 +93,13 @@ class _Stored:
         return self._by_vector(operands.view(np.uint16 if self.target.products[self.product].planar else np.uint32))
 
     def pack(self) -> bytes:
-        parts = [*map(self._by_vector, self._headers), self._codes()]
-        blocks = np.concatenate([part.reshape(*part.shape[:3], -1).view(np.uint8) for part in parts], -1)
-        bias = self._by_vector(self.bias.astype(np.float32)).view(np.uint8)
-        return np.concatenate([bias, blocks.reshape(len(bias), -1)], -1).tobytes()
+        def joined(parts: list[Array], axes: int) -> Array:
+            """The bytes of each part in turn, for each index of the first `axes`."""
+            return np.concatenate([part.reshape(*part.shape[:axes], -1).view(np.uint8) for part in parts], -1)
+
+        once = [self.bias.astype(np.float32), *(part[:, 0, 0] for part in self._headers if self.one_header)]
+        blocks = joined([*map(self._by_vector, [] if self.one_header else self._headers), self._codes()], 3)
+        return joined([*map(self._by_vector, once), blocks], 1).tobytes()
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,8 @@ class _Tiling:
         step = gemm.step_cycles(product, target, self.mr, nv, unpacking - count * self._in_halves)
         totals_spill = 2 * count + form.registers(self.mr, nv) > target.registers
         scaling = (
-            count * _SCALING_INSTRUCTIONS * core.vector + (2 * self.mr + nv + 2 * count * totals_spill) * core.issue
+            count * (_SCALING_INSTRUCTIONS + self._in_halves - self.stored.one_header) * core.vector
+            + (2 * self.mr + nv + 2 * count * totals_spill) * core.issue
         )
         run = self.layer.small.run / product.depth * step + scaling
         return self.layer.window.taps * self._runs * run + count * self._epilogue.cycles(target) + _TILE_OVERHEAD
