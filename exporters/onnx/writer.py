@@ -150,7 +150,8 @@ class Writer:
         if self.is_decoded(reals) and (before := self._formats[reals]).dtype == quant.dtype:
             if before == quant:
                 return reals
-            # ONNX Runtime's optimiser would merge the two pairs, into a format that is neither.
+            # ONNX Runtime's optimiser would merge the two pairs, into a format that is neither. So a layer that
+            # adds 0 or multiplies by 1 stands between them.
             code = self.literal({"Add": 0, "Mul": 64}[self.dialect.requantizer], quant.dtype)
             reals = self.add(self.dialect.requantizer, reals, self.decode(code, Quant.of(quant.dtype, 1 / 64)))
         parameters = self._parameters(quant)
@@ -167,13 +168,12 @@ class Writer:
 
     def weights(self, value: Value, axes: Shape | None = None) -> str:
         """Like `read`, but a constant keeps its codes."""
-        return (
-            self._constant(value, axes or tuple(range(value.rank)), value.quant)
-            if value.is_constant
-            else self.read(value, axes)
-        )
+        if not value.is_constant:
+            return self.read(value, axes)
+        return self._constant(value, axes or tuple(range(value.rank)), value.quant)
 
     def _constant(self, value: Value, axes: Shape, quant: Quant | None) -> str:
+        """`quant` is the value's own format, or its unsigned form."""
         if ((value, quant), axes) not in self._made:
             moved = b.transpose(b.reshape(value, (1,) * (len(axes) - value.rank) + value.shape), axes)
             assert moved.data is not None

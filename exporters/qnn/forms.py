@@ -13,7 +13,7 @@ from offramp.ir import Node, Quant, Value
 
 _GELU_OPSET = 20
 _FORMS: dict[str, Rule] = {}
-# Its Add of a zero is dropped, together with the change of format.
+# The compiler drops an Add of zero, and the change of format with it.
 DIALECT = Dialect(unsigned_bits=(8, 16), requantizer="Mul", rules=_FORMS)
 
 
@@ -34,7 +34,7 @@ def _activation(w: Writer, node: Node) -> Held:
     match kind:
         case "silu":  # the compiler makes one table of the pair
             return Held(w.add("Mul", x, w.round(w.add("Sigmoid", x), fractions)), axes)
-        case "sigmoid" | "hard_sigmoid" if bits == 16:  # the provider gives these such codes, whatever the model says
+        case "sigmoid" | "hard_sigmoid" if bits == 16:  # the provider fixes these formats, whatever the model says
             return Held(w.round(RULES[node.op](w, node).tensor, fractions), axes)
         case "tanh" if bits == 16:
             return Held(w.round(w.add("Tanh", x), Quant.of("int16", 2.0**-15)), axes)

@@ -10,11 +10,12 @@ from dataclasses import replace
 import numpy as np
 
 from offramp import ir
-from offramp.ir import Activation, Module, Node, Quant, Value
+from offramp.ir import Module, Node, Quant, Value
 from offramp.ir import builder as b
 from offramp.ir.ops.layers import pool_divisors
 from offramp.ir.rewrite import clone, map_bodies, rewrite
 from offramp.ir.traits import WEIGHTED, computes
+from offramp.targets.soc.operators import is_depthwise
 
 _LARGEST_RANK = 5
 
@@ -24,12 +25,10 @@ def avoid_faults(module: Module) -> Module:
         if node.bodies or not (node.output.quant and inputs[0].quant):
             return None
         operands = _at_result_width(node, inputs)
-        if (clip := node.attrs.get("activation")) and clip.kind == "clip":
-            return _without_clip(node, operands, clip)
         built = _REWRITES[node.op](node, operands[0]) if node.op in _REWRITES else None
         return built or clone(node, operands)[0]
 
-    return replace(module, main=map_bodies(module.main, lambda body: rewrite(body, rule)))
+    return replace(module, main=map_bodies(module.main, lambda body: rewrite(rewrite(body, _without_clip), rule)))
 
 
 def _widened(value: Value) -> Value:
@@ -49,13 +48,14 @@ def _at_result_width(node: Node, inputs: tuple[Value, ...]) -> tuple[Value, ...]
     return tuple(map(_widened, inputs))
 
 
-def _without_clip(node: Node, operands: tuple[Value, ...], clip: Activation) -> Value:
+def _without_clip(node: Node, operands: tuple[Value, ...]) -> Value | None:
     """The result's range does the clipping, and a maximum or minimum does what that leaves.
 
     A Clip that the range does not imply makes the layer before it run in floats. One on its own can miss its bounds.
     """
-    quant = node.output.quant
-    assert quant
+    clip, quant = node.attrs.get("activation"), node.outputs[0].quant
+    if not (clip and clip.kind == "clip" and quant and operands[0].quant):
+        return None
     x = b.convert(operands[0], quant) if node.op == "activation" else clone(node, operands, activation=None)[0]
     codes = quant.encode(np.array([clip.alpha, clip.beta]))
     for op, code, limit in zip(("maximum", "minimum"), codes, quant.limits, strict=True):
@@ -97,15 +97,29 @@ def _slice_in_rows(node: Node, x: Value) -> Value | None:
     return clone(node, [x], starts=tuple(starts))[0]
 
 
-def _average_counting_pads(node: Node, x: Value) -> Value | None:
-    """Some windows count their padding even when told not to. So all count it, and a factor makes up for that."""
-    window = node.attrs["window"]
-    factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
-    if (factors == 1).all():
+def _average_by_convolution(node: Node, x: Value) -> Value | None:
+    """Several kinds of window mishandle padding. A 16-bit convolution counts all of it, and a factor corrects that."""
+    window, channels, quant = node.attrs["window"], x.shape[3], node.output.quant
+    if not window.padded:
         return None
+    factors = window.taps / pool_divisors(window, x.shape[1], x.shape[2], node.attrs["counted_pads"])
+    weights = ir.constant(np.full((channels, *window.kernel, 1), 64), quant=Quant.of("int8", 1 / 64 / window.taps))
+    constants, attrs = [weights, ir.constant(np.zeros(channels), "float32")], {"window": window, "groups": channels}
     x, stored = _widened(x), Quant.of("uint16", 2.0 ** (math.frexp(factors.max())[1] - 16))
-    (means,) = ir.apply_all("avg_pool2d", [x], {"window": window, "counted_pads": window.pads}, x.quant)
-    return ir.apply_all("mul", [means, b.convert(ir.constant(factors, "float32"), stored)], {}, node.output.quant)[0]
+    (means,) = ir.apply_all("conv2d", [x, *constants], attrs, x.quant)
+    return ir.apply_all("mul", [means, b.convert(ir.constant(factors, "float32"), stored)], {}, quant)[0]
+
+
+def _grown_depthwise(node: Node, x: Value) -> Value | None:
+    """At stride 2, a depthwise kernel under 3x3 fails, so it grows by zeros."""
+    (_, weights, bias), window = node.inputs, node.attrs["window"]
+    extra = np.subtract(3, window.kernel).clip(0)
+    if not (is_depthwise(node) and window.strides == (2, 2) and extra.any() and weights.quant):
+        return None
+    grown = np.pad(weights.array, ((0, 0), (0, extra[0]), (0, extra[1]), (0, 0)))
+    pads = np.add(window.pads, np.outer(extra * window.dilations, (0, 1))).tolist()
+    operands = [x, ir.constant(weights.quant.encode(grown), quant=weights.quant), bias]
+    return clone(node, operands, window=replace(window, kernel=grown.shape[1:3], pads=pads))[0]
 
 
 def _reshape_by_swaps(node: Node, x: Value) -> Value | None:
@@ -130,8 +144,9 @@ def _activation_in_4d(node: Node, x: Value) -> Value | None:
 
 _REWRITES: dict[str, Callable[[Node, Value], Value | None]] = {
     "activation": _activation_in_4d,
+    "conv2d": _grown_depthwise,
     "pad": _pad_in_the_middle,
     "slice": _slice_in_rows,
-    "avg_pool2d": _average_counting_pads,
+    "avg_pool2d": _average_by_convolution,
     "reshape": _reshape_by_swaps,
 }

@@ -86,6 +86,7 @@ def resized(x, mode, factor):
 LAYERS = {
     "weighted": lambda x, rng: [
         *(b.conv2d(x, numbers(rng, 8, *(w := random_window(rng)).kernel, 4 // g), None, w, g) for g in (1, 2, 4)),
+        *(b.conv2d(x, numbers(rng, 4, k, 2, 1), None, Window((k, 2), (s, s)), 4) for k, s in ((2, 2), (1, 2), (4, 4))),
         b.conv2d(x, numbers(rng, 4, 3, 3, 1), None, Window((3, 3), dilations=(2, 3)), 4),
         *(b.conv2d_transpose(x, numbers(rng, 4, 3, 3, 4 // g), None, Window((3, 3), (2, 2)), g) for g in (1, 2)),
         b.activate(b.dense(b.reshape(x, (2, 10, 16)), numbers(rng, 5, 16), numbers(rng, 5)), ir.RELU),
@@ -95,6 +96,7 @@ LAYERS = {
     "windows": lambda x, rng: [
         *(pool(x, random_window(rng)) for pool in (b.max_pool2d, b.avg_pool2d) * 2),
         b.avg_pool2d(x, Window((5, 5), (2, 2), pads=((2, 2), (2, 2)))),
+        b.avg_pool2d(x, tiles := Window((2, 2), (2, 2), pads=((1, 1), (1, 1))), tiles.pads),
         b.resize2d(x, np.arange(24) // 3, np.arange(20) // 2),
         *(resized(x, mode, rng.choice([1.5, 2])) for mode in ("half_pixel", "asymmetric", "align_corners")),
         b.grid_sample(x, b.slice_axis(x, 3, 0, 2) * 0.2, False),
