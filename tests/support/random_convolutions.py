@@ -50,7 +50,7 @@ def _with_tail(draw, name, x, window, filters, groups):
     if name.startswith(KINDS) and draw.rng.random() < 0.35:  # as in legacy models
         codes, quant = codes.astype(int) + 128, ir.Quant.of("uint8", quant.scales[0], draw.size(1, 255))
     weights = ir.constant(codes, quant=quant)
-    attrs = {"window": window, "groups": groups, "activation": draw.pick(*ACTIVATIONS[:4])}
+    attrs = {"window": window, "groups": groups, "activation": draw.pick(*ACTIVATIONS[:4], ACTIVATIONS[-1])}
     y = draw.node("conv2d", x, weights, bias, quant=draw.quant(*BYTES, span=draw.pick(8, 8, 0.05)), **attrs)
     if draw.pick(True, False):
         y = _through_table(draw, y)

@@ -4,7 +4,7 @@
 
 #include "elements.h"
 
-enum activation { LINEAR, LEAKY_RELU, HARD_SIGMOID, HARD_SWISH, SIGMOID, SILU, GELU };
+enum activation { LINEAR, LEAKY_RELU, HARD_SIGMOID, HARD_SWISH, SIGMOID, SILU, COARSE_SILU, GELU };
 
 struct output {
     enum element type;
@@ -46,6 +46,18 @@ INLINE void logistic(f32v *x, int count, int times_x) {
     EACH_VALUE x[i] = (times_x ? x[i] : splat(1)) / power[i];
 }
 
+/* `coarse_silu` in layers/arithmetic.py. It needs no exponential, and so no clamps. */
+INLINE void coarse_silu(f32v *x, int count) {
+    static const float FIT[] = {0x1.76d05cp-5f, 0x1.35571ap-3f, 0x1.306fep0f};
+    f32v size[INTERLEAVED_CURVES], root[INTERLEAVED_CURVES];
+    EACH_VALUE size[i] = (f32v)((u32v)x[i] & 0x7FFFFFFF);
+    EACH_VALUE root[i] = splat(0x1.b0e206p-9f);
+    UNROLL for (int term = 0; term < 3; term++)
+        EACH_VALUE root[i] = vfma(root[i], size[i], splat(FIT[term]));
+    EACH_VALUE root[i] *= root[i];
+    EACH_VALUE x[i] = vmax(splat(0), x[i]) - size[i] / (root[i] * root[i]);
+}
+
 /* For floats only: max(x, 0) - |x| Q(|x|), where Q is the normal distribution's tail. The polynomial is a minimax fit
  * of log2(2 Q) up to 6, and the result is within 3e-7 of GELU, or within its own last bit. */
 INLINE void gelu(f32v *x, int count) {
@@ -66,13 +78,13 @@ INLINE void activate(const struct output *output, f32v *x, int count) {
     case LEAKY_RELU: EACH_VALUE x[i] = choose(x[i] < 0, x[i] * output->alpha, x[i]); break;
     case HARD_SIGMOID: EACH_VALUE x[i] = clamp(vfma(x[i], splat(output->alpha), splat(output->beta)), 0, 1); break;
     case HARD_SWISH: EACH_VALUE x[i] *= clamp(vfma(x[i], splat(1.0f / 6), splat(0.5f)), 0, 1); break;
-    case GELU:
-        UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
-            gelu(x + first, min(INTERLEAVED_CURVES, count - first));
-        break;
     default:
-        UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES)
-            logistic(x + first, min(INTERLEAVED_CURVES, count - first), output->activation == SILU);
+        UNROLL for (int first = 0; first < count; first += INTERLEAVED_CURVES) {
+            const int some = min(INTERLEAVED_CURVES, count - first);
+            if (output->activation == GELU) gelu(x + first, some);
+            else if (output->activation == COARSE_SILU) coarse_silu(x + first, some);
+            else logistic(x + first, some, output->activation == SILU);
+        }
     }
 }
 

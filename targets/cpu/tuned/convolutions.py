@@ -105,7 +105,7 @@ def with_gains(context: Context, node: Node) -> Kernel | None:
         per_channel = gains.is_constant and gains.size == (gains.shape or (1,))[-1]
         match = _producer(value) if per_channel and not value.quant else None
         if match and match.layer.output.curve and not isinstance(match.layer, SmallConvolution):
-            output = replace(layer.output, activation=match.layer.output.activation)
+            output = replace(match.layer.output, type=layer.output.type)
             tail = Tail(np.broadcast_to(gains.array.ravel(), value.shape[-1]), output)
             return _kernel(context, _Match(match.layer, tail, (*match.nodes, node)))
     return None

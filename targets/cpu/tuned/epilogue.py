@@ -69,6 +69,7 @@ class Epilogue:
         """Per vector of outputs, from rough counts of instructions."""
         curve = self._stage.curve
         activation = 0 if not curve else 10 if curve.kind in ("sigmoid", "silu") else 3
+        activation -= 3 * self._stage.has_coarse_silu
         return (3 + activation + 3 * bool(self.tail.table) + 4 * bool(self.tail.add)) * max(target.core.vector, 0.5)
 
     @cached_property

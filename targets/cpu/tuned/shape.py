@@ -136,5 +136,6 @@ def output_fields(stage: OutputStage, largest: float = math.inf, shifted: bool =
         "high": high,
     }
     if curve := stage.curve:
-        fields |= {"activation": curve.kind.upper(), "alpha": curve.alpha, "beta": curve.beta}
+        kind = "COARSE_SILU" if stage.has_coarse_silu else curve.kind.upper()
+        fields |= {"activation": kind, "alpha": curve.alpha, "beta": curve.beta}
     return fields

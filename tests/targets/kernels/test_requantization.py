@@ -7,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import offramp
+from offramp.targets.layers.arithmetic import coarse_silu
 
 
 @pytest.mark.parametrize(("groups", "scale"), [(1, 8.0), (1, 7.3), (16, 4.0)])
@@ -31,3 +32,9 @@ def test_a_convolution_rounds_as_onnx_runtime_does(tmp_path, groups, scale):
     offramp.compile(tmp_path / "m.onnx", tmp_path / "bundle", soc="cpu")
     (wanted,) = onnxruntime.InferenceSession(tmp_path / "m.onnx", providers=["CPUExecutionProvider"]).run(None, feed)
     np.testing.assert_array_equal(offramp.load(tmp_path / "bundle").run(feed)[0], wanted)
+
+
+def test_the_coarse_silu_is_within_its_bound_of_silu():
+    x = np.concatenate([np.linspace(-40, 40, 80_001), [-1e30, 1e30]]).astype("float32")
+    with np.errstate(all="ignore"):
+        assert np.abs(coarse_silu(x) - x / (1 + np.exp(-x.astype(float)))).max() < 0.0007
