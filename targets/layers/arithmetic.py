@@ -18,6 +18,7 @@ f32 = np.float32
 _SHIFTER = f32(1.5 * 2**23 + 127)  # adding it leaves a float's nearest integer, as a biased exponent, in the low bits
 LOG2_E = f32(math.log2(math.e))
 _EXP2_SERIES = ("0x1.5bba14p-10", "0x1.3cea88p-7", "0x1.c6b752p-5", "0x1.ebf9bcp-3", "0x1.62e42ap-1", "0x1p0")
+_SILU_FIT = ("0x1.b0e206p-9", "0x1.76d05cp-5", "0x1.35571ap-3", "0x1.306fep0")
 
 
 def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
@@ -71,6 +72,16 @@ def _logistic_denominator(x: Array) -> Array:
     return fma(*exp2_factors(np.clip(x * -LOG2_E, f32(-120), f32(120))), 1)
 
 
+def coarse_silu(x: Array) -> Array:
+    """Within 0.0007 of SiLU, which is max(x, 0) - |x| / (1 + exp|x|). The polynomial is a minimax fit of that divisor's
+    fourth root."""
+    size = np.abs(x)
+    root = np.asarray(f32(float.fromhex(_SILU_FIT[0])))
+    for coefficient in _SILU_FIT[1:]:
+        root = fma(root, size, float.fromhex(coefficient))
+    return np.asarray(np.maximum(x, f32(0)) - size / np.square(np.square(root)))
+
+
 def _activate(activation: Activation, x: Array) -> Array:
     match activation.kind:
         case "hard_sigmoid":
@@ -90,6 +101,11 @@ class OutputStage:
 
     type: TensorType
     activation: Activation | None = None
+    from_bytes: bool = False  # the layer multiplies 8-bit inputs, whose rounding dwarfs a coarse curve's error
+
+    @property
+    def has_coarse_silu(self) -> bool:
+        return self.from_bytes and self.activation is not None and self.activation.kind == "silu"
 
     @property
     def curve(self) -> Activation | None:
@@ -154,7 +170,8 @@ class OutputStage:
         """From float32 values."""
         with np.errstate(all="ignore"):
             if self.curve:
-                raw, multiplier = _activate(self.curve, raw * np.asarray(multiplier, f32)), self.inverse_scale
+                reals, multiplier = raw * np.asarray(multiplier, f32), self.inverse_scale
+                raw = coarse_silu(reals) if self.has_coarse_silu else _activate(self.curve, reals)
             low, high = self.bounds
             if not self.type.quant:
                 return np.asarray(np.minimum(np.maximum(raw * np.asarray(multiplier, f32), low), high))

@@ -103,7 +103,7 @@ def lower_small(node: Node) -> SmallConvolution | None:
     source = x.type.with_shape((1, x.size // channels, 1, channels)) if node.op == "dense" else x.type
     codes, output = (
         small.codes.reshape(filters, *window.kernel, channels),
-        OutputStage(node.output.type, node.attrs.get("activation")),
+        OutputStage(node.output.type, node.attrs.get("activation"), rounds),
     )
     return SmallConvolution(source, codes, bias.array, np.ones(filters), window, groups, output, small, rounds)
 

@@ -18,6 +18,7 @@ def assert_agrees(node, found, wanted, name):
     # A bias is a whole number of the sum's units, and an activation's slope can add half as much again.
     x, weights = node.inputs[:2] if node.op in WEIGHTED else (None, None)
     slack, quant = x.quant.scale * max(weights.quant.scales) if x and x.quant else 0, node.output.quant
+    slack += 0.0007 * (x is not None and lower(node).output.has_coarse_silu)
     if not quant:
         return np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4 + slack, err_msg=name)
     errors = found.astype(float) - wanted
