@@ -6,9 +6,9 @@ import pytest
 from offramp import ir
 from offramp.ir import builder as b
 from offramp.ir.ops import OPS
-from offramp.ir.ops.registry import UNSTATED
 from offramp.quantizer.graph.network import compute
 from offramp.quantizer.statistics.gradients import _RULES, gradient_rule
+from offramp.targets.soc.operators import SIMULATED_OPERATORS
 
 WINDOW = ir.Window((3, 2), (2, 1), (1, 2), ((1, 0), (1, 1)))
 POOL = ir.Window((3, 3), (2, 2), pads=((1, 1), (0, 1)))
@@ -72,6 +72,6 @@ def test_gradient(name):
 
 def test_every_smooth_operator_of_an_accelerator_has_a_gradient():
     """Without one, the layers before it would be judged at its operands, and not by what they do to the outputs."""
-    stated = {name: op for name, op in OPS.items() if op.traits is not UNSTATED and not op.traits.stepped}
-    general = {name for name, op in stated.items() if op.kind == "elementwise" or op.traits.gains == "moved"}
-    assert stated.keys() - general - _RULES.keys() == {"conv2d_transpose"}  # which is expanded before calibration
+    smooth = {name: OPS[name] for name in OPS.keys() & {*SIMULATED_OPERATORS, "reduce"} if not OPS[name].traits.stepped}
+    general = {name for name, op in smooth.items() if op.kind == "elementwise" or op.traits.gains == "moved"}
+    assert smooth.keys() - general - _RULES.keys() == {"conv2d_transpose"}  # which is expanded before calibration
