@@ -72,6 +72,8 @@ def settled(
 ) -> Preprocess | None:
     """What the user gave, completed from a saved calibration's recipe, or else from the model's metadata."""
     if saved:
+        if odd := ({"mean", "std", "channels"} - saved.keys()) | (saved.keys() - vars(Preprocess()).keys()):
+            raise OfframpError(f"the saved calibration's preprocess lacks or misnames {min(odd)!r}; calibrate again")
         recipe = recipe_for(given or Preprocess(), ports, notify, saved)
         for name in ("mean", "std", "channels"):
             if not (recipe[name] == saved[name] if name == "channels" else np.allclose(recipe[name], saved[name])):

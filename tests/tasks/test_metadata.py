@@ -116,3 +116,6 @@ def test_a_saved_calibration_gives_its_preprocessing_and_refuses_another():
     assert settled(None, own, saved, IMAGE, print) == Preprocess(**saved)
     with pytest.raises(OfframpError, match="leave --std out, or calibrate again"):
         settled(Preprocess(std=1), own, saved, IMAGE, print)
+    for damaged in ({"std": [255.0]}, saved | {"typo": 1}):
+        with pytest.raises(OfframpError, match="lacks or misnames"):
+            settled(None, own, damaged, IMAGE, print)
