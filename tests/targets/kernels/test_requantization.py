@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import offramp
-from offramp.targets.layers.arithmetic import coarse_silu
+from offramp.targets.layers.arithmetic import COARSE_SILU_ERROR, coarse_silu
 
 
 @pytest.mark.parametrize(("groups", "scale"), [(1, 8.0), (1, 7.3), (16, 4.0)])
@@ -37,4 +37,4 @@ def test_a_convolution_rounds_as_onnx_runtime_does(tmp_path, groups, scale):
 def test_the_coarse_silu_is_within_its_bound_of_silu():
     x = np.concatenate([np.linspace(-40, 40, 80_001), [-1e30, 1e30]]).astype("float32")
     with np.errstate(all="ignore"):
-        assert np.abs(coarse_silu(x) - x / (1 + np.exp(-x.astype(float)))).max() < 0.0007
+        assert np.abs(coarse_silu(x) - x / (1 + np.exp(-x.astype(float)))).max() < COARSE_SILU_ERROR
