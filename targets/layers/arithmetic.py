@@ -7,7 +7,7 @@ alike. Where all scales are powers of two and codes round half up, requantizatio
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,7 @@ f32 = np.float32
 _SHIFTER = f32(1.5 * 2**23 + 127)  # adding it leaves a float's nearest integer, as a biased exponent, in the low bits
 LOG2_E = f32(math.log2(math.e))
 _EXP2_SERIES = ("0x1.5bba14p-10", "0x1.3cea88p-7", "0x1.c6b752p-5", "0x1.ebf9bcp-3", "0x1.62e42ap-1", "0x1p0")
+COARSE_SILU_ERROR = 0.0007
 _SILU_FIT = ("0x1.b0e206p-9", "0x1.76d05cp-5", "0x1.35571ap-3", "0x1.306fep0")
 
 
@@ -73,8 +74,7 @@ def _logistic_denominator(x: Array) -> Array:
 
 
 def coarse_silu(x: Array) -> Array:
-    """Within 0.0007 of SiLU, which is max(x, 0) - |x| / (1 + exp|x|). The polynomial is a minimax fit of that divisor's
-    fourth root."""
+    """SiLU is max(x, 0) - |x| / (1 + exp|x|). The polynomial is a minimax fit of that divisor's fourth root."""
     size = np.abs(x)
     root = np.asarray(f32(float.fromhex(_SILU_FIT[0])))
     for coefficient in _SILU_FIT[1:]:
@@ -101,11 +101,12 @@ class OutputStage:
 
     type: TensorType
     activation: Activation | None = None
-    from_bytes: bool = False  # the layer multiplies 8-bit inputs, whose rounding dwarfs a coarse curve's error
+    has_coarse_silu: bool = False
 
-    @property
-    def has_coarse_silu(self) -> bool:
-        return self.from_bytes and self.activation is not None and self.activation.kind == "silu"
+    def on_bytes(self) -> OutputStage:
+        """For a layer that multiplies 8-bit inputs. Their rounding dwarfs the coarse SiLU's error, as a step must."""
+        is_silu = self.activation is not None and self.activation.kind == "silu"
+        return replace(self, has_coarse_silu=is_silu and scale_of(self.type) >= 4 * COARSE_SILU_ERROR)
 
     @property
     def curve(self) -> Activation | None:

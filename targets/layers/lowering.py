@@ -6,7 +6,6 @@ A function of one code needs none of them, since `traits.FUNCTIONS` all become t
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -78,7 +77,7 @@ def _convolution(node: Node, output: OutputStage) -> Layer | None:
     offsets = np.rint(bias.array / unit)
     if np.abs(steps).max() >= 2**15 or not (np.abs(offsets) < WIDE_LIMIT).all():
         return None
-    output = replace(output, from_bytes=x.quant.bits == 8)
+    output = output.on_bytes() if x.quant.bits == 8 else output
     layer = layers.Convolution(source, steps.reshape(filters), offsets.astype(np.int64), unit, window, groups, output)
     return layer if _fits(layer) else None
 

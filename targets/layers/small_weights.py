@@ -101,10 +101,9 @@ def lower_small(node: Node) -> SmallConvolution | None:
     if not (rounds or stays_small) or not (small := SmallWeights.of(weights)):
         return None
     source = x.type.with_shape((1, x.size // channels, 1, channels)) if node.op == "dense" else x.type
-    codes, output = (
-        small.codes.reshape(filters, *window.kernel, channels),
-        OutputStage(node.output.type, node.attrs.get("activation"), rounds),
-    )
+    codes = small.codes.reshape(filters, *window.kernel, channels)
+    stage = OutputStage(node.output.type, node.attrs.get("activation"))
+    output = stage.on_bytes() if rounds else stage
     return SmallConvolution(source, codes, bias.array, np.ones(filters), window, groups, output, small, rounds)
 
 

@@ -17,6 +17,8 @@ from offramp.targets.c.scalars import c_type
 from offramp.targets.cpu.codegen.emitter import emit_kernel, routine
 from offramp.targets.cpu.kernel import Kernel, Weights, aligned
 
+_SHORT_LINE = 64  # keys, which are sorted sooner by insertion than by their bytes
+
 
 def group_kernel(group: Group, in_place: bool = False) -> Kernel:
     """A scatter that works `in_place` finds its first operand already in its output."""
@@ -67,13 +69,16 @@ def _without_copy(result: Buffer) -> Buffer:
 def _argsort_kernel(node: Node) -> Kernel:
     (x,), axis = node.inputs, node.attrs["axis"]
     length, stride = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    is_short = length <= _SHORT_LINE
     source = (
         f"typedef {c_type(x.type.storage)} KERNEL(key);\n"
         f"enum {{ KERNEL(lines) = {x.size // length}, KERNEL(length) = {length}, KERNEL(stride) = {stride}, "
-        f"KERNEL(descending) = {int(node.attrs['descending'])} }};\n"
+        f"KERNEL(is_short) = {int(is_short)}, KERNEL(descending) = {int(node.attrs['descending'])} }};\n"
         '#include "argsort.inc"\n'
     )
-    return Kernel((node,), node.inputs, node.outputs, source, workspace_bytes=aligned(16 * length))
+    return Kernel(
+        (node,), node.inputs, node.outputs, source, workspace_bytes=aligned(16 * length + 1024 * (not is_short))
+    )
 
 
 def replaces_rows(node: Node) -> bool:

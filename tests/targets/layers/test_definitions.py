@@ -7,7 +7,7 @@ from offramp import ir
 from offramp.ir import Quant
 from offramp.ir import builder as b
 from offramp.ir.traits import WEIGHTED
-from offramp.targets.layers.arithmetic import all_codes
+from offramp.targets.layers.arithmetic import COARSE_SILU_ERROR, all_codes
 from offramp.targets.layers.lowering import layer_operands, lower, simulate
 from offramp.targets.layers.tables import find_table
 from support.graphs import tensor
@@ -18,7 +18,7 @@ def assert_agrees(node, found, wanted, name):
     # A bias is a whole number of the sum's units, and an activation's slope can add half as much again.
     x, weights = node.inputs[:2] if node.op in WEIGHTED else (None, None)
     slack, quant = x.quant.scale * max(weights.quant.scales) if x and x.quant else 0, node.output.quant
-    slack += 0.0007 * (x is not None and lower(node).output.has_coarse_silu)
+    slack += COARSE_SILU_ERROR * (x is not None and lower(node).output.has_coarse_silu)
     if not quant:
         return np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4 + slack, err_msg=name)
     errors = found.astype(float) - wanted
