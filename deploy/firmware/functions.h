@@ -1,7 +1,7 @@
 /* Stands in for the C library's mathematics, which firmware may not have.
  *
- * Rounding to a whole number is common, and is quick here. The rest is rare in small models, so it is short instead:
- * series in double precision, which round to the nearest float in all but a few cases in a billion. */
+ * Roots and rounding to a whole number are common, and are quick here. The rest is rare in small models, so it is short
+ * instead: series in double precision, which round to the nearest float in all but a few cases in a billion. */
 #ifndef OFFRAMP_FIRMWARE_FUNCTIONS_H
 #define OFFRAMP_FIRMWARE_FUNCTIONS_H
 
@@ -67,11 +67,16 @@ OFR_MATH double ofr_math_log(double x) {
     return n * OFR_LN2 + 2 * ofr_math_odd_series(s, s * s);
 }
 
+OFR_MATH inline float ofr_math_sqrtf(float x) {
+    __asm__("vsqrt.f32 %0, %0" : "+t"(x));
+    return x;
+}
+
 OFR_MATH double ofr_math_sqrt(double x) {
     if (!(x > 0 && x < OFR_INFINITY)) return x < 0 ? OFR_NAN : x;
     if (x < 0x1p-100 || x > 0x1p100)
         return x < 1 ? ofr_math_sqrt(x * 0x1p100) * 0x1p-50 : ofr_math_sqrt(x * 0x1p-100) * 0x1p50;
-    double root = __builtin_sqrtf((float)x);
+    double root = ofr_math_sqrtf((float)x);
     for (int i = 0; i < 2; i++) root += (x / root - root) / 2;
     return root;
 }

@@ -13,8 +13,9 @@
 #ifdef __clang__
 #pragma STDC FP_CONTRACT OFF
 #else
-#pragma GCC optimize("O2", "fp-contract=off", "no-strict-aliasing", "no-math-errno", "no-trapping-math")
+#pragma GCC optimize("O2", "fp-contract=off", "no-strict-aliasing")
 #endif
+#pragma GCC diagnostic ignored "-Wmissing-braces"
 #pragma GCC diagnostic ignored "-Wunused-function"
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 

@@ -19,7 +19,7 @@ _PORTABLE = '#include "isa/portable.h"'
 # prelude.h says why Clang must not vectorize. A pragma on a loop would overrule the flags.
 CLANG_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize")
 _SCALAR_LOOPS = ('#include "expression.h"', "#undef OFR_VECTORIZE", "#define OFR_VECTORIZE")
-_ROUNDINGS = ("rint", "floor", "ceil")
+_IN_FLOAT = ("rint", "floor", "ceil", "sqrt")
 _MATHEMATICS = (*FLOAT_FUNCTIONS, "rint", "tanh", "erf", "fmod", "pow", "atan2")
 _WORDS_IN_A_LINE = 12
 
@@ -38,14 +38,12 @@ def _joined(text: str, folder: Path, seen: set[Path]) -> str:
 
 
 def _own_functions() -> Iterator[str]:
-    """Sends the kernels' calls of the C library to `functions.h`. The FPU has a float's root."""
+    """Sends the kernels' calls of the C library to `functions.h`."""
     yield '#include "functions.h"'
     for name in _MATHEMATICS:
         yield f"#define __builtin_{name} ofr_math_{name}"
-        if name in _ROUNDINGS:
-            yield f"#define __builtin_{name}f ofr_math_{name}f"
-        elif name != "sqrt":
-            yield f"#define __builtin_{name}f(...) (float)ofr_math_{name}(__VA_ARGS__)"
+        in_float = f"ofr_math_{name}f" if name in _IN_FLOAT else f"(float)ofr_math_{name}"
+        yield f"#define __builtin_{name}f {in_float}"
 
 
 def _weights(data: bytes) -> str:
