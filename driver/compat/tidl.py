@@ -1,12 +1,15 @@
 """Stands for `tvm.relay.backend.contrib.tidl`, and for release 11.2's `tvm.contrib.tidl`."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from offramp import loading, pipeline
 from offramp.analysis.compare.provenance import CALIBRATION
@@ -16,6 +19,7 @@ from offramp.compat.notices import check_keywords, warn
 from offramp.compat.relay.build_module import compile_with_warnings
 from offramp.errors import OfframpError
 from offramp.options import CompileOptions
+from offramp.tasks.data.samples import MAX_STREAMED
 
 __all__ = ["TIDLCompiler", "build_config", "compile_model", "remove_tidl_params"]
 
@@ -43,7 +47,7 @@ class TIDLCompiler:
         `graph_input_list` is the calibration data: a dict of arrays, or a list of them. The build calibrates.
         """
         source = require_module(mod, params).source
-        options = replace(self._options, calibration=graph_input_list)
+        options = replace(self._options, calibration=_as_numbers(graph_input_list))
         try:
             samples = loading.load_samples(source, options, warn)
             module = loading.load_source(source, options, warn)
@@ -114,10 +118,19 @@ def _known_shapes(given: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None)
 
 def _calibrated(options: CompileOptions, samples: Any, saved: Path) -> CompileOptions:
     """TI's scripts compile for the PC, and then set a variable so that the board's compile keeps those numbers."""
-    options = replace(options, calibration=None if isinstance(samples, list) and not samples else samples)
+    options = replace(options, calibration=None if isinstance(samples, list) and not samples else _as_numbers(samples))
     if os.environ.get(_REUSE_VARIABLE) and saved.exists():
         return replace(options, saved_calibration=saved, widen=(), latency_budget=None)
     return options
+
+
+def _as_numbers(samples: Any) -> Any:
+    """In TI's flow, bytes for a float input are cast as they are. Offramp would take them for photos to normalise."""
+    if isinstance(samples, Mapping):
+        return {name: _as_numbers(array) for name, array in samples.items()}
+    if isinstance(samples, list | tuple | Iterator):
+        return list(map(_as_numbers, itertools.islice(samples, MAX_STREAMED)))
+    return samples.astype(np.int16) if isinstance(samples, np.ndarray) and samples.dtype == np.uint8 else samples
 
 
 def _warn_of_no_offload(reasons: Iterable[str | None]) -> None:
