@@ -49,10 +49,11 @@ def contents(folder):
 def test_a_compile_is_quiet_and_reports_the_error_that_the_bundle_has(model, tmp_path, capfd, bits, low, high):
     report = offramp.compile(model, tmp_path, bits=bits, **QUICK | {"calibration": ({"image": x} for x in INPUTS[:8])})
     assert capfd.readouterr() == ("", "")
-    measured = sqnr_db(model, tmp_path, INPUTS[:8])
+    judged = INPUTS[:8] if bits == 32 else [np.load(tmp_path / "tempDir/sample.npz")["image"]]
+    measured = sqnr_db(model, tmp_path, judged)
     assert low < measured < high
     assert min(report.fidelity.outputs[0].sqnr_db, 100) == pytest.approx(min(measured, 100), abs=0.5)
-    assert "8 calibration samples" in report.fidelity.method and not report.fidelity.warnings
+    assert f"{len(judged)} held-out sample" in report.fidelity.method and not report.fidelity.warnings
     assert len(report.subgraphs) == 2 and [layer.name for layer in report.fallbacks] == ["erf"]
     assert json.loads((tmp_path / "tempDir" / "report.json").read_text()) == report.to_dict()
     left = {path.name for path in (tmp_path / "tempDir").iterdir()}
@@ -160,5 +161,5 @@ print(*(name for name in set(sys.modules) - before if name.partition(".")[0] not
 
 
 def test_the_signature_and_the_options_have_the_same_defaults():
-    keywords = list(inspect.signature(offramp.compile).parameters.values())[2:]
+    keywords = list(inspect.signature(offramp.compile).parameters.values())[3:]
     assert [(k.name, k.default) for k in keywords] == [(f.name, f.default) for f in dataclasses.fields(CompileOptions)]

@@ -52,11 +52,12 @@ def scores(bundle, stored):
         return model.run({"image": np.load(stored / "input.npy")})[0]
 
 
-def test_no_public_name_flag_or_key_is_gone(stored, recompiled):
+def test_no_public_name_flag_or_key_is_gone_unannounced(stored, recompiled):
     today = surface(stored / "model.onnx", recompiled, stored / "images")
     gone = set(json.loads((stored / "surface.json").read_text())) - set(today)
     grown = {old for old in gone for new in today if "typedef enum" in old and new.startswith(old.split(" }")[0] + ",")}
-    assert sorted(gone - grown) == []
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert [name for name in gone - grown if "`{}`".format(re.findall(r"[\w-]+", name)[-1]) not in changelog] == []
 
 
 @pytest.mark.parametrize("machine", [NATIVE, FOREIGN])
