@@ -222,8 +222,8 @@ INLINE void conv(const struct conv *s, const struct job *job) {
     for (struct range left = conv_share(s, job); left.begin < left.end;) {
         const struct band band = conv_next_band(s, &left);
         ROLLED for (int group = 0; group < s->groups; group++) {
-            const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], band.image, group,
-                                                    band.first_row * s->strides[0], band.packed_rows, job->workspace);
+            const uint8_t *packed = pack_input_rows(&s->input, job, band.image, group, band.first_row * s->strides[0],
+                                                    band.packed_rows, job->workspace);
             if (s->input.saturation.plane) conv_mark(s, band.tiles, packed, band.first_row, conv_bitmap(s, job, 0));
             if (s->weight_offset) conv_sum_windows(s, band.tiles, packed, band.first_row, conv_terms(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++)

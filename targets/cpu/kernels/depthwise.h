@@ -196,8 +196,7 @@ INLINE const uint8_t *depthwise_input(const struct depthwise *s, const struct jo
     const int first = max(rows.begin * s->strides[0] - s->top, 0);
     const int end = min((rows.end - 1) * s->strides[0] - s->top + depthwise_span(s), s->height);
     const int top = first * source->strides[0], count = end > first ? conv_rows_read(source, end - first) : 0;
-    return pack_input_rows(&source->input, job->tensors[0], image, 0, top, count,
-                           job->workspace + s->source_workspace) -
+    return pack_input_rows(&source->input, job, image, 0, top, count, job->workspace + s->source_workspace) -
            top * packed_row(&source->input);
 }
 

@@ -40,6 +40,7 @@ struct epilogue {
     int adds;        /* the second tensor is added: to float sums as they are, or to 8-bit codes as `skip` says */
     struct skip skip;
     enum element stored;
+    int more_inputs; /* tensors between the first and that second one, which hold pieces of the input */
 };
 
 /* Where a tile's results go, and what the fused layers read. */
@@ -54,7 +55,8 @@ INLINE struct sink sink_after(const struct epilogue *e, struct sink sink, ptrdif
 }
 
 INLINE struct sink sink_at(const struct epilogue *e, const struct job *job, ptrdiff_t element) {
-    return sink_after(e, (struct sink){job->tensors[1 + e->adds], job->tensors[1], job->weights + e->table}, element);
+    uint8_t *const *tensors = job->tensors + e->more_inputs;
+    return sink_after(e, (struct sink){tensors[1 + e->adds], tensors[1], job->weights + e->table}, element);
 }
 
 INLINE ptrdiff_t constants_size(const struct epilogue *e, int nv) { return nv * e->constants * VECTOR_BYTES; }

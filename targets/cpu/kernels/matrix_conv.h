@@ -94,8 +94,8 @@ INLINE void matrix_conv(const struct matrix_conv *m, const struct job *job) {
         const int packed_rows = conv_rows_read(s, strip_top(m, first + count - 1) + m->lines - first_row);
         const struct range band = {first, first + count};
         ROLLED for (int group = 0; group < s->groups; group++) {
-            const uint8_t *packed = pack_input_rows(&s->input, job->tensors[0], image, group, first_row * s->strides[0],
-                                                    packed_rows, job->workspace);
+            const uint8_t *packed =
+                pack_input_rows(&s->input, job, image, group, first_row * s->strides[0], packed_rows, job->workspace);
             ROLLED for (int index = panels.begin; index < panels.end; index++)
                 WITH_PANEL(s->filters, s->nv, index,
                            matrix_panel(m, columns, band, packed, first_row, conv_panel_at(s, job, group, index),

@@ -3,7 +3,15 @@
 #ifndef OFFRAMP_PACKING_H
 #define OFFRAMP_PACKING_H
 
+#include "launch.h"
 #include "saturation.h"
+
+#define MAX_PIECES 8 /* as many as tuned/views.py reads through */
+
+/* Some channels of each pixel of the input, where they lie in another tensor. All but `tensor` count elements. */
+struct piece {
+    int tensor, offset, pitch, channels;
+};
 
 struct packing {
     enum product product;
@@ -15,6 +23,8 @@ struct packing {
     uint32_t padding;                  /* a word of packed zero points */
     int in_place;                      /* the input is already in this form */
     struct saturation saturation;
+    int piece_count; /* if set, the input was never stored: it is these side by side */
+    struct piece pieces[MAX_PIECES];
 };
 
 INLINE ptrdiff_t packed_pixel(const struct packing *s) { return s->packed_channels * operand_size(s->product); }
@@ -63,14 +73,29 @@ INLINE void pack_input_run(const struct packing *s, uint8_t *to, const uint8_t *
     pack_input_vector(s, to, from, count - whole, whole);
 }
 
+/* `pixel` counts through all the images. */
+INLINE const uint8_t *piece_at(const struct packing *s, const struct job *job, int index, ptrdiff_t pixel) {
+    const struct piece *piece = &s->pieces[index];
+    return job->tensors[piece->tensor] + (piece->offset + pixel * piece->pitch) * size_of(s->type);
+}
+
+INLINE void pack_pieces(const struct packing *s, const struct job *job, ptrdiff_t pixel, uint8_t *to) {
+    UNROLL for (int i = 0; i < s->piece_count; i++) {
+        pack_input_run(s, to, piece_at(s, job, i, pixel), s->pieces[i].channels);
+        to += s->pieces[i].channels * operand_size(s->product);
+    }
+}
+
 /* Packs `count` rows of the padded map from row `first`, and returns where they are. */
-INLINE const uint8_t *pack_input_rows(const struct packing *s, const uint8_t *input, int image, int group, int first,
+INLINE const uint8_t *pack_input_rows(const struct packing *s, const struct job *job, int image, int group, int first,
                                       int count, uint8_t *workspace) {
     const ptrdiff_t pixel = s->channels * size_of(s->type), row = s->width * pixel;
     const int right = s->packed_width - s->left - s->width;
-    input += (ptrdiff_t)image * s->height * row + group * s->packed_channels * size_of(s->type);
+    const int whole_pixels = s->packed_channels == s->channels && !s->piece_count;
+    const uint8_t *input =
+        job->tensors[0] + (ptrdiff_t)image * s->height * row + group * s->packed_channels * size_of(s->type);
     if (s->in_place) return input + first * row;
-    if (s->packed_width == 1 && s->packed_channels == s->channels && s->top == 0 && first + count <= s->height) {
+    if (s->packed_width == 1 && whole_pixels && s->top == 0 && first + count <= s->height) {
         pack_input_run(s, workspace, input + first * row, (ptrdiff_t)count * s->channels);
         return workspace;
     }
@@ -83,11 +108,14 @@ INLINE const uint8_t *pack_input_rows(const struct packing *s, const uint8_t *in
         }
         pack_input_padding(s, to, s->left * packed_pixel(s));
         to += s->left * packed_pixel(s);
-        if (s->packed_channels == s->channels) {
+        if (whole_pixels) {
             pack_input_run(s, to, input + y * row, (ptrdiff_t)s->width * s->channels);
         } else {
-            ROLLED for (int x = 0; x < s->width; x++)
-                pack_input_run(s, to + x * packed_pixel(s), input + y * row + x * pixel, s->packed_channels);
+            ROLLED for (int x = 0; x < s->width; x++) {
+                if (s->piece_count)
+                    pack_pieces(s, job, ((ptrdiff_t)image * s->height + y) * s->width + x, to + x * packed_pixel(s));
+                else pack_input_run(s, to + x * packed_pixel(s), input + y * row + x * pixel, s->packed_channels);
+            }
         }
         pack_input_padding(s, to + s->width * packed_pixel(s), right * packed_pixel(s));
     }

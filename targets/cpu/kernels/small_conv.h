@@ -16,9 +16,10 @@
 struct small_conv {
     struct conv conv; /* a segment is one tap, and a packed pixel is its runs */
     struct small_weights weights;
-    int run;       /* channels; it divides a block of weights */
-    int pairs;     /* the limit of 127 is on the magnitudes of two neighbouring codes together */
-    int in_halves; /* the byte product sums a run in 16-bit lanes */
+    int run;         /* channels; it divides a block of weights */
+    int pairs;       /* the limit of 127 is on the magnitudes of two neighbouring codes together */
+    int in_halves;   /* the byte product sums a run in 16-bit lanes */
+    int spare_pixel; /* where the workspace has room for one pixel of floats */
 };
 
 /* What follows the codes of a run. `correction` takes the weights' zero points out of the sum: it is minus the sum of
@@ -72,16 +73,27 @@ INLINE void pack_pixel(const struct small_conv *s, const uint8_t *from, uint8_t 
         pack_run(s, from, max(channels - run * s->run, 0), to);
 }
 
+/* A run may span pieces, so those are first put side by side, at the end of the workspace. */
+INLINE const uint8_t *input_pixel(const struct small_conv *s, const struct job *job, ptrdiff_t pixel, int group) {
+    const struct packing *map = &s->conv.input;
+    if (!map->piece_count)
+        return job->tensors[0] + 4 * (pixel * map->channels + group * map->channels / s->conv.groups);
+    uint8_t *to = job->workspace + s->spare_pixel;
+    UNROLL for (int i = 0; i < map->piece_count; i++) {
+        copy_bytes(to, piece_at(map, job, i, pixel), 4 * (size_t)map->pieces[i].channels);
+        to += 4 * map->pieces[i].channels;
+    }
+    return job->workspace + s->spare_pixel;
+}
+
 /* Packs `count` rows of the padded map from row `first`. Padding is all zeros, footers included. */
 INLINE void pack_pixels(const struct small_conv *s, const struct job *job, int image, int group, int first, int count) {
     const struct packing *map = &s->conv.input;
-    const ptrdiff_t start =
-        ((ptrdiff_t)image * map->height * map->width * s->conv.groups + group) * (map->channels / s->conv.groups);
     uint8_t *to = job->workspace;
     ROLLED for (ptrdiff_t y = first - map->top; y < first - map->top + count; y++) {
         ROLLED for (ptrdiff_t x = -map->left; x < map->packed_width - map->left; x++, to += packed_pixel(map)) {
             if (y < 0 || y >= map->height || x < 0 || x >= map->width) pack_input_padding(map, to, packed_pixel(map));
-            else pack_pixel(s, job->tensors[0] + 4 * (start + (y * map->width + x) * map->channels), to);
+            else pack_pixel(s, input_pixel(s, job, ((ptrdiff_t)image * map->height + y) * map->width + x, group), to);
         }
     }
 }

@@ -354,7 +354,7 @@ INLINE void winograd(const struct winograd *s, const struct job *job) {
         const int count = ceil_div(left, ceil_div(left, s->band / s->mr));
         const struct range patches = {first * s->mr, min((first + count) * s->mr, per_image)};
         const int top = patches.begin / across, rows = ((patches.end - 1) / across - top + 1) * s->size + 2;
-        pack_input_rows(&s->input, job->tensors[0], image, 0, top * s->size, rows, job->workspace);
+        pack_input_rows(&s->input, job, image, 0, top * s->size, rows, job->workspace);
         winograd_inputs(s, job, patches);
         ROLLED for (int index = panels.begin; index < panels.end; index++)
             winograd_panel(s, job, image, patches, index);

@@ -11,6 +11,7 @@ from offramp.targets.cpu.kernel import Kernel
 from offramp.targets.cpu.tuned import conv, depthwise, depthwise_dot, matrix_conv, small_weights, winograd
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.epilogue import Tail
+from offramp.targets.cpu.tuned.pieces import reading_pieces
 from offramp.targets.cpu.tuned.shape import Tiling, item_size
 from offramp.targets.layers.definitions import Convolution, Elementwise
 from offramp.targets.layers.lowering import lower
@@ -44,7 +45,8 @@ def candidates(context: Context, layer: Convolution, tail: Tail) -> list[Tiling]
 
 def _kernel(context: Context, match: _Match, *others: Value) -> Kernel:
     tiling = context.options.choose(match.layer, match.tail, candidates(context, match.layer, match.tail))
-    return kernel_of(tiling.build(), match.nodes, [match.nodes[0].inputs[0], *others])
+    plan, inputs = tiling.build(), [match.nodes[0].inputs[0], *others]
+    return reading_pieces(context, plan, match.nodes, *others) or kernel_of(plan, match.nodes, inputs)
 
 
 def _producer(value: Value) -> _Match | None:

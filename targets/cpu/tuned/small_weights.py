@@ -8,14 +8,14 @@ import numpy as np
 
 from offramp.ir import Array, Node
 from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, FMA_F32, Product
-from offramp.targets.cpu.kernel import Kernel
+from offramp.targets.cpu.kernel import Kernel, aligned
 from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned import gemm
 from offramp.targets.cpu.tuned.context import Context, kernel_of
 from offramp.targets.cpu.tuned.conv import Sliding, as_column
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail
 from offramp.targets.cpu.tuned.packing import Packing
-from offramp.targets.cpu.tuned.shape import Fields, KernelPlan, ceil_div, even_piece, round_up
+from offramp.targets.cpu.tuned.shape import SLACK, Fields, KernelPlan, ceil_div, even_piece, round_up
 from offramp.targets.layers.small_weights import SmallConvolution, SmallWeights, lower_small
 
 _FOOTER_BYTES = 8  # `struct run_footer`
@@ -173,14 +173,16 @@ class _Tiling:
             "splits_panels": splits_panels,
             "prefetch_distance": ceil_div(run_bytes, band) * (len(weights) > target.core.first_level_bytes),
         }
+        spare_pixel = aligned(sliding.packed_bytes(ceil_div(band * mr - 1, sliding.out_width) + 1) + SLACK)
         shape = {
             "conv": conv,
             "weights": self.stored.fields(),
             "run": layer.small.run,
             "pairs": layer.limits_pairs,
             "in_halves": self._in_halves,
+            "spare_pixel": spare_pixel,
         }
-        workspace = sliding.packed_bytes(ceil_div(band * mr - 1, sliding.out_width) + 1)
+        workspace = spare_pixel + 4 * layer.input.shape[3]
         return KernelPlan("small_conv", shape, panels if splits_panels else tiles, self.cost(), weights, workspace)
 
 
