@@ -55,13 +55,14 @@ class Shipped:
 
     @classmethod
     def read(cls, path: Path, source: Module, legend: Legend) -> "Shipped":
-        if path.suffix != ".onnx" or not (source.state or source.defaults):
+        if path.suffix != ".onnx":
             return cls(import_model(path), source, legend)
         model, inputs = onnx.load(path), port_names(source)[0]
         weights = [tensor for tensor in model.graph.initializer if tensor.name not in inputs]
         del model.graph.initializer[:]  # the importer would take an input's default for a constant
         model.graph.initializer.extend(weights)
-        return cls(import_onnx(model, ImportOptions(), path), source, legend)
+        shapes = {name: param.shape for name, param in zip(inputs, source.main.params, strict=True)}  # 0 reads as open
+        return cls(import_onnx(model, ImportOptions(shapes), path), source, legend)
 
     def entering(self, params: Sequence[Value]) -> dict[str, Value]:
         """The file's inputs, from the first of the source's parameters."""

@@ -141,3 +141,12 @@ def test_a_stream_is_judged_with_its_state_carried(soc, tmp_path):
     chosen = ETHOS | {"soc": soc, "state": {onnx.load(path).graph.output[1].name: "cache"}}
     for fidelity in offramp.export(path, tmp_path / "out", calibration=frames, **chosen).fidelity.values():
         assert "stream" in fidelity.method and fidelity.outputs[0].sqnr_db > 20
+
+
+def test_an_empty_input_is_read_back(tmp_path):
+    x, past = (ir.parameter(ir.TensorType((1, rows, 4, 2)), name) for name, rows in (("x", 3), ("past", 0)))
+    y = conv(b.concat([past, x], 1), "layer", np.ones((2, 1, 1, 2)))
+    result = offramp.export(
+        ir.Module(ir.Function("main", [x, past], [y]), ("x", "past"), ("y",)), tmp_path, offload=False
+    )
+    assert result.fidelity[tmp_path / "qdq.onnx"].outputs[0].sqnr_db > 100
