@@ -28,6 +28,8 @@ _MISTAKEN_FOR_MODELS = {
 
 def import_source(source: Source, options: ImportOptions) -> Module:
     """The model as its author wrote it: from ONNX, TFLite, the IR's text form, or a builder."""
+    if options.context and options.state:
+        raise OfframpError("context keeps a decoder's state itself; leave out state")
     module = _import_any(source, options)
     if options.context and module.context != options.context:
         raise OfframpError("context is for a decoder in ONNX; other models keep their state with --state")

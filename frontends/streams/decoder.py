@@ -23,9 +23,8 @@ _CACHED_BRANCH = "use_cache_branch"  # of Optimum's merged decoders
 _LARGEST_ERROR = 1e-5  # as a share of the outputs' power: float rounding stays far below it
 
 Inputs = dict[str, Value]
-Rebind = Callable[
-    [Bounds, Inputs], tuple[Inputs, Inputs]
-]  # gives the parameters, and what the graph reads in their place
+# Gives the parameters, and what the graph reads in place of some of them.
+Rebind = Callable[[Bounds, Inputs], tuple[Inputs, Inputs]]
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,11 @@ class Decoder:
         widths = [stated] if isinstance(stated, int) else [width for width in WIDTHS if width < context or width == 1]
         if widths[-1] != 1:
             raise OfframpError(f"the model takes {stated} tokens at a time; export it with an open sequence length")
-        probed = widths[-2:][0]
+        probed = widths[-2:][0]  # of several tokens if it can be, so that the trials see the causal mask
         start = self._at(probed, 0, probed, {})  # an empty past fits whatever its other extents are
         ends = dict(zip(start.output_names, start.outputs, strict=True))
         shapes = {past: ends[name].shape for name, past in self.pairs.items()}
-        if not any(len(shape) == 4 and shape[2] == probed for shape in shapes.values()):
+        if not all(len(shape) == 4 and shape[2] == probed for shape in shapes.values()):
             raise OfframpError("context needs keys and values in the shape [batch, heads, tokens, depth]")
         trials = [self._trial(start, context, shapes)]
         try:
@@ -79,7 +78,11 @@ class Decoder:
             )
         if not any(node.op == "cached_attention" for node in tried.main.nodes):
             self.options.notify("its attention is not plainly causal, so every run reads the whole cache")
-        return [tried if width == probed else self._entry(width, context, shapes, fuse, is_live) for width in widths]
+        entries = [tried if width == probed else self._entry(width, context, shapes, fuse, is_live) for width in widths]
+        for name in tried.input_names[1:]:
+            if len({entry.inputs[name].shape for entry in entries}) > 1:
+                raise OfframpError(f"the input {name!r} has a value for each token; fix it with --constant {name}=0")
+        return entries
 
     def _entry(self, width: int, context: int, shapes: Mapping[str, Shape], fuse: bool, is_live: bool) -> Module:
         """A past of a fixed length suits any operator, but is right only if the model is told its positions and mask.
@@ -125,11 +128,15 @@ class Decoder:
         """Whether an entry gives what `reference` does, for a random past. Rows past the valid ones must not matter."""
         random, ports = np.random.default_rng(0), reference.inputs
         held, width = ports[next(iter(shapes))].shape[2], ports[TOKENS].size
-        feed: dict[str, Array] = {
-            name: random.standard_normal(port.shape) if port.dtype in FLOATS else np.ones(port.shape)
+        feed: dict[str, Array] = {  # any other mask, such as an encoder's, must hide something
+            name: random.standard_normal(port.shape) if port.dtype in FLOATS else (np.arange(port.size) + 1) % 2
             for name, port in ports.items()
         }
-        feed |= {TOKENS: np.arange(width) % 4, **dict.fromkeys(POSITIONS, held + np.arange(width))}
+        feed |= {
+            MASK: np.ones(held + width),
+            TOKENS: np.arange(width) % 4,
+            **dict.fromkeys(POSITIONS, held + np.arange(width)),
+        }
         state = [np.array([held], np.int32)]
         for name, (_, heads, _, depth) in shapes.items():
             cache = random.standard_normal((heads, context, depth)).astype(ports[name].dtype)

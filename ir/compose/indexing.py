@@ -34,9 +34,6 @@ def element_index(x: Value, indices: Value, axis: int) -> Value:
     return _flat_index(coordinates, x.shape)
 
 
-gather_elements = b.gather_elements
-
-
 def _scatter_rows(x: Value, rows: Value, at: Value, updates: Value, reduction: str) -> Value:
     at = b.reshape(at, (at.size,))
     updates = b.reshape(updates, (at.size, *rows.shape[1:]))

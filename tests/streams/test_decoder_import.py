@@ -43,9 +43,31 @@ def test_entries_share_a_cache_and_give_the_last_logits(model, is_fused):
         ir.evaluate(entries[1], [IDS[:, :1], *state])
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_over_an_encoders_keys_keeps_its_mask(masked):
+    def cross(net, x):
+        keys, values = (net.input(name, (1, 1, 5, decoders.WIDTH)) for name in ("keys", "values"))
+        scores = net.Mul(net.MatMul(net.Unsqueeze(x, [1]), net.Transpose(keys, perm=[0, 1, 3, 2])), 0.05)
+        if masked:
+            scores = net.Where(net.Cast(net.input("heard", (1, 5), "int64"), to=9), scores, -1e9)
+        return net.Squeeze(net.MatMul(net.Softmax(scores), values), [1])
+
+    entry = import_onnx(spelled_out_decoder(extra=cross), ImportOptions(context=8)).entries[-1]
+    assert [node.op for node in entry.main.nodes].count("cached_attention") == (0 if masked else 3)
+    values = np.eye(5, decoders.WIDTH, dtype="float32")[None, None]
+    feed = {"input_ids": IDS[:, :1], "keys": values, "values": values, "heard": np.array([[0, 0, 1, 0, 0]])}
+    changed = feed | {"values": values * np.float32([9, 9, 1, 9, 9])[:, None]}
+    assert np.array_equal(*(ir.evaluate_module(entry, one)[0] for one in (feed, changed))) == masked
+
+
+def _with_types(net, x):
+    return net.Add(x, net.Unsqueeze(net.input("types", ("batch", "n")), [2]))
+
+
 @pytest.mark.parametrize(
     ("model", "context", "message"),
     [
+        (lambda: spelled_out_decoder(extra=_with_types), 8, "--constant types=0"),
         (spelled_out_decoder, decoders.POSITIONS + 1, "smaller context"),
         (builder_decoder, None, "--context"),
         (lambda: (net := Net()).model(net.Neg(net.input("x", (2,)))), 8, "needs a decoder"),

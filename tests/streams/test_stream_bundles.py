@@ -111,3 +111,22 @@ def test_a_decoder_takes_any_number_of_tokens_that_fits(tmp_path):
 def test_a_repeated_refusal_is_named_once():
     error = offramp.UnsupportedError([Refusal(f"layer{at}", "Odd", "it is odd") for at in range(30)])
     assert str(error).splitlines()[1:] == ["  layer0, layer1, layer2 and 27 more (Odd): it is odd"]
+
+
+def test_sentences_of_several_lengths_are_embedded(tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "m.onnx", net.Tanh(net.input("x", (1, "n", 8))))
+    flags = ["--no-offload", "--task", "embed", "--head", "mean", "--input-shapes", "x=1,6,8/1,3,8"]
+    assert not CliRunner().invoke(main, ["compile", str(path), "-o", str(tmp_path / "out"), *flags]).exit_code
+
+    def run(x):
+        np.save(tmp_path / "x.npy", x)
+        return CliRunner().invoke(
+            main, ["run", *(str(tmp_path / name) for name in ("out", "x.npy")), "-o", str(tmp_path / "y.npz")]
+        )
+
+    x = net.feed(x=(1, 3, 8))["x"]
+    assert not run(x).exit_code
+    total = np.tanh(x[0]).sum(0)
+    np.testing.assert_allclose(list(np.load(tmp_path / "y.npz").values())[-1], total / np.linalg.norm(total), atol=1e-6)
+    assert all(shape in run(x[:, :2]).output for shape in ("(1, 6, 8)", "(1, 3, 8)"))

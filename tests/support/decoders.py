@@ -50,8 +50,11 @@ def builder_decoder(**attributes):
     return _finish(net, x, outputs)
 
 
-def spelled_out_decoder(position_ids=True):
-    """As Hugging Face's exporter writes one. Without `position_ids`, positions follow from the length of the past."""
+def spelled_out_decoder(position_ids=True, extra=lambda net, x: x):
+    """As Hugging Face's exporter writes one. Without `position_ids`, positions follow from the length of the past.
+
+    `extra` may add layers before the last.
+    """
     net, outputs = Net(opset=18), []
     x, mask = _start(net)
     total, count = (net.Gather(net.Shape(tensor), 1) for tensor in (mask, x))
@@ -77,7 +80,7 @@ def spelled_out_decoder(position_ids=True):
         scores = net.MatMul(net.Mul(heads(x, HEADS), 0.5), net.Mul(net.Transpose(keys, perm=[0, 1, 3, 2]), 0.5))
         blend = net.Transpose(net.MatMul(net.Softmax(net.Add(bias, scores)), values), perm=[0, 2, 1, 3])
         x, outputs = net.Add(x, _linear(net, net.Reshape(blend, [0, 0, WIDTH]), WIDTH)), outputs + presents
-    return _finish(net, x, outputs)
+    return _finish(net, extra(net, x), outputs)
 
 
 def reference_logits(model, ids):

@@ -1,0 +1,20 @@
+"""Finds the entry of a bundle that some data was made for."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from offramp.deploy.loader.bundle import Bundle
+from offramp.errors import OfframpError
+from offramp.tasks.data.samples import Samples
+
+
+def entry_for(bundle: Bundle, read: Callable[[Bundle], Samples]) -> tuple[Bundle, Samples]:
+    """The bundle with the ports of the first entry for which `read` succeeds, and what it read."""
+    failures = []
+    for entry in bundle.entries:
+        view = replace(bundle, inputs=entry.inputs, outputs=entry.outputs)
+        try:
+            return view, read(view)
+        except OfframpError as error:
+            failures.append(str(error))
+    raise OfframpError("\n".join(dict.fromkeys(failures)))
