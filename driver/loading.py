@@ -135,7 +135,11 @@ def load_samples(
 def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared:
     imported, *others = import_entries(source, options, notify)
     task = choose_task(source, imported, options, notify)
-    imported = task.with_defaults(imported)
+    if options.task and any(choose_task(source, other, options).spec != task.spec for other in others):
+        raise OfframpError(
+            f"the task {options.task!r} decodes each of these shapes in its own way; compile a bundle for each"
+        )
+    imported, *others = map(task.with_defaults, (imported, *others))
     options = with_own_preprocess(source, imported, options, notify)
     samples = load_samples(imported, options, notify, others)
     if samples:

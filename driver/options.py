@@ -156,8 +156,8 @@ class CompileOptions:
                 object.__setattr__(self, name, as_names(name, value))
             elif not declared.kind.holds(value):
                 raise OfframpError(f"{name} must be {declared.kind.wanted}, not {value!r}")
-        if len(self.shapes) > 1 and (self.task or self.frame or self.context):
-            raise OfframpError("task, frame and context take one set of input shapes; compile a bundle for each")
+        if len(self.shapes) > 1 and (self.frame or self.context):
+            raise OfframpError("frame and context take one set of input shapes; compile a bundle for each")
         if self.context:
             if self.calibration is not None or self.saved_calibration is not None:
                 raise OfframpError(UNCALIBRATED_DECODER)

@@ -17,6 +17,7 @@ from offramp.deploy.vision.results import Display
 from offramp.errors import OfframpError
 from offramp.ir import Array
 from offramp.messages import Notify, once, silent
+from offramp.streams.running import entry_for
 from offramp.tasks.data.arrays import save_arrays
 from offramp.tasks.data.listing import IMAGE_SUFFIXES
 from offramp.tasks.data.ports import Port, padded
@@ -54,7 +55,10 @@ def run_bundle(folder: str, inputs: Sequence[str], options: RunOptions, show: Sh
         if video:
             parts = _frames(bundle, video, options.preprocess, notify)
         else:
-            parts = iter([bundle_samples(bundle, list(inputs), options.preprocess, notify)[: options.limit]])
+            bundle, samples = entry_for(
+                bundle, lambda one: bundle_samples(one, list(inputs), options.preprocess, notify)
+            )
+            parts = iter([samples[: options.limit]])
         first = next(parts)
         task = _shown_task(bundle, first)
         settings, display = task.settings(options.settings, notify), task.display._replace(top=options.top)

@@ -9,7 +9,7 @@ import msgspec
 from offramp.ir import Value
 from offramp.ir import builder as b
 from offramp.ir.compose.arithmetic import along, full, iota
-from offramp.ir.compose.indexing import gather_elements, stack, unstack
+from offramp.ir.compose.indexing import stack, unstack
 from offramp.tasks.heads.evidence import Evidence, Part
 
 
@@ -136,4 +136,4 @@ def best_class(table: Value, start: int, stop: int, axis: int = 1) -> tuple[Valu
         classes = mask - (b.reduce("max", keys, axis) & mask)
     else:
         classes = b.cast(b.arg_reduce("max", b.slice_axis(real(table), axis, start, stop), axis), "int32")
-    return real(b.squeeze(gather_elements(table, b.expand_dims(classes + start, axis), axis), axis)), classes
+    return real(b.squeeze(b.gather_elements(table, b.expand_dims(classes + start, axis), axis), axis)), classes
