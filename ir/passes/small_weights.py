@@ -19,9 +19,10 @@ from offramp.ir.traits import computes
 from offramp.ir.types import Array, Quant
 
 GRANULE = 8  # channels; kernels take blocks of whole granules
-LEAST_CHANNELS = 16  # fewer are an image's, or one of a depthwise layer's: few weights, and sensitive ones
-_LEAST_WEIGHTS = 1 << 10
-_LEAST_TABLE = 1 << 16
+_LEAST_CHANNELS = 16  # fewer are an image's, or one of a depthwise layer's: few weights, and sensitive ones
+_LEAST_USES = 32  # of each input; with fewer, rounding it costs more than it saves
+_MANY_WEIGHTS = 1 << 16
+_LEAST_COLUMN_DB = 20  # signal over error, in each column of a table that the user did not ask to shrink
 LARGEST_BLOCK = {8: 64, 4: 32}  # by bits; the products of 32 nibbles still add up within 16 bits
 # Where a block's largest weight may lie, in steps. With 16 codes it can pay to clip that weight, or to spare the last.
 _REACHES = {8: (127,), 4: (7.3, 8, 8.6)}
@@ -33,6 +34,20 @@ def even_block(channels: int, bits: int) -> int:
     """The size that cuts the channels into the fewest blocks, as evenly as whole granules allow."""
     blocks = -(-channels // LARGEST_BLOCK[bits])
     return -(-channels // (blocks * GRANULE)) * GRANULE
+
+
+def rounding_pays(layer: Node) -> bool:
+    """Whether a convolution or dense layer is faster with its input rounded as it comes."""
+    weights = layer.inputs[1]
+    channels = weights.shape[-1]
+    return channels >= _LEAST_CHANNELS and weights.size // layer.attrs.get("groups", 1) >= _LEAST_USES * channels
+
+
+def unpacking_pays(layer: Node) -> bool:
+    """Whether its codes are worth unpacking on every run, for floats. Wide windows are faster by Winograd."""
+    weights = layer.inputs[1]
+    is_pointwise = weights.size == weights.shape[0] * weights.shape[-1]
+    return is_pointwise and weights.shape[-1] >= _LEAST_CHANNELS and weights.size > _MANY_WEIGHTS
 
 
 def _to_bfloat16(scales: Array) -> Array:
@@ -99,7 +114,7 @@ def _is_embedding(function: Function, gather: Node) -> bool:
     table = gather.inputs[0]
     if not table.is_constant or table.dtype != "float32" or table.rank != 2 or gather.attrs["axis"] != 0:
         return False
-    if table.size < _LEAST_TABLE or table.shape[1] < LEAST_CHANNELS or (table.quant and table.quant.axis is None):
+    if table.size < _MANY_WEIGHTS or table.shape[1] < _LEAST_CHANNELS or (table.quant and table.quant.axis is None):
         return False
     readers = list(_computing_readers(function, gather.output))
     return not readers or not all(node.op == "mul" and not any(x.is_constant for x in node.inputs) for node in readers)
@@ -115,8 +130,12 @@ def _shrink(function: Function, shrink: Shrink, layers: bool) -> Function:
         if not layers or node.op not in ("conv2d", "dense"):
             return None
         x, weights, bias = inputs
-        is_large = weights.size >= _LEAST_WEIGHTS and weights.shape[-1] >= LEAST_CHANNELS
-        if x.quant or x.dtype != "float32" or not (weights.is_constant and is_large):
+        if (
+            x.quant
+            or x.dtype != "float32"
+            or not weights.is_constant
+            or not (rounding_pays(node) or unpacking_pays(node))
+        ):
             return None
         return clone(node, [x, as_dynamic(shrink(weights)), bias])[0]
 
@@ -137,7 +156,15 @@ def shrink_weights(module: Module, bits: int) -> Module:
 
 def shrink_tables(module: Module) -> Module:
     """Only the embedding tables, to 8 bits: calibration reaches the other weights."""
-    shrink = functools.cache(functools.partial(_shrunk, bits=8))
+
+    @functools.cache
+    def shrink(table: Value) -> Value:
+        """Not one of whole numbers, which may be names, nor one with a column that its neighbours would drown."""
+        small, reals = _shrunk(table, 8), table.array
+        signal, error = (np.square(x).sum(0, float) for x in (reals, small.array - reals))
+        is_close = (error * 10 ** (_LEAST_COLUMN_DB / 10) <= signal).all()
+        return small if is_close and (reals != np.rint(reals)).any() else table
+
     return replace(module, main=_shrink(module.main, shrink, layers=False))
 
 

@@ -115,3 +115,10 @@ def test_a_table_of_coefficients_stays_as_it_is():
     cosines = net.Gather(np.cos(np.arange(1 << 17, dtype="f")).reshape(-1, 64), net.input("at", (4,), "int64"))
     y = net.Mul(net.input("x", (2, 4, 64)), net.Unsqueeze(cosines, [0]))
     assert not shrink_tables(import_onnx(net.model(y), ImportOptions())).is_quantized
+
+
+@pytest.mark.parametrize("change", [lambda table: np.rint(1000 * table), lambda table: table * np.logspace(0, 5, 64)])
+def test_a_table_of_names_or_of_unlike_columns_stays_as_it_is(change):
+    net = Net()
+    y = net.Gather(change(net.rng.normal(size=(2048, 64))).astype("f"), net.input("at", (4,), "int64"))
+    assert not shrink_tables(import_onnx(net.model(y), ImportOptions())).is_quantized
