@@ -1,5 +1,7 @@
 """Small weights from a model's file to its bundle. `test_kernels.py` holds their kernels to the definition."""
 
+import platform
+
 import numpy as np
 import onnx
 import pytest
@@ -81,6 +83,14 @@ def test_weight_bits_needs_no_calibration(tmp_path, bits, least_db, bytes_per_we
     assert f"115 k of {bits} bits" in str(report) and abs(report.fidelity.outputs[0].sqnr_db - measured) < 6
     feed["x"][0, 0, 4, 4] = np.nan
     assert np.isnan(model.run(feed)[0]).all()
+
+
+def test_a_bundle_for_another_cpu_is_judged_with_its_inputs_rounded(tmp_path):
+    foreign = "aarch64" if platform.machine() == "x86_64" else "x86-64-avx2"
+    path = (net := Net()).save(tmp_path / "m.onnx", net.MatMul(net.input("x", (4, 64)), net.weights(64, 64)))
+    reports = [offramp.compile(path, tmp_path / "b", weight_bits=8, target=target) for target in ("host", foreign)]
+    here, there = (report.fidelity.outputs[0].sqnr_db for report in reports)
+    assert there == pytest.approx(here, abs=0.1)
 
 
 def test_weight_bits_does_not_go_with_what_calibration_decides(tmp_path):
