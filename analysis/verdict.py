@@ -10,6 +10,7 @@ from offramp.analysis.report.summary import counted
 from offramp.errors import OfframpError
 from offramp.ir import Array, Module, Value, evaluate_module
 from offramp.ir.cost import macs
+from offramp.ir.evaluator import Step, evaluate_node
 from offramp.messages import silent
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Feed, Samples, made_up_feed, spread_indices
@@ -46,7 +47,9 @@ class Build:
     layers: Callable[[Feed], Mapping[str, Array]]
 
     @classmethod
-    def evaluated(cls, method: str, module: Module, starts: Collection[int] = ()) -> "Build":
+    def evaluated(
+        cls, method: str, module: Module, starts: Collection[int] = (), step: Step = evaluate_node
+    ) -> "Build":
         """NumPy runs `module`, which has the task attached."""
 
         def layers(feed: Feed) -> dict[str, Array]:
@@ -59,7 +62,7 @@ class Build:
             evaluate_module(module, feed, keep)
             return tensors
 
-        return cls(method, module.is_quantized, module_runner(module, starts), layers)
+        return cls(method, module.is_quantized, module_runner(module, starts, step), layers)
 
 
 class Judge:

@@ -8,6 +8,7 @@ from offramp.analysis.verdict import Build, Judge
 from offramp.deploy.emulation import runs_natively
 from offramp.deploy.loader.model import load
 from offramp.ir import Array, Module
+from offramp.targets.layers.small_weights import evaluate_with_rounding
 from offramp.tasks.data.samples import Feed
 from offramp.tasks.scoring import model_runner
 
@@ -27,7 +28,7 @@ def verify_bundle(
     """
     if not runs_natively(folder):
         method = "the bundle is for another CPU and was not run; NumPy evaluated its graph"
-        return judge.verdict(Build.evaluated(method, built, judge.starts), validation), []
+        return judge.verdict(Build.evaluated(method, built, judge.starts, evaluate_with_rounding), validation), []
     with load(folder) as model:
 
         def layers(feed: Feed) -> dict[str, Array]:

@@ -84,11 +84,12 @@ def evaluate(
 
 
 def step_module(
-    module: Module, feed: Mapping[str, Array], observe: Observer | None = None
+    module: Module, feed: Mapping[str, Array], observe: Observer | None = None, step: Step = evaluate_node
 ) -> tuple[list[Array], list[Array]]:
     """The outputs of one run from the module's state, and the next state."""
     given, count = {**module.defaults, **feed}, len(module.output_names)
-    results = evaluate(module.main, [*(np.asarray(given[name]) for name in module.input_names), *module.state], observe)
+    arguments = [*(np.asarray(given[name]) for name in module.input_names), *module.state]
+    results = evaluate(module.main, arguments, observe, step)
     return results[:count], results[count:]
 
 

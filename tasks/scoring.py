@@ -11,7 +11,7 @@ from offramp.deploy.loader.bundle import BoundReached, trimmed
 from offramp.deploy.vision.predictor import Runnable
 from offramp.errors import GraphError, OfframpError
 from offramp.ir import Module
-from offramp.ir.evaluator import step_module
+from offramp.ir.evaluator import Step, evaluate_node, step_module
 from offramp.messages import Notify, Progress, silent
 from offramp.tasks.data.annotations import locate
 from offramp.tasks.data.data_yaml import is_yaml, read_data_yaml
@@ -38,14 +38,14 @@ def model_runner(model: Runnable, keep_state: bool = False, starts: Collection[i
     return run
 
 
-def module_runner(module: Module, starts: Collection[int] = ()) -> Runner:
+def module_runner(module: Module, starts: Collection[int] = (), step: Step = evaluate_node) -> Runner:
     """The NumPy evaluator. The task must be attached to the module. `starts` is as for `model_runner`."""
     ports, runs, current = output_ports(module, bookkeeping=True), itertools.count(1), module
 
     def run(feed: Feed) -> Outputs:
         nonlocal current
         try:
-            outputs, state = step_module(current, feed)
+            outputs, state = step_module(current, feed, step=step)
             results = trimmed(ports, outputs, module.overflow)
         except GraphError as error:
             raise OfframpError(f"the source model fails on this data: {error}") from None

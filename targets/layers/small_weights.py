@@ -1,18 +1,16 @@
 """The layer for floats that meet weights of 8 or 4 bits, with its NumPy definition."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from offramp.ir import Array, Module, Node, Value, Window
+from offramp.ir import Array, Module, Node, Value, Window, evaluate_node
 from offramp.ir.ops.layers import convolve
-from offramp.ir.passes.small_weights import GRANULE, LARGEST_BLOCK, LEAST_CHANNELS, even_block
+from offramp.ir.passes.small_weights import GRANULE, LARGEST_BLOCK, even_block, rounding_pays, unpacking_pays
 from offramp.targets.layers.arithmetic import OutputStage, f32
 from offramp.targets.layers.definitions import Convolution
-
-_LEAST_USES = 32  # of each input; with fewer, rounding it costs more than it saves
-_FEW_WEIGHTS = 1 << 16  # so few are not worth unpacking on every run
 
 
 @dataclass(frozen=True)
@@ -94,17 +92,20 @@ def lower_small(node: Node) -> SmallConvolution | None:
         return None
     window, groups = node.attrs.get("window", Window((1, 1))), node.attrs.get("groups", 1)
     filters, channels = weights.shape[0], weights.shape[-1]
-    pays = channels >= LEAST_CHANNELS and filters // groups * window.taps >= _LEAST_USES
-    rounds = weights.quant.dynamic and pays
-    # Wide windows in floats are faster by Winograd, which needs the weights themselves.
-    stays_small = channels >= LEAST_CHANNELS and weights.size > _FEW_WEIGHTS and window.taps == 1
-    if not (rounds or stays_small) or not (small := SmallWeights.of(weights)):
+    rounds = weights.quant.dynamic and rounding_pays(node)
+    if not (rounds or unpacking_pays(node)) or not (small := SmallWeights.of(weights)):
         return None
     source = x.type.with_shape((1, x.size // channels, 1, channels)) if node.op == "dense" else x.type
     codes = small.codes.reshape(filters, *window.kernel, channels)
     stage = OutputStage(node.output.type, node.attrs.get("activation"))
     output = stage.on_bytes() if rounds else stage
     return SmallConvolution(source, codes, bias.array, np.ones(filters), window, groups, output, small, rounds)
+
+
+def evaluate_with_rounding(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """The evaluator's step, but with inputs rounded as they come, which no type shows."""
+    layer = lower_small(node)
+    return [layer.run(operands[0])] if layer else evaluate_node(node, operands)
 
 
 def small_constants(module: Module) -> dict[Value, tuple[int, bool]]:
