@@ -23,18 +23,23 @@ INLINE u32v pack_offset_bytes(i32v a, i32v b, i32v c, i32v d, int offset, int is
     return (u32v)_mm256_permutevar8x32_epi32(bytes, (__m256i)(i32v){0, 4, 1, 5, 2, 6, 3, 7});
 }
 
-/* vpshufb looks up 16 entries, and gives zero where an index has its top bit set. The saturating addition sets that
- * bit in the codes that belong to other rows of the table. */
+/* vpshufb looks up 16 entries by an index's low bits, and gives zero where its top bit is set. So one pair of look-ups
+ * serves a row from each half of the table, and the three bits between choose among eight such pairs. */
 #define look_up look_up
 INLINE u32v look_up(const uint8_t *table, u32v codes) {
-    __m256i found = _mm256_setzero_si256(), rest = (__m256i)codes;
-    UNROLL for (int row = 0; row < 16; row++) {
-        const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + row));
-        found |= _mm256_shuffle_epi8(entries, _mm256_adds_epu8(rest, _mm256_set1_epi8(0x70)));
-        rest = _mm256_sub_epi8(rest, _mm256_set1_epi8(16));
-        __asm__("" : "+x"(rest)); /* or the compiler keeps 16 constants */
+    __m256i found[8];
+    UNROLL for (int row = 0; row < 8; row++) {
+        const __m256i lower = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + row)),
+                      upper = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table + row + 8));
+        found[row] =
+            _mm256_shuffle_epi8(lower, (__m256i)codes) | _mm256_shuffle_epi8(upper, (__m256i)(codes ^ 0x80808080));
+        UNROLL for (int bit = 0; bit < 3; bit++) {
+            if (~row & ((2 << bit) - 1)) continue; /* not yet the last of the rows that this bit chooses among */
+            found[row] = _mm256_blendv_epi8(found[row - (1 << bit)], found[row], (__m256i)((u16v)codes << (3 - bit)));
+        }
+        found[row] = (__m256i)in_order((u32v)found[row]);
     }
-    return (u32v)found;
+    return (u32v)found[7];
 }
 
 #define nonzero_lanes nonzero_lanes
