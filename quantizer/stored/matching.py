@@ -22,6 +22,7 @@ from offramp.targets.soc import Soc
 
 _SKETCH_TOLERANCE = 1e-4  # folding constants on another CPU changes their last bits
 _FURTHEST_FIT = 0.1  # of their norm; fitting moves the weights of a model's median layer by about a hundredth
+_RELATED = 0.8  # the same, if the graph has changed too: a ruined model's fit reaches 0.6, and another model 1.4
 _TABLES = ("ranges", "clamps", "weights", "offsets", "gains")
 _OTHER_MODEL = "is for another model, input shape or partition"
 
@@ -98,10 +99,10 @@ def match(calibration: Calibration, network: Network) -> tuple[Calibration, list
     if is_identified := bool(calibration.source and network.module.digests):
         kept, notices = [name for name in saved if _is_sketch_of(calibration.sketches.get(name), layers[name])], []
     else:
-        # Without weights to compare, only a change of structure can explain that the fingerprints differ.
+        # The saved weights show whose they are. Without any, most of the names must be this model's.
         distances = [_distance(weights.values.array, own[name].inputs[1]) for name, weights in saved.items()]
-        is_near = np.median(distances) <= _FURTHEST_FIT if saved else unused
-        _require(bool(is_near) and 2 * len(usable.ranges) > len(calibration.ranges), _OTHER_MODEL)
+        is_near = bool(saved) and float(np.median(distances)) <= (_RELATED if unused else _FURTHEST_FIT)
+        _require(is_near if saved else 2 * len(usable.ranges) > len(calibration.ranges), _OTHER_MODEL)
         kept = list(saved)
         notices = ["the saved calibration's entries fit this model, but it cannot be shown to have been made for it"]
     if unused or not is_identified:

@@ -79,3 +79,14 @@ def test_calibration_data_does_not_round_a_pre_quantized_result_again():
     codes = b.convert(x, quant := ir.Quant.of("uint16", 2.0**-12, 32768))
     module = module_of(x, b.convert(b.convert(codes + codes, quant), None))
     assert fidelity(module, quantized(module, noise(module, 4)).module, noise(module, 2, seed=1)) > 150
+
+
+def test_an_rms_norm_is_offloaded_as_a_layer_norm_without_rounding_its_squares(tmp_path):
+    net = Net()
+    x = net.MatMul(net.input("x", (1, 16, 8)), net.weights(8, 32))
+    normed = net.Div(x, net.Sqrt(net.Add(net.ReduceMean(net.Pow(x, 2.0), axes=[-1]), 1e-5)))
+    path = net.save(tmp_path / "model.onnx", net.MatMul(normed, net.weights(32, 4)))
+    samples = noise(import_model(path), 10)
+    module = lowered(path, samples[2:]).quantized.module
+    assert len(module.main.nodes) == 1 and offloaded(module, "normalize")
+    assert closeness(path, module, samples[:2]) > 28
