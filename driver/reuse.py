@@ -32,7 +32,7 @@ def partition_for(
         if not lacking:
             break
         on_cpu |= dict.fromkeys(sorted(lacking), _NO_RANGE)
-    if not parts.subgraph_of:
+    if not parts.subgraph_of and not saved.source:  # nothing shows that it is this model's, so it will be refused
         return asked
     notices = parts.notices
     if parts.subgraph_of.keys() != asked.subgraph_of.keys():

@@ -18,7 +18,11 @@ Rewrite = Callable[[Node, Limits], Value | None]
 
 # By the constraint that the node breaks. A rewrite runs only for a SoC whose description has that constraint.
 REWRITES: dict[str, Rewrite] = {
-    "operator": lambda *args: arithmetic.multiply_by_reciprocal(*args) or pooling.reduction_as_pool(*args),
+    "operator": lambda *args: (
+        arithmetic.multiply_by_reciprocal(*args)
+        or arithmetic.rms_as_layer_norm(*args)
+        or pooling.reduction_as_pool(*args)
+    ),
     "clip-range": arithmetic.clip_by_arithmetic,
     "only-8-bit": convolution.expand_transposed,
     "equal-strides": convolution.restride,

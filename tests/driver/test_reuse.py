@@ -112,11 +112,12 @@ def with_pass(monkeypatch, rule):
     monkeypatch.setattr(loading, "simplify", simplify_further)
 
 
-def test_a_layer_that_a_new_pass_changes_is_rounded_afresh(model, monkeypatch):
-    def negate(node, inputs):  # its reader is an Abs
-        if node.name == "second" and node.op == "conv2d":
-            return clone(node, [inputs[0], -inputs[1], -inputs[2]])
+def negate(node, inputs):  # its reader is an Abs
+    if node.name == "second" and node.op == "conv2d":
+        return clone(node, [inputs[0], -inputs[1], -inputs[2]])
 
+
+def test_a_layer_that_a_new_pass_changes_is_rounded_afresh(model, monkeypatch):
     saved, _ = calibrate(model)
     with_pass(monkeypatch, negate)
     result = build(model, saved_calibration=saved)[1]
@@ -164,3 +165,10 @@ def test_version_1_never_brings_another_models_weights(model):
     result = build(save_model(model, last_factor=1.08), saved_calibration=saved)[1]
     assert "cannot be shown" in result.notices[0]
     assert fidelity(frontends.import_model(model), result.module, noise(result.module, 2, seed=1)) > 28
+
+
+def test_version_1_opens_without_weights_once_a_pass_has_changed_a_constant(model, monkeypatch):
+    saved, _ = calibrate(model, 1, effort="minmax")
+    with_pass(monkeypatch, negate)
+    result = build(model, saved_calibration=saved)[1]
+    assert fidelity(frontends.import_model(model), result.module, noise(result.module, 2, seed=1)) > 25
