@@ -125,10 +125,20 @@ def _simplify_logic(op: str, a: Expr, b: Expr) -> Expr | None:
     return None
 
 
+def _is_clamped(x: Expr) -> bool:
+    """Whether it is `minimum(maximum(_, low), high)` for two numbers that int32 holds."""
+    if x.op != "minimum" or x.args[0].op != "maximum":
+        return False
+    return all(end.op == "const" and abs(end.value) < 2**31 for end in (x.args[0].args[1], x.args[1]))
+
+
 def cast(x: Expr, dtype: Any) -> Expr:
     dtype = dtype_name(dtype)
     if x.dtype == dtype:
         return x
+    if x.dtype == "float32" and np.dtype(dtype).kind in "iu" and _is_clamped(x):
+        # The general cast goes through int64, which few instruction sets can vectorize.
+        return cast(truncate(where(apply("equal", x, x), x, 0), "int32"), dtype)
     fits = x.dtype in LIMITS and dtype in LIMITS and LIMITS[dtype][0] <= x.low and x.high <= LIMITS[dtype][1]
     return _fold("cast", dtype, (x,), (x.low, x.high) if fits else None)
 

@@ -78,3 +78,15 @@ def test_a_damaged_definition_is_refused_or_still_means_something():
     assert refused > 100
     with pytest.raises(GraphError, match="upgrade"):
         ir.apply("compute", *params, definition=text.replace('"version":1', '"version":2'))
+
+
+def test_a_clamped_float_is_cast_as_any_other():
+    x = ir.parameter(ir.TensorType((8,)))
+    clamped = b.minimum(b.maximum(x, -300), 300)
+    function = ir.Function("main", [x], [b.cast(clamped, "uint8")])
+    values = np.float32([np.nan, np.inf, -np.inf, 1e30, -2.7, 2.7, 255.9, 256])
+    assert (
+        compile_all([function])[0](values)[0].tolist()
+        == ir.evaluate(function, [values])[0].tolist()
+        == [0, 44, 212, 44, 254, 2, 255, 0]
+    )
