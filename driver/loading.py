@@ -148,24 +148,29 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     if options.preprocess:
         recipe = recipe_for(options.preprocess, input_ports(imported), notify)
     camera, name = plan_camera(options.camera_frame, imported, recipe, notify), name_of(source)
-    metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
-    metadata |= {key: value for key, value in (("library_name", options.library_name), ("preprocess", recipe)) if value}
-    if not isinstance(source, Module) and (found := fingerprint(Path(source), imported, import_options(options))):
-        metadata["source"] = found
-    samples, held_out = camera.as_seen(samples, imported), None
-    if samples and options.calibrates:
-        samples, held_out = (hold_out_stream if samples.starts else hold_out)(samples, imported)
-        if not held_out:
-            _require_enough_samples(imported, options, len(samples))
-    elif samples:
-        held_out = (
-            hold_out_stream(samples, imported)[1] if samples.starts else samples.spread(samples_to_judge(imported))
-        )
-    metadata |= {
-        key: value for key, value in (("context", imported.context), ("streams", bool(options.state))) if value
+    samples, held_out = _split(camera.as_seen(samples, imported), imported, options)
+    optional = {
+        "library_name": options.library_name,
+        "preprocess": recipe,
+        "source": not isinstance(source, Module) and fingerprint(Path(source), imported, import_options(options)),
+        "context": imported.context,
+        "streams": bool(options.state),
     }
-    metadata |= task.metadata | camera.metadata
+    metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
+    metadata |= {key: value for key, value in optional.items() if value} | task.metadata | camera.metadata
     return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata, tuple(others))
+
+
+def _split(samples: Samples | None, imported: Module, options: CompileOptions) -> tuple[Samples | None, Samples | None]:
+    """The samples to calibrate on, and those to judge by."""
+    if not samples:
+        return None, None
+    kept, held_out = (hold_out_stream if samples.starts else hold_out)(samples, imported)
+    if not options.calibrates:
+        return samples, held_out if samples.starts else samples.spread(samples_to_judge(imported))
+    if not held_out:
+        _require_enough_samples(imported, options, len(samples))
+    return kept, held_out
 
 
 def _require_enough_samples(imported: Module, options: CompileOptions, count: int) -> None:

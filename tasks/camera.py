@@ -1,4 +1,4 @@
-"""Makes a model take a camera's frames, and prepare them itself as `data.image.prepare` prepares a photo."""
+"""Makes a model take a camera's frames, and prepare them itself as a photo is prepared."""
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial

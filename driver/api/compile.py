@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from offramp.analysis.compare.layers import Pair
 from offramp.analysis.compare.provenance import CALIBRATION, record_source
-from offramp.analysis.report import LayerError, Report, Validation, Widening, build_report, write_report
+from offramp.analysis.report import Fidelity, LayerError, Report, Validation, Widening, build_report, write_report
 from offramp.analysis.report.samples import show_samples
 from offramp.analysis.verification import layers_fit_in_memory, verify_bundle
 from offramp.config import record_config
@@ -35,6 +36,7 @@ from offramp.streams.shapes import packed_alike
 from offramp.targets.cpu.codegen import generate
 from offramp.targets.cpu.cortex_m.targets import Microcontroller
 from offramp.tasks.data.ports import input_ports
+from offramp.tasks.data.samples import Feed
 from offramp.tasks.scoring import open_dataset
 
 
@@ -127,6 +129,23 @@ class Compilation:
             self._notices.append(notice)
             self.listener(notice)
 
+    def _verify(
+        self, staged: Path, prepared: Prepared, entries: list[Lowered], validation: Validation | None, kept: Feed | None
+    ) -> tuple[Fidelity, list[Pair]]:
+        """The first entry's verdict with every entry's warnings, and its layers on the sample `kept`."""
+        (model, *others), quantized = prepared.entries, entries[0].quantized
+        is_lossy = quantized.module.is_quantized and prepared.samples is not None
+        by_layer = (is_lossy and layers_fit_in_memory(quantized.module)) or self.options.verbosity >= LAYERS
+        judge = model.judge(quantized.calibration is not None)
+        compared = (kept or next(iter(judge.feeds), None)) if by_layer else None
+        fidelity, pairs = verify_bundle(staged, model.whole(quantized.module), judge, validation, compared)
+        warnings = list(fidelity.warnings)
+        for other, entry in zip(others, entries[1:], strict=True):
+            verdict, _ = verify_bundle(staged, other.whole(entry.quantized.module), other.judge(), None, None)
+            shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in other.imported.inputs.items())
+            warnings += [f"at {shapes}: {text}" for text in verdict.warnings]
+        return replace(fidelity, warnings=tuple(warnings)), pairs
+
     def _check_and_report(
         self,
         staged: Path,
@@ -137,21 +156,10 @@ class Compilation:
         debug: DebugLog,
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
-        (model, *others), lowered = prepared.entries, entries[0]
-        quantized = lowered.quantized
-        is_lossy = quantized.module.is_quantized and prepared.samples is not None
-        by_layer = (is_lossy and layers_fit_in_memory(quantized.module)) or self.options.verbosity >= LAYERS
-        judge = model.judge(quantized.calibration is not None)
+        model, lowered, quantized = prepared.entries[0], entries[0], entries[0].quantized
         frames = model.camera.frames_like(model.held_out or model.samples, model.imported)
         kept = frames[0] if frames else None
-        compared = (kept or next(iter(judge.feeds), None)) if by_layer else None
-        fidelity, pairs = verify_bundle(staged, model.whole(quantized.module), judge, validation, compared)
-        for other, entry in zip(others, entries[1:], strict=True):
-            verdict, _ = verify_bundle(staged, other.whole(entry.quantized.module), other.judge(), None, None)
-            shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in other.imported.inputs.items())
-            fidelity = replace(
-                fidelity, warnings=(*fidelity.warnings, *(f"at {shapes}: {text}" for text in verdict.warnings))
-            )
+        fidelity, pairs = self._verify(staged, prepared, entries, validation, kept)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")
 
@@ -178,6 +186,7 @@ class Compilation:
         if quantized.calibration:
             replace(quantized.calibration, preprocess=model.recipe).save(staged / CALIBRATION)
         path = record_source(staged, folder, self.source, import_options(self.options), kept)
-        path = self.source.made_from or path if isinstance(self.source, HeldModel) else path
+        if isinstance(self.source, HeldModel):
+            path = self.source.made_from or path
         record_config(staged, folder, path, self.plugins, self.options, lowered.options)
         return report
