@@ -209,5 +209,5 @@ def test_what_onnx_lacks_is_refused_by_name():
 def test_every_primitive_is_written_or_known_not_to_be():
     elsewhere = {"call", "if", "while", "bitcast", "conv2d_transpose"}  # the last is expanded before calibration
     elsewhere |= {"resample_frame"}  # it is put before a model only when that is compiled
-    refused = {"atan2", "compute", "shift_left", "shift_right"}
+    refused = {"atan2", "cached_attention", "compute", "shift_left", "shift_right"}
     assert set(OPS) - elsewhere - refused == set(RULES)
