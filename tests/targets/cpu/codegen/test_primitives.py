@@ -33,7 +33,7 @@ def rng():
 
 
 def test_every_operator_has_an_expression():
-    written_in_c = {"argsort", "resample_frame"}
+    written_in_c = {"argsort", "cached_attention", "resample_frame"}
     assert {name for name, op in OPS.items() if op.kind not in ("elementwise", "control")} - set(RULES) == written_in_c
 
 
