@@ -1,7 +1,7 @@
 """What a convolution kernel does with its sums (`kernels/epilogue.h`), and the per-channel constants for that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -88,10 +88,24 @@ class Epilogue:
         """For whole vectors of `channels`, where -1 is a lane with no channel."""
         return np.where(channels >= 0, self._constants[:, channels], 0).astype(np.uint32).tobytes()
 
+    @cached_property
+    def _lowers_codes(self) -> bool:
+        """Whether the table is read one code lower, because on Arm an odd zero point costs an addition of its own.
+
+        The two lowest codes then become one, so their entries must be equal, as a SiLU's are.
+        """
+        table, stage = self.tail.table, self._stage
+        if not table or not stage.type.quant or not self.layer.rounds_first or stage.zero_point % 2 == 0:
+            return False
+        return stage.bounds == stage.type.quant.limits and bool(table.entries[0] == table.entries[1])
+
     @property
     def table_bytes(self) -> bytes:
         """These go after the kernel's other weights."""
-        return self.tail.table.by_byte.tobytes() if self.tail.table else b""
+        table = self.tail.table
+        if table and self._lowers_codes:
+            table = replace(table, entries=np.append(table.entries[1:], table.entries[-1:]))
+        return table.by_byte.tobytes() if table else b""
 
     def _largest_step(self) -> float:
         """No input can take a value further from the output's zero point."""
@@ -117,6 +131,7 @@ class Epilogue:
         output |= {"offset": output["offset"] - zero_point, "low": low - zero_point, "high": high - zero_point}
         output |= {"clamps_low": clamps_floats, "clamps_high": clamps_floats}
         bounds = {} if (low, high) == stage.type.quant.limits else {"low": low, "high": high}
+        zero_point -= self._lowers_codes
         return {"output": output, "zero_point": zero_point, "fits_halves": largest < _HALF_LIMIT, **bounds}
 
     def _skip_fields(self) -> Fields:
