@@ -84,7 +84,8 @@ def _on_calibration_samples(judged: Judged) -> Judged:
 def _losses(found: Fidelity, expected: Fidelity, source: Module, poor_db: float) -> Iterator[str]:
     for got, wanted, value in zip(found.outputs, expected.outputs, source.outputs, strict=False):
         is_fickle = value.dtype != "float32" and value.size < _FEW_INTEGERS and not got.basis
-        if got.sqnr_db < min(wanted.sqnr_db - _WORSE_DB, poor_db) and not is_fickle:
+        # Where the simulation is itself mostly error, as it can be on a made-up input, it is no measure.
+        if got.sqnr_db < min(wanted.sqnr_db - _WORSE_DB, poor_db) and wanted.sqnr_db > 0 and not is_fickle:
             yield f"{got.name!r} has {got.sqnr_db:.1f} dB where that has {wanted.sqnr_db:.1f}"
 
 
