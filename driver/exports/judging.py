@@ -19,6 +19,8 @@ from offramp.quantizer import Quantized
 # this much further from the source than the simulation is, and is poor in itself as well.
 _WORSE_DB = 10
 _POOR_DB = {"float": 40, "quantized": 20, "quantized, on noise": 10}
+# A simulation that is mostly error is no measure. On noise, a detector's scores are a code or two, so it must be sound.
+_SOUND_ON_NOISE_DB = 20
 _FEW_INTEGERS = 64  # in so small an output, one index that changes looks like a total loss
 
 
@@ -65,7 +67,7 @@ def judge_files(
         if unrounded not in expected:
             expected[unrounded] = judge.verdict(Build.evaluated("", model.whole(built), judge.starts))
         kind = "float" if not built.is_quantized else "quantized" if model.samples else "quantized, on noise"
-        if losses := list(_losses(judged[name].fidelity, expected[unrounded], model.imported, _POOR_DB[kind])):
+        if losses := list(_losses(judged[name].fidelity, expected[unrounded], model.imported, kind)):
             raise OfframpError(
                 f"{name} is far worse than the simulation that it was written from: {'; '.join(losses)}. That is a "
                 "fault, so please report it. --deny may avoid the layer that causes it: compile, and run "
@@ -81,11 +83,11 @@ def _on_calibration_samples(judged: Judged) -> Judged:
     return replace(judged, fidelity=replace(judged.fidelity, method=method))
 
 
-def _losses(found: Fidelity, expected: Fidelity, source: Module, poor_db: float) -> Iterator[str]:
+def _losses(found: Fidelity, expected: Fidelity, source: Module, kind: str) -> Iterator[str]:
     for got, wanted, value in zip(found.outputs, expected.outputs, source.outputs, strict=False):
         is_fickle = value.dtype != "float32" and value.size < _FEW_INTEGERS and not got.basis
-        # Where the simulation is itself mostly error, as it can be on a made-up input, it is no measure.
-        if got.sqnr_db < min(wanted.sqnr_db - _WORSE_DB, poor_db) and wanted.sqnr_db > 0 and not is_fickle:
+        is_measure = wanted.sqnr_db > (_SOUND_ON_NOISE_DB if kind == "quantized, on noise" else 0) and not is_fickle
+        if is_measure and got.sqnr_db < min(wanted.sqnr_db - _WORSE_DB, _POOR_DB[kind]):
             yield f"{got.name!r} has {got.sqnr_db:.1f} dB where that has {wanted.sqnr_db:.1f}"
 
 

@@ -14,10 +14,12 @@ from PIL import Image
 
 import offramp
 from offramp import exporters, ir
+from offramp.analysis.report import Fidelity, OutputFidelity
 from offramp.cli import main
 from offramp.demo import files as demo
 from offramp.demo.drawing import draw_scene
 from offramp.exporters.tflite import operands
+from offramp.exports import judging
 from offramp.ir import builder as b
 from offramp.ir.text import format_module
 from support.calibration import conv, decibels, mobile_net, module_of, pictures
@@ -150,3 +152,9 @@ def test_an_empty_input_is_read_back(tmp_path):
         ir.Module(ir.Function("main", [x, past], [y]), ("x", "past"), ("y",)), tmp_path, offload=False
     )
     assert result.fidelity[tmp_path / "qdq.onnx"].outputs[0].sqnr_db > 100
+
+
+@pytest.mark.parametrize(("simulated_db", "is_fault"), [(-1.7, False), (12, False), (30, True)])
+def test_on_noise_only_a_sound_simulation_is_a_measure(simulated_db, is_fault):
+    found, expected = (Fidelity("", (OutputFidelity("y0", db, None, 1.0, ""),)) for db in (-17.2, simulated_db))
+    assert bool(list(judging._losses(found, expected, NET, "quantized, on noise"))) == is_fault
