@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from offramp.analysis.compare.outputs import OutputComparison
 from offramp.analysis.compare.replay import to_real
 from offramp.analysis.report import Fidelity, OutputFidelity, Validation
@@ -12,6 +14,7 @@ from offramp.ir import Array, Module, Value, evaluate_module
 from offramp.ir.cost import macs
 from offramp.ir.evaluator import Step, evaluate_node
 from offramp.messages import silent
+from offramp.quantizer.formats import Range
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.samples import Feed, Samples, made_up_feed, spread_indices
 from offramp.tasks.planning import AnyTask
@@ -65,13 +68,24 @@ class Build:
         return cls(method, module.is_quantized, module_runner(module, starts, step), layers)
 
 
+def _noise(source: Module, ranges: Mapping[str, Range]) -> Feed:
+    feed = made_up_feed(input_ports(source))
+    for name, array in feed.items():
+        if array.dtype == np.float32 and name in ranges and name not in source.defaults:
+            feed[name] = np.asarray(ranges[name].low + (ranges[name].high - ranges[name].low) * array, np.float32)
+    return feed
+
+
 class Judge:
     """Runs the source model once, and then gives the verdict on any build of it.
 
-    `whole` is `source` with the task attached. `samples` is None if the user gave no data, and noise stands in.
+    `whole` is `source` with the task attached. `samples` is None if the user gave no data, and noise stands in,
+    spread over the `ranges` that a saved calibration has for the inputs.
     """
 
-    def __init__(self, source: Module, whole: Module, task: AnyTask, samples: Samples | None) -> None:
+    def __init__(
+        self, source: Module, whole: Module, task: AnyTask, samples: Samples | None, ranges: Mapping[str, Range]
+    ) -> None:
         self.source, self._task = source, task
         self._data = None if samples is None else Dataset(task, samples, None, Labelling(None, None, 0, silent))
         self.feeds: list[Feed] = []
@@ -84,7 +98,7 @@ class Judge:
         elif any(node.op == "while" for node in source.main.walk()):
             self._about = "the model has a loop, which made-up data might never leave; give --calibration"
         else:
-            self.feeds, self._about = [made_up_feed(input_ports(source))], "one made-up input"
+            self.feeds, self._about = [_noise(source, ranges)], "one made-up input"
         try:
             self._expected: list[Outputs] = self._outputs(module_runner(whole, self.starts))
         except OfframpError:

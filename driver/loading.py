@@ -43,6 +43,7 @@ class Prepared:
     recipe: Recipe | None
     metadata: dict[str, Any]  # for the bundle
     others: tuple[Module, ...] = ()  # the entries after `imported`
+    saved: quantizer.Calibration | None = None
 
     @property
     def entries(self) -> list["Prepared"]:
@@ -60,7 +61,7 @@ class Prepared:
         """Where nothing was `calibrated`, any sample will do."""
         unseen = self.held_out if calibrated else self.held_out or self.samples
         source, frames = self.camera.attach(self.imported), self.camera.frames_like(unseen, self.imported)
-        return Judge(source, self.whole(self.imported), self.task, frames)
+        return Judge(source, self.whole(self.imported), self.task, frames, self.saved.ranges if self.saved else {})
 
     def whole(self, network: Module) -> Module:
         """From the camera's frame to the task's results. Both ends stay out of calibration."""
@@ -158,7 +159,9 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
     }
     metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
     metadata |= {key: value for key, value in optional.items() if value} | task.metadata | camera.metadata
-    return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata, tuple(others))
+    return Prepared(
+        name, imported, task, camera, samples, held_out, recipe, metadata, tuple(others), options.quantizing.calibration
+    )
 
 
 def _split(samples: Samples | None, imported: Module, options: CompileOptions) -> tuple[Samples | None, Samples | None]:

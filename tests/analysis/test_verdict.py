@@ -39,6 +39,14 @@ def test_too_few_samples_are_refused_or_go_unjudged(model, tmp_path):
     assert offramp.compile(model, tmp_path / "out", **options, offload=False).fidelity.outputs[0].sqnr_db > 100
 
 
+def test_noise_for_a_saved_calibration_spans_the_inputs_range(model, tmp_path):
+    options = {"soc": "cpu", "policy": "coverage"}
+    offramp.compile(model, tmp_path / "out", calibration=np.abs(SAMPLES) * 100, **options)
+    saved = tmp_path / "out/tempDir/calibration.json"
+    rebuilt = offramp.compile(model, tmp_path / "again", saved_calibration=saved, **options).fidelity
+    assert "made-up" in rebuilt.method and rebuilt.outputs[0].sqnr_db > 10
+
+
 def test_a_waveform_is_not_class_scores(tmp_path):
     net = Net()
     path = net.save(tmp_path / "m.onnx", net.Tanh(net.Conv(net.input("x", (1, 8, 144)), net.weights(1, 8, 3))))
