@@ -24,7 +24,7 @@ from offramp.targets.toolchain import build_library
 try:
     import tensorflow as tf
 except ImportError as error:
-    raise ImportError("offramp.tensorflow needs TensorFlow: pip install 'offramp[tensorflow]'") from error
+    raise ImportError("offramp.tensorflow needs TensorFlow; install Offramp's `tensorflow` extra") from error
 
 __all__ = ["OpModule"]
 

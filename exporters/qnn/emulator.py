@@ -32,7 +32,7 @@ def missing() -> str | None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "Qualcomm's compiler and emulator need Linux on x86-64"
     if not all(map(importlib.util.find_spec, ("onnxruntime", "onnxruntime_qnn"))):
-        return "Qualcomm's compiler and emulator are not installed; run pip install 'offramp[qnn]'"
+        return "Qualcomm's compiler and emulator are not installed; install Offramp's `qnn` extra"
     return None
 
 

@@ -35,7 +35,7 @@ def _opencv() -> Any:
     try:
         import cv2
     except ImportError:
-        raise OfframpError("video files and cameras need OpenCV: pip install 'offramp[video]'") from None
+        raise OfframpError("video files and cameras need OpenCV; install Offramp's `video` extra") from None
     return cv2
 
 
