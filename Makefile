@@ -11,7 +11,7 @@ demo: $(VENV)/.product
 	$(BIN)/offramp demo
 
 test: $(VENV)/.tests $(VENV)/.tflite-runtimes
-	$(BIN)/pytest -n auto $(PYTEST_ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_ARGS)
 
 lint: types
 	$(BIN)/ruff check .

@@ -245,9 +245,9 @@ def options_for(function: str, given: Mapping[str, Any], **defaults: Any) -> Com
 
 
 def listing_keywords(function: F) -> F:
-    """Shows `help` and editors each keyword that the function takes, in place of its `**keywords`."""
+    """Shows `help` and editors each keyword that the function takes, which its `**` would hide."""
     own, listed = inspect.signature(function), inspect.signature(CompileOptions).parameters
-    named = [one for one in own.parameters.values() if one.kind != one.VAR_KEYWORD]
+    *named, rest = own.parameters.values()
     taken = [listed[name] for name in keywords_of(function.__name__)]
-    vars(function)["__signature__"] = own.replace(parameters=[*named, *taken])
+    vars(function)["__signature__"] = own.replace(parameters=[*named, *taken, rest])
     return function

@@ -18,12 +18,12 @@ from offramp.pipeline import partition_model
 
 
 @listing_keywords
-def check(model: AnyModel, *, example_inputs: Any = None, require_offload: bool = False, **keywords: Any) -> Report:
+def check(model: AnyModel, *, example_inputs: Any = None, require_offload: bool = False, **options: Any) -> Report:
     """The report that a compile would give, less what it measures. Needs no C compiler.
 
     With `require_offload`, a layer that computes on the CPU is an error.
     """
-    chosen = options_for("check", keywords, target="portable")  # so that the report is the same on every computer
+    chosen = options_for("check", options, target="portable")  # so that the report is the same on every computer
     model = as_source(model, example_inputs)
     notices: list[str] = []
     has_ends = any(flag is not None for flag in (chosen.task, chosen.head, chosen.frame))

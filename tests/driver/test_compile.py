@@ -161,5 +161,5 @@ print(*(name for name in set(sys.modules) - before if name.partition(".")[0] not
 
 
 def test_the_signature_and_the_options_have_the_same_defaults():
-    keywords = list(inspect.signature(offramp.compile).parameters.values())[3:]
+    keywords = list(inspect.signature(offramp.compile).parameters.values())[3:-1]
     assert [(k.name, k.default) for k in keywords] == [(f.name, f.default) for f in dataclasses.fields(CompileOptions)]
