@@ -7,6 +7,8 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,8 +26,13 @@ def _surroundings() -> bytes:
     return hashlib.sha256(b"\0".join([version.encode(), *map(Path.read_bytes, headers)])).digest()
 
 
-def place_for(source: Path, flags: Sequence[str]) -> Path:
-    key = hashlib.sha256(b"\0".join([_surroundings(), ascii(flags).encode(), source.read_bytes()]))
+def place_for(source: Path, flags: Sequence[str]) -> Path | None:
+    """None for a source that reads any file but those headers, since the key would not show a change in it."""
+    text = source.read_bytes()
+    included = map(os.fsdecode, re.findall(rb'#include "(.*?)"', text))
+    if b".incbin" in text or not all(any((at / name).is_file() for at in INCLUDE_FOLDERS) for name in included):
+        return None
+    key = hashlib.sha256(b"\0".join([_surroundings(), ascii(flags).encode(), text]))
     return lasting_cache() / "offramp-objects" / key.hexdigest()
 
 
