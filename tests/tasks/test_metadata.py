@@ -66,7 +66,7 @@ def save(path, metadata, files):
 def test_metadata_serves_where_the_user_gives_nothing(tmp_path, given, mean, names):
     path, notices = save(tmp_path / "m.tflite", model_metadata(), {"names.txt": "\r\n".join(NAMES) + "\n"}), []
     chosen = CompileOptions(**given)
-    module = loading.import_source(path, chosen)
+    (module,) = loading.import_entries(path, chosen)
     assert loading.with_own_preprocess(path, module, chosen, notices.append).preprocess.mean == mean
     assert tuple(loading.choose_task(path, module, chosen, notices.append).labels) == names
     assert ["metadata" in notice for notice in notices] == [True] * 2 * (mean == MEAN)
