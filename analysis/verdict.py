@@ -22,7 +22,7 @@ from offramp.tasks.scoring import Dataset, Runner, module_runner, run_noting_bou
 from offramp.tasks.task import Labelling, Outputs
 
 FEWEST_SAMPLES = 4  # one to judge by, and three to calibrate on
-_HELD_OUT_SHARE = 8
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 8, 3  # each one is lost to calibration
 _MOST_JUDGED, _MACS_TO_SPEND = 8, 2.5e9  # NumPy runs the source model on each
 _FLOAT_DB, _QUANTIZED_DB = 40, 15  # below these, outputs are far off
 _LEAST_AGREEMENT = 0.7
@@ -36,7 +36,8 @@ def hold_out(samples: Samples, source: Module) -> tuple[Samples, Samples]:
     """The samples to calibrate on, and those to judge by. Too few to share all go to calibration."""
     if len(samples) < FEWEST_SAMPLES:
         return samples, samples.pick([])
-    held = spread_indices(len(samples), min(max(1, len(samples) // _HELD_OUT_SHARE), samples_to_judge(source)))
+    count = min(max(1, len(samples) // _HELD_OUT_SHARE), _MOST_HELD_OUT, samples_to_judge(source))
+    held = spread_indices(len(samples), count)
     return samples.pick(at for at in range(len(samples)) if at not in held), samples.pick(held)
 
 
