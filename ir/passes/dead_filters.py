@@ -120,7 +120,7 @@ def _range_of_sums(node: Node, constants: Constants) -> tuple[Array, Array]:
     """For each filter: the middle of its real sums, and how far they reach to either side."""
     (x, weights, bias), largest = node.inputs, np.finfo(np.float32).max
     limits = x.quant.decode(np.array(x.quant.limits)) if x.quant else (-largest, largest)
-    low, high = (np.nan_to_num(_reals(x, constants), nan=float(limit)) for limit in limits)
+    low, high = (np.nan_to_num(_reals(x, constants).astype(float), nan=float(limit)) for limit in limits)
     if _is_padded(node):
         low, high = np.minimum(low, 0), np.maximum(high, 0)
     taps = weights.array.reshape(weights.shape[0], -1, weights.shape[-1])
