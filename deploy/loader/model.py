@@ -196,7 +196,7 @@ class Model:
             arrays = []
             for name, shape, dtype in layouts:
                 array = given.get(name)
-                if type(array) is not np.ndarray or array.dtype is not dtype or array.shape != shape:
+                if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
                     break
                 flags = array.flags
                 if not (flags.c_contiguous and flags.aligned):
