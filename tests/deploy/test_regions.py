@@ -72,6 +72,16 @@ def test_the_kernel_is_its_definition_for_any_region():
         assert np.abs(native(pixels, region, np.int32(frame.planes))[0].astype(int) - expected).max() <= 2
 
 
+def test_a_turned_picture_of_several_strips_is_its_definition():
+    """A quarter turn has no sine to round. The first region lies well inside the frame."""
+    frame, random = Frame("nv12", 200, 320, rotation=90), np.random.default_rng(2)
+    module = with_frame(identity((1, 30, 300, 3)), frame, {"fit": "letterbox-centred"})
+    (native,), pixels = compile_all([module]), random.integers(0, 256, frame.shape, np.uint8)
+    for region in np.float32([[160, 100, 280, 25, 0], [200, 10, 400, 45, 0], [160, 100, 90, 200, 0]]):
+        expected = ir.evaluate_module(module, {"x": pixels, "frame_region": region})[0]
+        np.testing.assert_array_equal(native(pixels, region, np.int32(frame.planes), threads=2)[0], expected)
+
+
 @pytest.mark.parametrize("region", [[8, 8, 0, 4, 0], [8, 8, 4, -4, 0], [np.nan, 8, 4, 4, 0], [8, 8, 4, 4, np.inf]])
 def test_an_empty_or_endless_region_is_an_error(bundle, region):
     with pytest.raises(offramp.OfframpError, match="frame_region needs five finite numbers"):
