@@ -35,6 +35,7 @@ PATTERNS = (
     Pattern(attention.in_bands, ("matmul", "transpose")),
     Pattern(matmul.alone, ("matmul", "transpose")),
     Pattern(simple.table_chain, hides_codes=True),
+    Pattern(simple.float_gelu, ("activation",)),
     Pattern(simple.alone),
 )
 

@@ -147,6 +147,15 @@ def table_chain(context: Context, node: Node) -> Kernel | None:
     return plan_byte_table(context.function, chain, context.target) if chain and len(chain.nodes) > 1 else None
 
 
+def float_gelu(context: Context, node: Node) -> Kernel | None:
+    """The kernels' own formula is several times faster than a tensor expression's erf."""
+    (x,), activation = node.inputs, node.attrs["activation"]
+    if activation.kind != "gelu" or not x.type.storage == node.output.type.storage == "float32":
+        return None
+    layer = layers.Elementwise(None, (x.type,), OutputStage(node.output.type, activation))
+    return plan_map(context.function, node, layer, context.target)
+
+
 def alone(context: Context, node: Node) -> Kernel | None:
     """One layer, with the rearrangements that it can read through."""
     function, target, layer = context.function, context.target, lower(node)
