@@ -48,7 +48,7 @@ class ProductForm:
     signed_input: bool = True
     either_sign: bool = False  # it has an instruction for each signedness
     planar: bool = False  # weights come as every lane's first half, and then every lane's second
-    saturates: bool = False  # needs the input split as in kernels/saturation.h
+    saturates: bool = False  # it gives halves of 16 bits: see kernels/halves.h
     weight_floor: int = -(2**15)  # a lower weight could overflow
 
 
@@ -67,7 +67,7 @@ def _broadcasting(spare: int) -> ProductForm:
 
 
 def _x86(header: str, lanes: int, registers: int, vnni: bool) -> InstructionSet:
-    byte_dot = replace(_broadcasting(1 if vnni else 3), signed_input=False, saturates=not vnni)
+    byte_dot = replace(_broadcasting(1 if vnni else 2), signed_input=False, saturates=not vnni)
     products = {FMA_F32: _broadcasting(1), DOT2_I16: _broadcasting(1 if vnni else 2), DOT4_I8: byte_dot}
     return InstructionSet(header, lanes, registers, products, (min(registers - 4, 24), 4))
 

@@ -44,6 +44,27 @@ def random_wide_convolution(seed):
     return _with_tail(draw, f"wide_{seed}", x, window, groups * draw.pick(5, 16, 40, 64, 150), groups)
 
 
+def convolution_near_overflow(seed):
+    """Each pixel is a multiple of one filter, the worst case for sums in 16 bits, and grows from none to far too much.
+
+    The sums themselves are the result, so that no error is lost in rounding.
+    """
+    draw = Draw(seed)
+    window = draw.pick(Window((1, 1)), Window((1, 1)), Window((3, 3), pads=((1, 1),) * 2))
+    channels, filters, dtype = draw.pick(16, 28, 64, 300), draw.size(1, 40), draw.pick(*BYTES)
+    sizes = np.abs(draw.rng.normal(draw.pick(0, 60), draw.pick(10, 40, 100), channels)).clip(1, 127).round()
+    taps = draw.rng.choice([-1, 1], (filters, channels), p=draw.pick((0.5, 0.5), (0, 1), (1, 0))) * sizes
+    quant = ir.Quant.of(dtype, 1.0, np.iinfo(dtype).min + (0, 0, 20, 74, 128, 200, 255)[seed % 7])
+    gains = np.geomspace(10, 300, 240)[:, None] * draw.rng.choice([-1, 1], (240, 1)) / np.sqrt(np.mean(sizes**2))
+    codes = quant.encode(gains * taps[draw.rng.integers(filters, size=240)]).reshape(1, 4, 60, channels)
+    weights = np.broadcast_to(taps[:, None, None], (filters, *window.kernel, channels))
+    operands = [ir.constant(weights, quant=ir.Quant.of("int8", 1.0)), ir.constant(np.zeros(filters, "float32"))]
+    y = draw.node(
+        "conv2d", draw.live(codes.shape, quant), *operands, window=window, groups=1, quant=ir.Quant.of("int32", 1.0)
+    )
+    return ir.Function(f"near_overflow_{seed}", draw.params, [y]), [codes]
+
+
 def _with_tail(draw, name, x, window, filters, groups):
     weights, bias = draw.filters(x, (filters, *window.kernel, x.shape[3] // groups), "int8")
     codes, quant = np.maximum(weights.data, -127), weights.quant

@@ -5,6 +5,7 @@
 #ifndef OFFRAMP_CONV_H
 #define OFFRAMP_CONV_H
 
+#include "halves.h"
 #include "launch.h"
 #include "packing.h"
 #include "epilogue.h"
@@ -13,6 +14,7 @@
 struct conv {
     struct packing input;
     struct epilogue epilogue;
+    struct halves halves;
     int batch, out_height, out_width, groups, filters; /* filters per group */
     int strides[2], dilations[2];
     int segments[2];   /* a window is read as this many rows and columns of segments, each contiguous in memory */
@@ -58,13 +60,16 @@ INLINE ptrdiff_t conv_segment(const struct conv *s, int y, int x) {
     return y * s->dilations[0] * packed_row(&s->input) + x * s->dilations[1] * packed_pixel(&s->input);
 }
 
-/* Adds one segment to a tile, and moves `weights` and `bitmap` past it. */
+/* Adds one segment to a tile, and moves `weights` past it. */
 INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, ptrdiff_t offset,
-                             const uint8_t **weights, const uint64_t **bitmap, struct prefetch *prefetch, u32v *sums,
+                             const uint8_t **weights, struct run_cursor *runs, struct prefetch *prefetch, u32v *sums,
                              u32v *high) {
     const int nv = ceil_div(columns, LANES);
-    if (s->input.saturation.plane)
-        *bitmap = add_residuals(&s->input.saturation, mr, nv, sums, inputs, offset, s->steps, *weights, *bitmap);
+    if (s->halves.limits) {
+        *weights = accumulate_runs(&s->halves, s->input.lowest, mr, nv, sums, inputs, offset, s->steps, *weights, runs,
+                                   prefetch);
+        return;
+    }
     if (!s->chunk) {
         *weights =
             accumulate(s->input.product, s->widens, mr, columns, sums, inputs, offset, s->steps, *weights, prefetch);
@@ -83,9 +88,9 @@ INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const ui
     }
 }
 
-/* `bitmap` is read only where products saturate, and `terms` with a weight offset. `high` is only for ACC_I48. */
+/* `runs` is read only with sums in halves, and `terms` with a weight offset. `high` is only for ACC_I48. */
 INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, const uint8_t *panel,
-                      const uint64_t *bitmap, const uint32_t *terms, struct prefetch *prefetch, u32v *sums,
+                      struct run_cursor *runs, const uint32_t *terms, struct prefetch *prefetch, u32v *sums,
                       u32v *high) {
     const int nv = ceil_div(columns, LANES);
     const uint8_t *weights = panel + constants_size(&s->epilogue, nv);
@@ -97,13 +102,12 @@ INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *
     if (s->unrolls) {
         UNROLL for (int i = 0; i < s->segments[0] * s->segments[1]; i++) {
             const ptrdiff_t offset = conv_segment(s, i / s->segments[1], i % s->segments[1]);
-            conv_add_segment(s, mr, columns, inputs, offset, &weights, &bitmap, prefetch, sums, high);
+            conv_add_segment(s, mr, columns, inputs, offset, &weights, runs, prefetch, sums, high);
         }
     } else {
         ROLLED for (int y = 0; y < s->segments[0]; y++) {
             ROLLED for (int x = 0; x < s->segments[1]; x++)
-                conv_add_segment(s, mr, columns, inputs, conv_segment(s, y, x), &weights, &bitmap, prefetch, sums,
-                                 high);
+                conv_add_segment(s, mr, columns, inputs, conv_segment(s, y, x), &weights, runs, prefetch, sums, high);
         }
     }
     regroup_sums(s->input.product, mr, nv, sums);
@@ -121,20 +125,16 @@ INLINE void conv_windows(const struct conv *s, const uint8_t *packed, int first_
     }
 }
 
-/* The bitmaps of a band's tiles follow the two planes of its packed input. */
-INLINE uint64_t *conv_bitmap(const struct conv *s, const struct job *job, int tile_in_band) {
-    return (uint64_t *)(job->workspace + 2 * (ptrdiff_t)s->input.saturation.plane) +
-           (ptrdiff_t)tile_in_band * s->segments[0] * s->segments[1] * ceil_div(s->steps, STEPS_PER_WORD);
-}
-
-INLINE void conv_mark(const struct conv *s, struct range tiles, const uint8_t *packed, int first_row,
-                      uint64_t *bitmap) {
+INLINE void conv_mark(const struct conv *s, const struct job *job, struct range tiles, const uint8_t *packed,
+                      int first_row) {
+    struct marks *marks = (struct marks *)(job->workspace + s->halves.marks);
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
-        const uint8_t *inputs[MAX_MR];
+        const uint8_t *inputs[MAX_MR], *limits = job->weights + s->halves.limits;
         conv_windows(s, packed, first_row, (size_t)conv_tile_start(s, tile), inputs);
         ROLLED for (int y = 0; y < s->segments[0]; y++) {
-            ROLLED for (int x = 0; x < s->segments[1]; x++)
-                bitmap = mark_residuals(&s->input.saturation, s->mr, inputs, conv_segment(s, y, x), s->steps, bitmap);
+            ROLLED for (int x = 0; x < s->segments[1]; x++, limits += limits_size(s->steps))
+                marks = mark_runs(&s->halves, s->input.lowest, s->mr, inputs, conv_segment(s, y, x), s->steps, limits,
+                                  marks);
         }
     }
 }
@@ -143,15 +143,13 @@ INLINE uint32_t *conv_terms(const struct conv *s, const struct job *job, int til
     return s->weight_offset ? (uint32_t *)(job->workspace + s->terms) + tile_in_band * s->mr : NULL;
 }
 
-/* `count` packed codes, summed in fours. Where products saturate, each is a safe part and a residual. */
+/* `count` packed codes, summed in fours. */
 INLINE u32v sums_of_four(const struct conv *s, const uint8_t *from, int count) {
-    const uint32_t signs = (s->input.type == INT8) == !s->input.flip ? 0x80808080 : 0;
-    u8v codes = {0}, residuals = {0};
+    u8v codes = {0};
     copy_bytes(&codes, from, (size_t)count);
-    if (s->input.saturation.plane) copy_bytes(&residuals, from + s->input.saturation.plane, (size_t)count);
-    const u16v raised = (u16v)((u32v)(codes + residuals) ^ signs);
+    const u16v raised = (u16v)(codes - (uint8_t)s->input.lowest);
     const u32v pairs = (u32v)((raised & 0xFF) + (raised >> 8));
-    return (pairs & 0xFFFF) + (pairs >> 16) - (signs ? 4 * 128 : 0);
+    return (pairs & 0xFFFF) + (pairs >> 16) + (uint32_t)(4 * s->input.lowest);
 }
 
 INLINE void conv_sum_windows(const struct conv *s, struct range tiles, const uint8_t *packed, int first_row,
@@ -178,6 +176,10 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
     const ptrdiff_t pitch = s->groups * s->filters;
     const struct sink sink = sink_at(&s->epilogue, job, first);
     struct prefetch prefetch = {(uintptr_t)panel + (uintptr_t)conv_panel_size(s, s->nv), s->prefetch_distance};
+    const int nv = ceil_div(columns, LANES), steps = s->segments[0] * s->segments[1] * s->steps;
+    u32v *prefixes = (u32v *)(job->workspace + s->halves.prefixes);
+    struct run_cursor runs = {(const struct marks *)(job->workspace + s->halves.marks)};
+    if (s->halves.centre) sum_prefixes(&s->halves, nv, steps, panel + constants_size(&s->epilogue, nv), prefixes);
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
         const size_t start = (size_t)conv_tile_start(s, tile);
         const uint8_t *inputs[MAX_MR];
@@ -186,8 +188,8 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
         UNROLL for (int row = 0; row < s->mr; row++)
             places[row] = row * pitch;
         u32v sums[MAX_TILE], high[MAX_TILE];
-        const uint64_t *bitmap = s->input.saturation.plane ? conv_bitmap(s, job, tile - tiles.begin) : NULL;
-        conv_sums(s, s->mr, columns, inputs, panel, bitmap, conv_terms(s, job, tile - tiles.begin), &prefetch, sums,
+        runs.prefixes = prefixes;
+        conv_sums(s, s->mr, columns, inputs, panel, &runs, conv_terms(s, job, tile - tiles.begin), &prefetch, sums,
                   high);
         store_tile(&s->epilogue, panel, sums, high, s->mr, columns, sink_after(&s->epilogue, sink, start * pitch),
                    places);
@@ -224,7 +226,7 @@ INLINE void conv(const struct conv *s, const struct job *job) {
         ROLLED for (int group = 0; group < s->groups; group++) {
             const uint8_t *packed = pack_input_rows(&s->input, job, band.image, group, band.first_row * s->strides[0],
                                                     band.packed_rows, job->workspace);
-            if (s->input.saturation.plane) conv_mark(s, band.tiles, packed, band.first_row, conv_bitmap(s, job, 0));
+            if (s->halves.limits) conv_mark(s, job, band.tiles, packed, band.first_row);
             if (s->weight_offset) conv_sum_windows(s, band.tiles, packed, band.first_row, conv_terms(s, job, 0));
             ROLLED for (int index = panels.begin; index < panels.end; index++)
                 WITH_PANEL(s->filters, s->nv, index,

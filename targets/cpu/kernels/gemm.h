@@ -72,6 +72,11 @@ struct prefetch {
     int distance;
 };
 
+INLINE void prefetch_steps(struct prefetch *prefetch, int steps) {
+    if (prefetch && prefetch->distance)
+        __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)(steps * prefetch->distance)), 0, 2);
+}
+
 /* For a step that is longer than a cache line. */
 INLINE void prefetch_lines(struct prefetch *prefetch) {
     UNROLL for (int at = 0; at < prefetch->distance; at += 64)
@@ -88,8 +93,7 @@ INLINE const uint8_t *accumulate(enum product product, int widens, int mr, int c
     UNROLL for (int row = 0; row < mr; row++)
         rows[row] = inputs[row] + offset;
     ROLLED for (ptrdiff_t left = steps / BLOCK_STEPS; left != 0; left--) {
-        if (prefetch && prefetch->distance)
-            __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)(BLOCK_STEPS * prefetch->distance)), 0, 2);
+        prefetch_steps(prefetch, BLOCK_STEPS);
         multiply_block(product, widens, mr, columns, BLOCK_STEPS, sums, rows, &weights);
         UNROLL for (int row = 0; row < (steps >= 2 * BLOCK_STEPS ? mr : 0); row++)
             rows[row] = advanced(rows[row]);

@@ -3,8 +3,8 @@
 #ifndef OFFRAMP_PACKING_H
 #define OFFRAMP_PACKING_H
 
+#include "gemm.h"
 #include "launch.h"
-#include "saturation.h"
 
 #define MAX_PIECES 8 /* as many as tuned/views.py reads through */
 
@@ -19,27 +19,22 @@ struct packing {
     int height, width, channels;       /* of the input */
     int top, left;                     /* padding */
     int packed_width, packed_channels; /* with the padding; of one group */
-    uint32_t flip;                     /* a word of sign bits, where the product wants the other signedness */
+    uint32_t offset;                   /* a word of what is added to codes, to move them to the product's range */
+    int lowest;                        /* of packed bytes, which may be below the product's range, and wrap */
     uint32_t padding;                  /* a word of packed zero points */
     int in_place;                      /* the input is already in this form */
-    struct saturation saturation;
-    int piece_count; /* if set, the input was never stored: it is these side by side */
+    int piece_count;                   /* if set, the input was never stored: it is these side by side */
     struct piece pieces[MAX_PIECES];
 };
 
 INLINE ptrdiff_t packed_pixel(const struct packing *s) { return s->packed_channels * operand_size(s->product); }
 INLINE ptrdiff_t packed_row(const struct packing *s) { return s->packed_width * packed_pixel(s); }
 
-INLINE void store_packed(const struct packing *s, uint8_t *to, u32v x) {
-    if (s->saturation.plane) store_split(&s->saturation, to, x);
-    else store_vector(to, x);
-}
-
 /* Writes whole vectors, so it may write too far. That is safe: rows are packed left to right, and the workspace has
  * slack. */
 INLINE void pack_input_padding(const struct packing *s, uint8_t *to, ptrdiff_t bytes) {
     ROLLED for (ptrdiff_t at = 0; at < bytes; at += VECTOR_BYTES)
-        store_packed(s, to + at, (u32v){0} + s->padding);
+        store_vector(to + at, (u32v){0} + s->padding);
 }
 
 INLINE u32v load_input(const struct packing *s, const uint8_t *from, ptrdiff_t at, int count) {
@@ -47,11 +42,11 @@ INLINE u32v load_input(const struct packing *s, const uint8_t *from, ptrdiff_t a
     u32v x = {0};
     if (s->product == DOT2_I16) x = load_halves(s->type, from, count);
     else copy_bytes(&x, from, (size_t)(count * size_of(s->type)));
-    return x ^ s->flip;
+    return (u32v)((u8v)x + (u8v)((u32v){0} + s->offset));
 }
 
 INLINE void pack_input_vector(const struct packing *s, uint8_t *to, const uint8_t *from, ptrdiff_t at, int count) {
-    store_packed(s, to + at * operand_size(s->product), load_input(s, from, at, count));
+    store_vector(to + at * operand_size(s->product), load_input(s, from, at, count));
 }
 
 INLINE void pack_input_run(const struct packing *s, uint8_t *to, const uint8_t *from, ptrdiff_t count) {
@@ -66,7 +61,7 @@ INLINE void pack_input_run(const struct packing *s, uint8_t *to, const uint8_t *
         UNROLL for (int i = 0; i < 4; i++)
             loaded[i] = load_input(s, from, at + i * whole, whole);
         UNROLL for (int i = 0; i < 4; i++)
-            store_packed(s, to + at * operand_size(s->product) + i * VECTOR_BYTES, loaded[i]);
+            store_vector(to + at * operand_size(s->product) + i * VECTOR_BYTES, loaded[i]);
     }
     ROLLED for (; at < count - whole; at += whole)
         pack_input_vector(s, to, from, at, whole);

@@ -1,5 +1,6 @@
 """Plans `kernels/conv.h`, the direct convolution that can run any layer."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -8,11 +9,10 @@ from typing import TypeVar
 import numpy as np
 
 from offramp.ir import Array, Window
-from offramp.targets.cpu.headers import header_constant
 from offramp.targets.cpu.isa import DOT2_I16, DOT4_I8, DOT8_I8, DOT16_I8, FMA_F32, Product
 from offramp.targets.cpu.kernel import aligned
 from offramp.targets.cpu.target import Target
-from offramp.targets.cpu.tuned import gemm
+from offramp.targets.cpu.tuned import gemm, halves
 from offramp.targets.cpu.tuned.epilogue import Epilogue, Tail, accumulator_of, sums_bytes
 from offramp.targets.cpu.tuned.packing import Packing
 from offramp.targets.cpu.tuned.shape import SLACK, Fields, KernelPlan, ceil_div, even_piece, item_size
@@ -24,8 +24,7 @@ _POINTER_ROWS = 8  # rows of a tile that need a register each for their address
 _TILE_OVERHEAD = 12  # cycles
 _UNROLLED_STEPS = 12
 _MORE_THAN_PIXELS = 16  # channels; fewer tend to be an image's, whose codes are not mostly near the zero point
-_STEPS_PER_WORD = header_constant("saturation.h", "STEPS_PER_WORD")
-_MARKED_SHARE = 0.05  # of steps that have an unusual saturation residual, in typical networks
+_USUAL_BAND = 64  # pixels
 
 Layer = TypeVar("Layer", bound=Convolution)
 
@@ -36,10 +35,10 @@ def _products(layer: Convolution, target: Target) -> Iterator[Product]:
     if not sums_bytes(layer):
         return
     channels = layer.weights.shape[3]
-    splits_well = channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
+    marks_well = channels % DOT4_I8.depth == 0 and channels >= _MORE_THAN_PIXELS
     for product in (DOT4_I8, DOT8_I8, DOT16_I8):
         takes_weights = gemm.weight_offset(product, target, layer) is not None
-        if takes_weights and (splits_well or not target.products[product].saturates):
+        if takes_weights and (marks_well or not target.products[product].saturates):
             yield product
 
 
@@ -58,7 +57,7 @@ def _packing(layer: Convolution, product: Product, target: Target, segment: int)
     reads_past_end = gemm.depth_read(product, target, segment) > segment
     if accumulator_of(layer) == "ACC_I48":  # its last chunk may end anywhere in a block
         reads_past_end |= target.products[product].block_steps > 1
-    return replace(packing, in_place=unchanged and not reads_past_end and not packing.splits)
+    return replace(packing, in_place=unchanged and not reads_past_end)
 
 
 def _safe_chunk(segments: Array, largest_code: int) -> int:
@@ -110,10 +109,10 @@ class Sliding:
         heavy = weight_bytes > 2 * self.layer.input.size * self.product.size
         return panels > 1 and (tiles == 1 or (panels >= 4 and heavy))
 
-    def geometry(self, mr: int, nv: int, residual_plane: int = 0) -> Fields:
+    def geometry(self, mr: int, nv: int) -> Fields:
         layer = self.layer
         return {
-            "input": self.packing.fields(residual_plane),
+            "input": self.packing.fields(),
             "batch": layer.input.shape[0],
             "out_height": self.out_height,
             "out_width": self.out_width,
@@ -127,9 +126,9 @@ class Sliding:
 
 
 class Direct(Sliding):
-    """A layer by one product, whichever tile it gets."""
+    """A layer by one product, whichever tile it gets. For `centred`, see `kernels/halves.h`."""
 
-    def __init__(self, layer: Convolution, tail: Tail, target: Target, product: Product) -> None:
+    def __init__(self, layer: Convolution, tail: Tail, target: Target, product: Product, centred: bool = False) -> None:
         window = layer.window
         self.layout = (window.kernel[0], 1 if window.dilations[1] == 1 else window.kernel[1])
         self.weight_offset = (gemm.weight_offset(product, target, layer) or 0) if product.size == 1 else 0
@@ -137,9 +136,9 @@ class Direct(Sliding):
         self.segments = self.segments - self.weight_offset if self.weight_offset else self.segments
         self.steps = gemm.steps_of(product, self.segments.shape[-1])
         super().__init__(layer, _packing(layer, product, target, self.segments.shape[-1]))
-        # The bias stands for each code's usual residual, times the weights that the tiles multiply.
-        residuals = self.packing.usual_residual * self.segments.sum((1, 2), np.int64) if self.packing.splits else 0
-        self.epilogue = Epilogue(layer, tail, accumulator_of(layer), self.packing.zero, residuals)
+        self.centre = self.packing.zero * centred
+        left_out = self.centre * self.segments.sum((1, 2), np.int64) if centred else 0
+        self.epilogue = Epilogue(layer, tail, accumulator_of(layer), self.packing.zero, left_out)
         self.widens = product is DOT2_I16 and gemm.has_byte_weights(layer)
         self._finish_cycles = self.epilogue.cycles(target)
 
@@ -147,7 +146,8 @@ class Direct(Sliding):
         if not mr or not nv:
             return 0
         step = gemm.step_cycles(self.product, self.target, mr, nv, nv * self.widens)
-        step *= 1 + _MARKED_SHARE * self.packing.splits
+        if self.packing.saturates:
+            step = halves.step_cycles(self.target, mr, nv, self.steps, self.packing.zero, self.centre)
         regrouping = (2 * (self.product.rows > 1) + bool(self.weight_offset)) * self.target.core.vector
         finish = mr * nv * (self._finish_cycles + regrouping)
         finish += gemm.store_cycles(self.target, mr, nv, item_size(self.layer.output.type))
@@ -156,7 +156,9 @@ class Direct(Sliding):
     def packing_cycles(self) -> float:
         vectors = self.layer.input.size * self.product.size / (4 * self.target.lanes)
         summing: float = self.pixels * (self.segments[0].size / (2 * self.target.lanes) + 4) * bool(self.weight_offset)
-        return summing + (0 if self.packing.in_place else vectors * (5 if self.packing.splits else 1))
+        if self.centre:  # each band goes through the weights once more
+            summing += self.segments.size / (4 * self.target.lanes) * max(1, self.pixels / _USUAL_BAND)
+        return summing + (0 if self.packing.in_place else vectors)
 
     def pack(self, panels: Iterable[range]) -> bytes:
         """Per panel of filters: its constants, and then [segment, step, vector]."""
@@ -180,9 +182,9 @@ class Direct(Sliding):
         terms = self.segments[0].size
         return math.isqrt(terms) if self.product is FMA_F32 and terms > LONG_FLOAT_SUM else 0
 
-    def fields(self, mr: int, nv: int, weight_bytes: int = 0, residual_plane: int = 0) -> Fields:
+    def fields(self, mr: int, nv: int, weight_bytes: int = 0) -> Fields:
         return {
-            **self.geometry(mr, nv, residual_plane),
+            **self.geometry(mr, nv),
             "epilogue": self.epilogue.fields(weight_bytes),
             "segments": self.layout,
             "steps": self.steps,
@@ -202,7 +204,7 @@ class _Tiling:
 
     @property
     def name(self) -> str:
-        return f"conv {self.direct.product.name} {self.mr}x{self.nv}"
+        return f"conv {self.direct.product.name}{' centred' * bool(self.direct.centre)} {self.mr}x{self.nv}"
 
     def cost(self) -> float:
         direct, mr = self.direct, self.mr
@@ -210,6 +212,8 @@ class _Tiling:
         is_linear = direct.out_width == 1 or direct.out_width % mr == 0
         addresses = 0 if is_linear else mr * (whole + bool(rest)) * max(1, 4 * direct.target.core.issue)
         panels = whole * direct.tile_cycles(mr, self.nv) + direct.tile_cycles(mr, rest) + addresses
+        if direct.packing.saturates:
+            panels += direct.segments.shape[1] * halves.marking_cycles(direct.target, mr, direct.steps)
         tiles = direct.layer.input.shape[0] * direct.layer.groups * ceil_div(direct.pixels, mr)
         return tiles * panels + direct.packing_cycles()
 
@@ -221,27 +225,35 @@ class _Tiling:
         tiles, panels = layer.input.shape[0] * ceil_div(direct.pixels, mr), ceil_div(filters, width)
         band = even_piece(tiles, ceil_div(direct.band_pixels(len(weights), mr), mr))
         splits_panels = direct.splits_panels(len(weights), tiles, panels)
-        workspace, plane = direct.packed_bytes(ceil_div(band * mr - 1, direct.out_width) + 1), 0
-        if direct.packing.splits:
-            plane = aligned(workspace + SLACK)
-            workspace = 2 * plane + 8 * band * direct.segments.shape[1] * ceil_div(direct.steps, _STEPS_PER_WORD)
+        workspace = direct.packed_bytes(ceil_div(band * mr - 1, direct.out_width) + 1)
+        tables = direct.epilogue.table_bytes
+        in_halves, centre, segments = {}, direct.centre, direct.segments.shape[1]
+        if direct.packing.saturates:
+            marks = aligned(workspace + SLACK)
+            prefixes = aligned(marks + band * segments * halves.marks_bytes(direct.steps))
+            workspace = prefixes + (segments * direct.steps + 1) * 4 * width * bool(centre)
+            in_halves = {"limits": len(weights) + len(tables), "centre": centre, "marks": marks, "prefixes": prefixes}
+            tables += halves.run_limits(direct.segments, centre, target.lanes)
         terms = aligned(workspace + SLACK) * bool(direct.weight_offset)
         workspace = terms + 4 * band * mr if terms else workspace
         step_bytes = width * (2 if direct.widens else 4)
         shape = {
-            **direct.fields(mr, self.nv, len(weights), plane),
+            **direct.fields(mr, self.nv, len(weights)),
+            "halves": in_halves,
             "band": band,
             "terms": terms,
             "splits_panels": splits_panels,
             "prefetch_distance": gemm.prefetch_distance(target, direct.product, len(weights), band, step_bytes),
         }
         items = panels if splits_panels else tiles
-        return KernelPlan("conv", shape, items, self.cost(), weights + direct.epilogue.table_bytes, workspace)
+        return KernelPlan("conv", shape, items, self.cost(), weights + tables, workspace)
 
 
 def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
     for product in _products(layer, target):
-        direct = Direct(as_column(layer), tail, target, product)
-        for mr, nv in gemm.tiles(product, target, direct.most_rows):
+        directs = [Direct(as_column(layer), tail, target, product)]
+        if directs[0].packing.saturates and directs[0].packing.zero:
+            directs.append(Direct(as_column(layer), tail, target, product, centred=True))
+        for direct, (mr, nv) in itertools.product(directs, gemm.tiles(product, target, directs[0].most_rows)):
             if (nv - 1) * target.lanes < direct.filters:
                 yield _Tiling(direct, mr, nv)

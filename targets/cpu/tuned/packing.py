@@ -8,7 +8,7 @@ from offramp.targets.cpu.target import Target
 from offramp.targets.cpu.tuned.shape import Fields, element, item_size
 from offramp.targets.layers.definitions import Convolution
 
-_SAFE_BELOW_ZERO = 74  # more than half of 128, because the limit above the zero point is on the sum of two codes
+_CENTRE = 74  # more than half of 128, because the limit above it is on the sum of two codes
 
 
 def sign_offset(type: TensorType, signed: bool) -> int:
@@ -46,23 +46,21 @@ class Packing:
         return self.depth or self.input.shape[3] // self.groups
 
     @property
+    def saturates(self) -> bool:
+        return self.input.quant is not None and self.target.products[self.product].saturates
+
+    @property
     def offset(self) -> int:
+        """What is added to each code. For a product that saturates, it also lowers a high zero point."""
         form = self.target.products[self.product]
         if not self.input.quant or item_size(self.input) != self.product.size or form.either_sign:
             return 0
-        return sign_offset(self.input, form.signed_input)
+        offset = sign_offset(self.input, form.signed_input)
+        return min(offset, _CENTRE - self.input.quant.zero_point) if form.saturates else offset
 
     @property
     def zero(self) -> int:
         return self.input.quant.zero_point + self.offset if self.input.quant else 0
-
-    @property
-    def splits(self) -> bool:
-        return self.input.quant is not None and self.target.products[self.product].saturates
-
-    @property
-    def usual_residual(self) -> int:
-        return min(max(self.zero - _SAFE_BELOW_ZERO, 0), 128) if self.splits else 0
 
     @property
     def width(self) -> int:
@@ -72,7 +70,7 @@ class Packing:
     def row_bytes(self) -> int:
         return self.width * self._packed_channels * self.product.size
 
-    def fields(self, residual_plane: int = 0) -> Fields:
+    def fields(self) -> Fields:
         (_, height, width, channels), size = self.input.shape, self.product.size
         return {
             "product": self.product.name,
@@ -84,8 +82,8 @@ class Packing:
             "left": self.left,
             "packed_width": self.width,
             "packed_channels": self._packed_channels,
-            "flip": repeated(self.offset, size),
+            "offset": repeated(self.offset, size),
+            "lowest": self.input.quant.limits[0] + self.offset if self.input.quant and size == 1 else 0,
             "padding": repeated(self.zero, size),
             "in_place": self.in_place,
-            "saturation": {"plane": residual_plane, "usual": repeated(self.usual_residual, size)},
         }

@@ -15,7 +15,7 @@ from offramp.targets import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
 from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate
-from support.random_convolutions import random_convolution, random_wide_convolution
+from support.random_convolutions import convolution_near_overflow, random_convolution, random_wide_convolution
 from support.random_layers import KINDS, random_layer
 from support.random_small_weights import random_small_layer
 from support.tools import require
@@ -166,6 +166,22 @@ def test_small_weights_equal_the_definition_on_any_tile(tmp_path, name):
         require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
         build = with_gcc("-include", HERE / "emulated_avx512.h", *target.defines)
     check(tmp_path, target, build, range(6 * ROUNDS), (), random_small_layer, any_candidate(0))
+
+
+def in_halves(seed):
+    rng = random.Random(seed)
+    return KernelOptions(choose=lambda _, __, tilings: rng.choice([t for t in tilings if "conv DOT4_I8" in t.name]))
+
+
+@pytest.mark.parametrize("name", ["x86-64-avx2", "x86-64-avx512"])
+def test_sums_in_halves_never_overflow(tmp_path, name):
+    target = TARGETS[name]
+    if name == "x86-64-avx512" and not runs_here(target):
+        require(Path("/usr/include/simde/x86/avx512.h").exists(), "SIMDe")
+        build, launcher = with_gcc("-include", HERE / "emulated_avx512.h", *target.defines), ()
+    else:
+        build, launcher = with_zig(target), launcher_for(target)
+    check(tmp_path, target, build, range(7 * ROUNDS), launcher, convolution_near_overflow, in_halves(0))
 
 
 def on_the_matrix_unit(layer, tail, candidates):

@@ -100,7 +100,7 @@ INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
 }
 #endif
 
-/* The same for four bytes. It is planned only where the instruction set's record lists DOT4_I8. */
+/* The same for four bytes. It is planned only where the instruction set's record lists DOT4_I8 as exact. */
 #ifndef dot4_i8
 INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) { __builtin_trap(); }
 #endif
@@ -111,7 +111,9 @@ INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) { __builtin_trap(); }
 INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) { return dot4_i8(sum, x, weights); }
 #endif
 
-#ifndef add_halves
+/* Each half is two unsigned codes times two signed weights, and saturates. Planned only where DOT4_I8 is like that. */
+#ifndef multiply_pairs
+INLINE u32v multiply_pairs(u32v codes, u32v weights) { __builtin_trap(); }
 INLINE u32v add_halves(u32v halves) { __builtin_trap(); }
 #endif
 

@@ -63,18 +63,14 @@ INLINE u32v dot2_i16(u32v sum, const void *x, u32v weights) {
     return sum + (u32v)X86(madd_epi16)(broadcast_word(x), (x86v)weights);
 }
 
-#define add_halves add_halves
 INLINE u32v add_halves(u32v halves) { return (u32v)X86(madd_epi16)((x86v)halves, X86(set1_epi16)(1)); }
 
-/* Unsigned values and signed weights. It saturates: see saturation.h. */
-#define dot4_i8 dot4_i8
-INLINE u32v dot4_i8(u32v sum, const void *x, u32v weights) {
-    return sum + add_halves((u32v)X86(maddubs_epi16)(broadcast_word(x), (x86v)weights));
-}
+#define multiply_pairs multiply_pairs
+INLINE u32v multiply_pairs(u32v codes, u32v weights) { return (u32v)X86(maddubs_epi16)((x86v)codes, (x86v)weights); }
 
 #define dot4_signed dot4_signed
 INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) {
-    const u32v halves = (u32v)X86(maddubs_epi16)((x86v)weights, broadcast_word(x));
+    const u32v halves = multiply_pairs(weights, (u32v)broadcast_word(x));
     return in_halves ? (u32v)((u16v)sum + (u16v)halves) : sum + add_halves(halves);
 }
 
@@ -82,8 +78,8 @@ INLINE u32v dot4_signed(u32v sum, const void *x, u32v weights, int in_halves) {
  * one short of the value's negative, and the bias makes that up. */
 INLINE void dot4_each(u32v *sums, const u32v *x, const u32v *weights, int count) {
     UNROLL for (int i = 0; i < count; i++) {
-        const x86v values = (x86v)(x[i] ^ (u32v)((i8v)weights[i] < 0));
-        sums[i] += add_halves((u32v)X86(maddubs_epi16)(X86(abs_epi8)((x86v)weights[i]), values));
+        const u32v values = x[i] ^ (u32v)((i8v)weights[i] < 0);
+        sums[i] += add_halves(multiply_pairs((u32v)X86(abs_epi8)((x86v)weights[i]), values));
     }
     UNROLL for (int i = 0; i < count; i++)
         sums[i] = in_order(sums[i]);
