@@ -10,6 +10,7 @@
 
 #define WIDENED_AT_ONCE 4 /* pixels */
 #define MAX_TAPS_HELD 7
+#define MAX_VALUES 64 /* vectors of input, in one row of a tile */
 
 struct depthwise {
     enum element type;
@@ -100,20 +101,29 @@ INLINE u32v depthwise_product(const struct depthwise *s, u32v value, u32v weight
                                   : sum + multiply_halves(value, weight);
 }
 
-/* With few registers, the inputs that neighbouring windows share cannot all be kept. So for one vector of channels at a
- * time, each input is loaded once and meets every tap that reads it. The window has no dilation. */
-INLINE void depthwise_add_columns(const struct depthwise *s, const u32v *row, const u32v *weights, u32v *sums) {
-    UNROLL for (int v = 0; v < s->nv; v++) {
-        u32v taps[MAX_TAPS_HELD];
-        UNROLL for (int x = 0; x < s->kernel[1]; x++)
-            taps[x] = weights[x * s->nv + v];
-        UNROLL for (int column = 0; column < (s->pixels - 1) * s->strides[1] + s->kernel[1]; column++) {
-            const u32v value = row[column * s->nv + v];
-            UNROLL for (int x = 0; x < s->kernel[1]; x++) {
-                const int pixel = (column - x) / s->strides[1], at = pixel * s->nv + v;
-                if (column >= x && (column - x) % s->strides[1] == 0 && pixel < s->pixels)
-                    sums[at] = in_order(depthwise_product(s, value, taps[x], sums[at]));
-            }
+/* The inputs that neighbouring windows share need not be kept: each is loaded once, and meets every tap that reads it.
+ * This takes `by_columns` vectors of channels from `first` on, or with split loads all. */
+INLINE void depthwise_add_columns(const struct depthwise *s, int first, const u32v *row, const u32v *weights,
+                                  u32v *sums) {
+    const int together = s->by_columns, width = s->kernel[1],
+              columns = (s->pixels - 1) * s->strides[1] + (width - 1) * s->dilations[1] + 1;
+    u32v taps[MAX_TAPS_HELD][MAX_NV], values[MAX_VALUES];
+    struct stream stream = {(const uint8_t *)row, columns * together, 0, values};
+    UNROLL for (int i = 0; i < 2 * OFR_SPLITS_LOADS; i++)
+        stream_lower(&stream, i), stream_upper(&stream, i);
+    UNROLL for (int i = 0; i < width * together; i++)
+        taps[i / together][i % together] = weights[i / together * s->nv + first + i % together];
+    UNROLL for (int i = 0; i < columns * together; i++) {
+        const int column = i / together, v = i % together;
+        UNROLL for (int next = 0; next < (v || OFR_SPLITS_LOADS ? 0 : together); next++)
+            values[i + next] = row[column * s->nv + first + next];
+        UNROLL for (int x = 0; x < width; x++) {
+            const int start = column - x * s->dilations[1], pixel = start / s->strides[1],
+                      at = pixel * s->nv + first + v;
+            if (start >= 0 && start % s->strides[1] == 0 && pixel < s->pixels)
+                sums[at] = in_order(depthwise_product(s, values[i], taps[x][v], sums[at]));
+            if (OFR_SPLITS_LOADS && x == 0) stream_lower(&stream, i + 2);
+            if (OFR_SPLITS_LOADS && x == min(1, width - 1)) stream_upper(&stream, i + 2);
         }
     }
 }
@@ -124,7 +134,11 @@ INLINE void depthwise_add_row(const struct depthwise *s, const u32v *ring, int f
     int slot = first_slot + y * s->dilations[0];
     if (slot >= depthwise_span(s)) slot -= depthwise_span(s);
     const u32v *row = ring + (ptrdiff_t)slot * s->ring_width * s->nv;
-    if (s->by_columns) return depthwise_add_columns(s, row, weights + y * s->kernel[1] * s->nv, sums);
+    if (s->by_columns) {
+        UNROLL for (int first = 0; first < s->nv; first += s->by_columns)
+            depthwise_add_columns(s, first, row, weights + y * s->kernel[1] * s->nv, sums);
+        return;
+    }
     UNROLL for (int x = 0; x < s->kernel[1]; x++) {
         UNROLL for (int i = 0; i < s->pixels * s->nv; i++) {
             const u32v value = row[(i / s->nv * s->strides[1] + x * s->dilations[1]) * s->nv + i % s->nv];

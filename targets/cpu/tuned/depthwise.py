@@ -19,7 +19,8 @@ from offramp.targets.layers.lowering import NARROW_LIMIT
 
 _EXACT_IN_FLOATS = 2**24
 _WIDEST_KERNEL = 16  # a row of taps is unrolled
-_MAX_TAPS_HELD = header_constant("depthwise.h", "MAX_TAPS_HELD")
+_MAX_TAPS_HELD, _MAX_VALUES = (header_constant("depthwise.h", name) for name in ("MAX_TAPS_HELD", "MAX_VALUES"))
+_STREAMED = 5  # registers for split loads, and for the activation's bounds
 
 
 def is_depthwise(layer: Convolution) -> bool:
@@ -28,12 +29,6 @@ def is_depthwise(layer: Convolution) -> bool:
 
 def _flip(layer: Convolution) -> int:
     return sign_offset(layer.input, signed=True) if item_size(layer.input) == 2 else 0
-
-
-def _by_columns(layer: Convolution, target: Target) -> bool:
-    """That order follows a sum with its next product at once, which an in-order core would wait for."""
-    suits_window = layer.window.dilations[1] == 1 and layer.window.kernel[1] <= _MAX_TAPS_HELD
-    return suits_window and target.registers < 32 and not target.core.stall
 
 
 def _epilogue(layer: Convolution, tail: Tail) -> Epilogue | None:
@@ -66,6 +61,29 @@ class _Tiling:
         return f"depthwise {self.pixels}x{self.nv}"
 
     @property
+    def _columns(self) -> int:
+        """Of the input, under one row of a tile."""
+        window = self.epilogue.layer.window
+        return (self.pixels - 1) * window.strides[1] + window.span(1)
+
+    @property
+    def _by_columns(self) -> int:
+        """How many vectors of channels go through the columns together, or 0 for the other order.
+
+        A sum soon meets its next product, which an in-order core would wait for, unless other vectors come between.
+        """
+        core, taps = self.target.core, self.epilogue.layer.window.kernel[1]
+        together = self.nv * (self.nv > 1) if core.splits_loads else int(self.target.registers < 32 and not core.stall)
+        suits_window = taps <= _MAX_TAPS_HELD and self._columns <= self.pixels * taps
+        return together if suits_window and self._columns * together <= _MAX_VALUES else 0
+
+    @property
+    def fits(self) -> bool:
+        sums, together, (most_sums, _) = self.pixels * self.nv, self._by_columns, self.target.isa.depthwise_tile
+        others = together * self.epilogue.layer.window.kernel[1] + (_STREAMED if together > 1 else 1)
+        return sums + others <= self.target.registers if together else sums <= most_sums
+
+    @property
     def _ring_width(self) -> int:
         layer = self.epilogue.layer
         window, out_width = layer.window, layer.output.type.shape[2]
@@ -94,9 +112,12 @@ class _Tiling:
         layer, core = self.epilogue.layer, self.target.core
         window, (batch, out_height, out_width, _) = layer.window, layer.output.type.shape
         count, taps = self.pixels * self.nv, window.kernel[1]
-        loads = self.nv * (taps + min((self.pixels - 1) * window.strides[1] + window.span(1), self.pixels * taps))
+        loads = self.nv * (taps + min(self._columns, self.pixels * taps))
         multiply, latency = core.products[FMA_F32]
         tap_row = max(count * taps * multiply, loads * core.load, latency * taps) + core.issue * loads + 2
+        if core.splits_loads:  # a split load costs a cycle on the A53 and none on the A55; a whole one costs one more
+            whole = self.nv * taps if self._by_columns else loads
+            tap_row = max(count, latency) * taps + int(core.issue) * loads + whole + 2
         tile = window.kernel[0] * tap_row + count * self.epilogue.cycles(self.target) + 8
         tile += self.pixels * (0.7 + 2 * core.issue)  # each pixel is packed and stored at an address of its own
         misses = 1.15 if self._ring_bytes > core.first_level_bytes else 1
@@ -143,7 +164,7 @@ class _Tiling:
             "nv": self.nv,
             "band": band,
             "splits_blocks": splits_blocks,
-            "by_columns": _by_columns(layer, self.target),
+            "by_columns": self._by_columns,
         }
         weights += self.epilogue.table_bytes
         if source:
@@ -160,9 +181,8 @@ def candidates(layer: Convolution, tail: Tail, target: Target, source: Direct | 
     epilogue = _epilogue(layer, tail) if is_depthwise(layer) and layer.window.kernel[1] <= _WIDEST_KERNEL else None
     if not epilogue:
         return
-    (_, _, out_width, channels), (most_sums, most_nv) = layer.output.type.shape, target.isa.depthwise_tile
-    if _by_columns(layer, target):
-        most_sums = min(most_sums, target.registers - layer.window.kernel[1] - 1)
+    (_, _, out_width, channels), (_, most_nv) = layer.output.type.shape, target.isa.depthwise_tile
     for nv in range(min(ceil_div(channels, target.lanes), most_nv), 0, -1):
-        for pixels in range(1, min(out_width, most_sums // nv, gemm.MAX_MR) + 1):
-            yield _Tiling(epilogue, target, source, pixels, nv)
+        for pixels in range(1, min(out_width, gemm.MAX_MR) + 1):
+            if (tiling := _Tiling(epilogue, target, source, pixels, nv)).fits:
+                yield tiling

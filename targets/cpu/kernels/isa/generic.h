@@ -146,4 +146,10 @@ INLINE const uint8_t *reloaded(const uint8_t *address) { return address; }
 INLINE const uint8_t *advanced(const uint8_t *address) { return address; }
 #endif
 
+/* Only for cores that split their loads. */
+#ifndef stream_lower
+INLINE void stream_lower(struct stream *s, int i) { __builtin_trap(); }
+INLINE void stream_upper(struct stream *s, int i) { __builtin_trap(); }
+#endif
+
 #undef EACH_LANE

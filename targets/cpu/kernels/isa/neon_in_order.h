@@ -24,14 +24,7 @@ INLINE u32v insert_upper(u32v x, uint64_t upper) {
     return x;
 }
 
-/* `count` vectors that are loaded one after another, each two turns before it is used. */
-struct stream {
-    const uint8_t *from;
-    int count;
-    int widens; /* each is eight bytes in memory, so it has no upper half to load */
-    u32v *vectors;
-    uint64_t upper;
-};
+#define stream_lower stream_lower
 
 /* The first part of a turn: starts on vector `i`, and completes the one before. */
 INLINE void stream_lower(struct stream *s, int i) {

@@ -38,6 +38,15 @@ typedef uint16_t u16v __attribute__((vector_size(VECTOR_BYTES)));
 typedef int8_t i8v __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t u8v __attribute__((vector_size(VECTOR_BYTES)));
 
+/* `count` vectors that are loaded one after another, each two turns before it is used: see neon_in_order.h. */
+struct stream {
+    const uint8_t *from;
+    int count;
+    int widens; /* each is eight bytes in memory, so it has no upper half to load */
+    u32v *vectors;
+    uint64_t upper;
+};
+
 /* Adding this to a float below 2^22 rounds it to an integer, ties to even, and leaves that in the low bits. */
 #define ROUNDING_SHIFTER 0x1.8p23f
 
