@@ -14,7 +14,8 @@
 #define MAX_PARTS 8
 #define MAX_INTERLEAVED 8
 #define INTERLEAVED_RUN 256
-#define MIN_LOOKED_UP 8 /* fewer bytes are looked up sooner one by one than as a vector */
+#define LOOKED_UP_AT_ONCE (LANES > 4 ? 1 : 4) /* vectors; wide ones take the table straight from memory */
+#define MIN_LOOKED_UP 8                       /* fewer bytes are looked up sooner one by one than as a vector */
 
 enum arithmetic { ADD, SUB, MUL, DIV, MINIMUM, MAXIMUM, PRELU };
 
@@ -115,13 +116,18 @@ INLINE void map_run(const struct map *s, const struct map_part *part, const uint
         for (ptrdiff_t i = 0; i < part->run; i++)
             copy_bytes(output + i * size, inputs[0] + i * along * size, (size_t)size);
     } else if (part->method == LOOK_UP && along == 1 && part->run >= MIN_LOOKED_UP) {
-        const int count = min(part->run, VECTOR_BYTES);
+        /* Several vectors share one load of the table. */
+        const int bytes = min(part->run, VECTOR_BYTES), vectors = min(part->run / bytes, LOOKED_UP_AT_ONCE),
+                  count = vectors * bytes;
         ROLLED for (int block = 0; block < part->run; block += count) {
             const int at = part->run % count ? min(block, part->run - count) : block;
-            u32v codes = {0};
-            copy_bytes(&codes, inputs[0] + at, (size_t)count);
-            codes = look_up(weights + part->table, codes);
-            copy_bytes(output + at, &codes, (size_t)count);
+            u32v codes[LOOKED_UP_AT_ONCE] = {0};
+            UNROLL for (int v = 0; v < vectors; v++) {
+                copy_bytes(&codes[v], inputs[0] + at + v * bytes, (size_t)bytes);
+                codes[v] = look_up(weights + part->table, codes[v]);
+            }
+            UNROLL for (int v = 0; v < vectors; v++)
+                copy_bytes(output + at + v * bytes, &codes[v], (size_t)bytes);
         }
     } else if (part->method == LOOK_UP) {
         for (ptrdiff_t i = 0; i < part->run; i++) output[i] = weights[part->table + inputs[0][i * along]];
