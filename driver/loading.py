@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,7 @@ from offramp.tasks.camera import Camera, plan_camera
 from offramp.tasks.data.ports import input_ports
 from offramp.tasks.data.preprocess import Recipe, recipe_for, settled
 from offramp.tasks.data.samples import Samples, for_calibration, open_samples
-from offramp.tasks.planning import AnyTask, bounds_detections, plan_task
+from offramp.tasks.planning import AnyTask, bounds_detections, check_alike, plan_task
 from offramp.tasks.scoring import check_head
 
 
@@ -42,25 +42,28 @@ class Prepared:
     held_out: Samples | None  # to judge by
     recipe: Recipe | None
     metadata: dict[str, Any]  # for the bundle
-    others: tuple[Module, ...] = ()  # the entries after `imported`
+    others: tuple[tuple[Module, AnyTask], ...] = ()  # the entries after `imported`
     saved: quantizer.Calibration | None = None
 
-    @property
+    @cached_property
     def entries(self) -> list["Prepared"]:
         """Each entry alone, with samples of its own shapes."""
         if not self.others:
             return [self]
+        judged = self.held_out or self.samples
         return [
-            replace(
-                self, imported=one, others=(), samples=None, held_out=in_shapes_of(one, self.held_out or self.samples)
-            )
-            for one in (self.imported, *self.others)
+            replace(self, imported=one, task=task, others=(), samples=None, held_out=in_shapes_of(one, judged))
+            for one, task in ((self.imported, self.task), *self.others)
         ]
+
+    @cached_property
+    def frames(self) -> Samples | None:
+        """As the bundle takes them: the held-out samples, or else any."""
+        return self.camera.frames_like(self.held_out or self.samples, self.imported)
 
     def judge(self, calibrated: bool = True) -> Judge:
         """Where nothing was `calibrated`, any sample will do."""
-        unseen = self.held_out if calibrated else self.held_out or self.samples
-        source, frames = self.camera.attach(self.imported), self.camera.frames_like(unseen, self.imported)
+        source, frames = self.camera.attach(self.imported), self.frames if self.held_out or not calibrated else None
         return Judge(source, self.whole(self.imported), self.task, frames, self.saved.ranges if self.saved else {})
 
     def whole(self, network: Module) -> Module:
@@ -136,11 +139,10 @@ def load_samples(
 def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared:
     imported, *others = import_entries(source, options, notify)
     task = choose_task(source, imported, options, notify)
-    if options.task and any(choose_task(source, other, options).spec != task.spec for other in others):
-        raise OfframpError(
-            f"the task {options.task!r} decodes each of these shapes in its own way; compile a bundle for each"
-        )
-    imported, *others = map(task.with_defaults, (imported, *others))
+    tasks = [choose_task(source, other, options) if options.task else task for other in others]
+    if options.task and others:
+        check_alike([task, *tasks], [imported, *others])
+    imported, others = task.with_defaults(imported), list(map(task.with_defaults, others))
     options = with_own_preprocess(source, imported, options, notify)
     samples = load_samples(imported, options, notify, others)
     if samples:
@@ -156,12 +158,12 @@ def prepare(source: Source, options: CompileOptions, notify: Notify) -> Prepared
         "source": not isinstance(source, Module) and fingerprint(Path(source), imported, import_options(options)),
         "context": imported.context,
         "streams": bool(options.state),
+        "other_tasks": options.task and [one.spec for one in tasks],
     }
     metadata: dict[str, Any] = {"model": name, "offramp_version": __version__, "soc": options.chip.name}
     metadata |= {key: value for key, value in optional.items() if value} | task.metadata | camera.metadata
-    return Prepared(
-        name, imported, task, camera, samples, held_out, recipe, metadata, tuple(others), options.quantizing.calibration
-    )
+    entries, saved = tuple(zip(others, tasks, strict=True)), options.quantizing.calibration
+    return Prepared(name, imported, task, camera, samples, held_out, recipe, metadata, entries, saved)
 
 
 def _split(samples: Samples | None, imported: Module, options: CompileOptions) -> tuple[Samples | None, Samples | None]:

@@ -9,7 +9,7 @@ from offramp.deploy.loader.bundle import Bundle
 from offramp.deploy.vision.ports import class_count
 from offramp.errors import OfframpError
 from offramp.frontends.metadata import Metadata
-from offramp.ir import Module
+from offramp.ir import Module, Shape
 from offramp.messages import Notify, silent
 from offramp.tasks.classify import Classify
 from offramp.tasks.data.labels import Classes, LabelSource, read_labels
@@ -70,6 +70,26 @@ def plan_task(
     task.attach(module)  # names the ports that the task adds
     task.settings(given, notify)
     return task
+
+
+def check_alike(tasks: Sequence[AnyTask], entries: Sequence[Module]) -> None:
+    """Each entry has a decoder for its own size, but a bundle has one set of ports and their defaults."""
+    wholes = [task.attach(entry) for task, entry in zip(tasks, entries, strict=True)]
+    shared = [
+        (whole.output_names, whole.overflow, *map(task.spec.get, ("head", "classes", "filled")))
+        for task, whole in zip(tasks, wholes, strict=True)
+    ]
+    # The C API finds the size that masks belong to by the shapes of the outputs.
+    sizes: dict[tuple[Shape, ...], list[int]] = {}
+    mistakable = any(
+        sizes.setdefault(tuple(value.shape for value in whole.outputs), task.spec["size"]) != task.spec["size"]
+        for task, whole in zip(tasks, wholes, strict=True)
+        if isinstance(task, Instances)
+    )
+    if mistakable or any(one != shared[0] for one in shared):
+        raise OfframpError(
+            f"the task {tasks[0].name!r} gives unlike results at these shapes; compile a bundle for each"
+        )
 
 
 def task_of(bundle: Bundle, labels: LabelSource | None = None) -> AnyTask:

@@ -7,7 +7,7 @@ import numpy as np
 
 from offramp.deploy.formats.description import Json
 from offramp.deploy.layout import EntryLayout, Layout
-from offramp.deploy.loader.bundle import Port
+from offramp.deploy.loader.bundle import Port, task_of_entry
 from offramp.deploy.loader.frames import as_frame
 from offramp.targets.program import Entry, Program, Routine
 
@@ -21,6 +21,7 @@ def exported_name(routine: Routine) -> str:
 
 def generate_table(program: Program, layout: Layout, description: Json, stamp: str) -> str:
     described = [description, *description.get("other_entries", ())]
+    pictures = [_picture_size(description, number) for number in range(len(described))]
     states = [
         c_struct(bytes=state.nbytes, offset=offset, initial_offset=initial_offset_text(state.initial_offset))
         for state, offset in zip(program.states, layout.state_offsets, strict=True)
@@ -34,7 +35,9 @@ def generate_table(program: Program, layout: Layout, description: Json, stamp: s
         output_count=len(description["outputs"]),
         entry_count=len(program.entries),
         state_count=len(states),
-        entries=c_array("struct ofr_entry", map(_entry, program.entries, layout.entries, described), "\n    "),
+        entries=c_array(
+            "struct ofr_entry", map(_entry, program.entries, layout.entries, described, pictures), "\n    "
+        ),
         states=c_array("struct ofr_state", states),
         weight_bytes=len(program.weights),
         arena_bytes=layout.arena_bytes,
@@ -85,7 +88,13 @@ def initial_offset_text(offset: int | None) -> object:
     return "OFR_ZEROS" if offset is None else offset
 
 
-def _entry(entry: Entry, layout: EntryLayout, described: Json) -> str:
+def _picture_size(description: Json, number: int) -> Sequence[int]:
+    if "frame" in description:
+        return as_frame(description["frame"]).size
+    return tuple(task_of_entry(description, number).get("size", (0, 0)))
+
+
+def _entry(entry: Entry, layout: EntryLayout, described: Json, picture: Sequence[int]) -> str:
     successors: list[list[int]] = [[] for _ in entry.routines]
     for index, predecessors in enumerate(layout.predecessors):
         for predecessor in predecessors:
@@ -98,6 +107,8 @@ def _entry(entry: Entry, layout: EntryLayout, described: Json) -> str:
         ports=c_array("offramp_tensor", map(_tensor, described["inputs"] + described["outputs"]), "\n        "),
         node_count=len(nodes),
         nodes=c_array("struct ofr_node", nodes, "\n        "),
+        picture_width=picture[0],
+        picture_height=picture[1],
     )
 
 
@@ -110,7 +121,6 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
         for port in outputs
     ]
     task, labels = description.get("task", {}), description.get("labels") or []
-    width, height = as_frame(description["frame"]).size if "frame" in description else task.get("size", (0, 0))
     return {
         "defaults": c_array("void *const", map(default_words, inputs)),
         "lengths": c_array("struct ofr_length", lengths),
@@ -120,8 +130,6 @@ def _meaning_of_ports(description: Json) -> dict[str, object]:
         "task_inputs": _roles(task.get("inputs", {}), input_at),
         "task_outputs": _roles(task.get("outputs", {}), output_at),
         "frame": _frame(description["frame"]) if "frame" in description else "NULL",
-        "picture_width": width,
-        "picture_height": height,
     }
 
 

@@ -82,6 +82,12 @@ class Entry:
         return Entry(number, inputs, outputs, metadata)
 
 
+def task_of_entry(metadata: Mapping[str, Any], number: int) -> Mapping[str, Any]:
+    """Each entry's decoder is for its own size."""
+    tasks = [metadata.get("task", {}), *metadata.get("other_tasks", ())]
+    return tasks[min(number, len(tasks) - 1)]
+
+
 @dataclass(frozen=True)
 class Bundle:
     """A key of `metadata` that the first release did not write is optional."""

@@ -180,7 +180,8 @@ OFFRAMP_API int offramp_detections(const offramp_model *model, const offramp_ten
 OFFRAMP_API const void *offramp_detection_data(const offramp_model *model, const offramp_tensor *outputs,
                                                const char *role, int detection);
 
-/* The size of the picture that results are in: the frame, turned upright, or else the image of input 0. */
+/* The size of the picture that results are in: the frame, turned upright, or else the image of input 0, in the first
+ * set of shapes. */
 OFFRAMP_API int offramp_picture_size(const offramp_model *model, int *width, int *height);
 
 /* These two fill a dense image that shows the whole of that picture, at its own size or any other. 0 on success.

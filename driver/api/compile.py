@@ -88,7 +88,8 @@ class Compilation:
             self._notify(notice)
 
         self.progress("compiling C", 0, 1)
-        options, whole = self.options, Module.join([model.whole(entry.quantized.module) for entry in entries])
+        options, pairs = self.options, zip(model.entries, entries, strict=True)
+        whole = Module.join([one.whole(entry.quantized.module) for one, entry in pairs])
         metadata = model.metadata | {"bits": int(lowered.options.bits)}
         reports = []
 
@@ -107,7 +108,7 @@ class Compilation:
 
     def _lower(self, model: Prepared, debug: DebugLog) -> tuple[list[Lowered], Validation | None]:
         """Each entry. Validation data has the shapes of the first."""
-        modules = list(map(simplify, (model.imported, *model.others)))
+        modules = [simplify(entry.imported) for entry in model.entries]
         debug.finished("simplify", modules[0])
         tried: list[list[Lowered]] = []
 
@@ -157,8 +158,7 @@ class Compilation:
     ) -> Report:
         self.progress("checking the bundle", 0, 1)
         model, lowered, quantized = prepared.entries[0], entries[0], entries[0].quantized
-        frames = model.camera.frames_like(model.held_out or model.samples, model.imported)
-        kept = frames[0] if frames else None
+        kept = model.frames[0] if model.frames else None
         fidelity, pairs = self._verify(staged, prepared, entries, validation, kept)
         debug.save(staged / TEMP_DIR / "debug", pairs)
         debug.finished("verify")

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from offramp.deploy.loader.bundle import Bundle
+from offramp.deploy.loader.bundle import Bundle, task_of_entry
 from offramp.errors import OfframpError
 from offramp.tasks.data.samples import Samples
 
 
 def entry_for(bundle: Bundle, read: Callable[[Bundle], Samples]) -> tuple[Bundle, Samples]:
-    """The bundle with the ports of the first entry for which `read` succeeds, and what it read."""
+    """The bundle with the ports and the task of the first entry for which `read` succeeds, and what it read."""
     failures = []
     for entry in bundle.entries:
-        view = replace(bundle, inputs=entry.inputs, outputs=entry.outputs)
+        own = {"task": task} if (task := task_of_entry(bundle.metadata, entry.number)) else {}
+        view = replace(bundle, inputs=entry.inputs, outputs=entry.outputs, metadata=bundle.metadata | own)
         try:
             return view, read(view)
         except OfframpError as error:

@@ -1,11 +1,16 @@
 """The C API maps masks to a frame as the Python results do."""
 
 import ctypes
+import json
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
+from click.testing import CliRunner
 
 import offramp
+from offramp.cli.run import command
 from offramp.deploy.vision.view import View, photo_classes, photo_mask
 from offramp.deploy.writer import write_bundle
 from offramp.ir.graph import ValidLength
@@ -13,6 +18,7 @@ from support.programs import Assembler
 
 PICTURE, CANVAS = (96, 40), (32, 32)
 RANDOM = np.random.default_rng(0)
+SHAPES = {}  # kept alive for C
 RESULTS = {
     "boxes": np.float32([[10, 5, 70, 33], [0, 0, 96, 40], [0, 0, 0, 0]]),
     "scores": np.float32([0.9, 0.8, 0]),
@@ -27,13 +33,15 @@ class Tensor(ctypes.Structure):
     _fields_ = (("described", ctypes.c_int64 * 6), ("data", ctypes.c_void_p))
 
 
-def open_in_c(folder, arrays):
+def open_in_c(folder, arrays, own_shapes=False):
     """The library, a model, and outputs that hold `arrays`."""
     c = ctypes.CDLL(str(folder / "deploy_lib.so"))
     c.offramp_open.restype, c.offramp_output.restype = ctypes.c_void_p, ctypes.POINTER(Tensor)
     c.offramp_detection_data.restype = ctypes.POINTER(ctypes.c_float)
     model = ctypes.c_void_p(c.offramp_open(bytes(folder), 1))
     filled = [Tensor(c.offramp_output(model, at)[0].described, array.ctypes.data) for at, array in enumerate(arrays)]
+    for tensor, array in zip(filled, arrays if own_shapes else (), strict=False):
+        tensor.described[2] = ctypes.addressof(SHAPES.setdefault(array.shape, array.ctypes.shape_as(ctypes.c_int64)))
     return c, model, (Tensor * len(filled))(*filled)
 
 
@@ -75,3 +83,34 @@ def test_a_class_map_of_any_region_of_a_turned_frame(fit, tmp_path):
         sides = np.zeros(2, np.int32)
         assert c.offramp_picture_size(model, sides.ctypes, sides[1:].ctypes) == 0 and tuple(sides) == PICTURE
         c.offramp_close(model)
+
+
+def save_segmenter(path):
+    """A YOLO cut before its decoding, of any size, with three classes and two prototypes."""
+    lines, weights, parts = [], [], [(f"level{stride}", 64 + 3 + 2, stride) for stride in (8, 16, 32)]
+    for name, count, stride in (*parts, ("prototypes", 2, 4)):
+        values = np.random.default_rng(stride).normal(0, 1 / stride, (count, 3, stride, stride))
+        weights.append(onnx.numpy_helper.from_array(np.float32(values), f"w_{name}"))
+        lines.append(f"{name} = Conv<strides = [{stride}, {stride}]>(image, w_{name})")
+    outputs = ", ".join(f"float[1, ?, ?, ?] {line.split()[0]}" for line in lines)
+    text = f"g (float[1, 3, h, w] image) => ({outputs}) {{ {' '.join(lines)} }}"
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + text)
+    model.graph.initializer.extend(weights)
+    onnx.save(model, path)
+
+
+@pytest.mark.filterwarnings("ignore::offramp.deploy.loader.bundle.BoundReached")
+def test_each_of_several_shapes_is_decoded_as_a_bundle_of_its_own_is(tmp_path):
+    save_segmenter(tmp_path / "m.onnx")
+    shapes, seen = [{"image": (1, 3, 64, 96)}, {"image": (1, 3, 160, 64)}], []
+    np.save(tmp_path / "x.npy", image := RANDOM.normal(size=shapes[1]["image"]).astype("f4"))
+    for name, chosen in (("both", shapes), ("alone", shapes[1])):
+        keywords = {"task": "segment", "labels": list("abc"), "max_length": 5, "input_shapes": chosen}
+        offramp.compile(tmp_path / "m.onnx", tmp_path / name, offload=False, **keywords)
+        done = CliRunner().invoke(command, [str(tmp_path / name), str(tmp_path / "x.npy"), "--json"])
+        outputs = [*offramp.load(tmp_path / name).run({"image": image}), np.int32([5]), np.int32([1])]
+        (c, model, results), mask = open_in_c(tmp_path / name, outputs, own_shapes=True), np.zeros((160, 64), np.uint8)
+        assert c.offramp_mask(model, results, 3, mask.ctypes, 64, 160) == 0 and mask.any()
+        seen.append((json.loads(done.stdout), mask.tolist()))
+        c.offramp_close(model)
+    assert seen[0] == seen[1] and len(seen[0][0][0]["detections"]) == 5

@@ -5,7 +5,8 @@
 #include "core/error.h"
 #include "core/executor.h"
 
-/* In results.c: the data of the task's output with that role. */
+/* In results.c. */
+const struct ofr_entry *ofr_entry_of(const offramp_model *model, const offramp_tensor *outputs);
 const void *ofr_role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role);
 
 struct point {
@@ -20,9 +21,9 @@ struct view {
 
 /* A bundle that takes frames gives the view as an output, since each run may choose its region. */
 static int find_view(const offramp_model *model, const offramp_tensor *outputs, struct view *view) {
-    const struct ofr_program *program = ofr_program_of(model);
-    *view = (struct view){{{1.0f / program->picture_width, 0, 0}, {0, 1.0f / program->picture_height, 0}}, 0, 0, 1, 1};
-    if (!program->frame) return 0;
+    const struct ofr_entry *entry = ofr_entry_of(model, outputs);
+    *view = (struct view){{{1.0f / entry->picture_width, 0, 0}, {0, 1.0f / entry->picture_height, 0}}, 0, 0, 1, 1};
+    if (!ofr_program_of(model)->frame) return 0;
     const struct view *given = ofr_role_data(model, outputs, "view");
     if (given) *view = *given;
     return given ? 0 : -1;
@@ -37,9 +38,9 @@ static struct grid grid_of(const offramp_tensor *maps) {
 }
 
 /* The centre of a pixel of the caller's image, in the picture's pixels. */
-static struct point in_picture(const struct ofr_program *program, int column, int row, int width, int height) {
-    return (struct point){(column + 0.5f) * program->picture_width / width,
-                          (row + 0.5f) * program->picture_height / height};
+static struct point in_picture(const struct ofr_entry *entry, int column, int row, int width, int height) {
+    return (struct point){(column + 0.5f) * entry->picture_width / width,
+                          (row + 0.5f) * entry->picture_height / height};
 }
 
 /* Returns whether the model saw that point. A cell's centre is at its index plus a half. */
@@ -73,9 +74,10 @@ int offramp_mask(const offramp_model *model, const offramp_tensor *outputs, int 
     struct view view;
     if (!box || check_image(pixels, width, height) || find_view(model, outputs, &view)) return -1;
     const struct grid grid = grid_of(&outputs[offramp_task_output(model, "masks")]);
+    const struct ofr_entry *entry = ofr_entry_of(model, outputs);
     for (int row = 0; row < height; row++)
         for (int column = 0; column < width; column++) {
-            struct point at = in_picture(ofr_program_of(model), column, row, width, height), cell;
+            struct point at = in_picture(entry, column, row, width, height), cell;
             const bool in_box = at.x >= box[0] && at.y >= box[1] && at.x < box[2] && at.y < box[3];
             *pixels++ = in_box && find_cell(&view, at, grid, &cell) && interpolate(mask, grid, cell) > 127.5f ? 255 : 0;
         }
@@ -88,19 +90,20 @@ int offramp_class_map(const offramp_model *model, const offramp_tensor *outputs,
     struct view view;
     if (!map || check_image(classes, width, height) || find_view(model, outputs, &view)) return -1;
     const struct grid grid = grid_of(&outputs[offramp_task_output(model, "class_map")]);
+    const struct ofr_entry *entry = ofr_entry_of(model, outputs);
     for (int row = 0; row < height; row++)
         for (int column = 0; column < width; column++) {
-            struct point at = in_picture(ofr_program_of(model), column, row, width, height), cell;
+            struct point at = in_picture(entry, column, row, width, height), cell;
             *classes++ = find_cell(&view, at, grid, &cell) ? map[(int)cell.y * grid.columns + (int)cell.x] : -1;
         }
     return 0;
 }
 
 int offramp_picture_size(const offramp_model *model, int *width, int *height) {
-    if (!model || !ofr_program_of(model)->picture_width)
+    if (!model || !ofr_program_of(model)->entries->picture_width)
         return ofr_fail(
             "the bundle knows of no picture; compile it with --frame, or a --task that finds things in one");
-    *width = ofr_program_of(model)->picture_width;
-    *height = ofr_program_of(model)->picture_height;
+    *width = ofr_program_of(model)->entries->picture_width;
+    *height = ofr_program_of(model)->entries->picture_height;
     return 0;
 }

@@ -45,7 +45,8 @@ struct ofr_node {
 struct ofr_entry {
     const offramp_tensor *ports; /* the inputs, then the outputs */
     int node_count;
-    const struct ofr_node *nodes; /* in an order that can run */
+    const struct ofr_node *nodes;      /* in an order that can run */
+    int picture_width, picture_height; /* of the upright frame, or else of a task's image input; otherwise 0 */
 };
 
 #define OFR_ZEROS SIZE_MAX
@@ -82,8 +83,7 @@ struct ofr_program {
     const char *const *labels;
     const struct ofr_role *task_inputs, *task_outputs;
     const offramp_frame_format *frame;
-    int picture_width, picture_height; /* of the upright frame, or else of a task's image input; otherwise 0 */
-    int context;                       /* the tokens that a decoder's cache can hold; 0 for any other model */
+    int context; /* the tokens that a decoder's cache can hold; 0 for any other model */
 };
 
 OFFRAMP_API extern const struct ofr_program ofr_table;

@@ -89,6 +89,24 @@ int offramp_bound_reached(const offramp_model *model, const offramp_tensor *outp
     return overflow ? *overflow != 0 : -1;
 }
 
+static bool has_shape(const offramp_tensor *given, const offramp_tensor *port) {
+    for (int axis = 0; given->shape && axis < port->rank; axis++)
+        if (given->rank != port->rank || given->shape[axis] != port->shape[axis]) return false;
+    return true;
+}
+
+/* The entry that gives such outputs, or else the first. */
+const struct ofr_entry *ofr_entry_of(const offramp_model *model, const offramp_tensor *outputs) {
+    const struct ofr_program *program = ofr_program_of(model);
+    for (const struct ofr_entry *entry = program->entries; entry < program->entries + program->entry_count; entry++) {
+        int alike = 0;
+        for (int i = 0; i < program->output_count; i++)
+            alike += has_shape(&outputs[i], &entry->ports[program->input_count + i]);
+        if (alike == program->output_count) return entry;
+    }
+    return program->entries;
+}
+
 const void *ofr_role_data(const offramp_model *model, const offramp_tensor *outputs, const char *role) {
     int index = offramp_task_output(model, role);
     return index < 0 ? NULL : output_data(outputs, index);
@@ -116,6 +134,7 @@ const void *offramp_detection_data(const offramp_model *model, const offramp_ten
     const int count = data ? offramp_detections(model, outputs, NULL, 0) : -1;
     if (count < 0) return NULL;
     if (detection < 0 || detection >= count) return ofr_fail("there is no detection %d", detection), NULL;
-    const offramp_tensor *port = offramp_output(model, offramp_task_output(model, role));
+    const int index = offramp_input_count(model) + offramp_task_output(model, role);
+    const offramp_tensor *port = &ofr_entry_of(model, outputs)->ports[index];
     return data + port->bytes / (size_t)port->shape[0] * detection;
 }
