@@ -4,7 +4,7 @@
  * steps, and widens them once. No half can pass the length of its codes times the length of its weights (Cauchy and
  * Schwarz), and a network's codes are mostly small. Marking compares their squares with limits that tuned/halves.py
  * finds from the weights, and ends each run before it could overflow. A step that could do so alone is wide: it is
- * multiplied in two parts. */
+ * multiplied as 16-bit values. */
 #ifndef OFFRAMP_HALVES_H
 #define OFFRAMP_HALVES_H
 
@@ -110,17 +110,20 @@ INLINE void add_step_to_halves(int mr, int nv, u32v *halves, const uint8_t *cons
     }
 }
 
-/* No two products of seven bits can saturate, nor two of the eighth bit. */
+/* In 16 bits, the even bytes and then the odd ones. */
 INLINE void add_wide_step(int lowest, int centre, int mr, int nv, volatile u32v *sums, const uint8_t *const *inputs,
                           ptrdiff_t offset, const uint8_t *weights) {
-    UNROLL for (int v = 0; v < nv; v++) {
-        const u32v own = load_vector(weights + v * VECTOR_BYTES);
-        const u32v excess =
-            centre - lowest ? add_halves(multiply_pairs(every_byte(1), own)) * (centre - lowest) : (u32v){0};
-        UNROLL for (int row = 0; row < mr; row++) {
-            const u32v codes = (u32v)((u8v)((u32v){0} + load_word(inputs[row] + offset)) - (uint8_t)lowest);
-            sums[row * nv + v] += add_halves(multiply_pairs(codes & 0x7F7F7F7F, own)) +
-                                  add_halves(multiply_pairs(codes & 0x80808080, own)) - excess;
+    u32v evens[MAX_NV], odds[MAX_NV];
+    UNROLL for (int row = 0; row < mr; row++) {
+        const u16v codes = (u16v)((u8v)((u32v){0} + load_word(inputs[row] + offset)) - (uint8_t)lowest);
+        const u16v even = (codes & 0xFF) - (uint16_t)(centre - lowest),
+                   odd = (codes >> 8) - (uint16_t)(centre - lowest);
+        UNROLL for (int v = 0; v < nv; v++) {
+            if (row == 0) {
+                const u16v own = (u16v)load_vector(weights + v * VECTOR_BYTES);
+                evens[v] = (u32v)((i16v)(own << 8) >> 8), odds[v] = (u32v)((i16v)own >> 8);
+            }
+            sums[row * nv + v] = dot2_i16(dot2_i16(sums[row * nv + v], &even, evens[v]), &odd, odds[v]);
         }
     }
 }
