@@ -76,6 +76,11 @@ class Entry:
     outputs: tuple[Port, ...]
     metadata: Mapping[str, Any]  # its `nodes` among them
 
+    @cached_property
+    def output_layouts(self) -> tuple[list[tuple[int, ...]], list[np.dtype[Any]]]:
+        """The shapes, and the dtypes."""
+        return [port.shape for port in self.outputs], [port.dtype for port in self.outputs]
+
     @staticmethod
     def from_json(number: int, metadata: Mapping[str, Any]) -> Entry:
         inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))
@@ -84,7 +89,7 @@ class Entry:
 
 def task_of_entry(metadata: Mapping[str, Any], number: int) -> Mapping[str, Any]:
     """Each entry's decoder is for its own size."""
-    tasks = [metadata.get("task", {}), *metadata.get("other_tasks", ())]
+    tasks: list[Mapping[str, Any]] = [metadata.get("task", {}), *metadata.get("other_tasks", ())]
     return tasks[min(number, len(tasks) - 1)]
 
 

@@ -49,6 +49,7 @@ class Library:
         self.close = self._function("offramp_close", None)
         self.reset = self._function("offramp_reset")
         self.run = self._function("ofr_run")
+        self.run_objects: Any = hasattr(self._code, "ofr_run_objects") and self._function("ofr_run_objects")
         self.decode: Any = version > 2 and self._function("ofr_decode")
         self.hold: Any = version > 2 and self._function("ofr_hold")
         self.profile = self._function("ofr_profile")

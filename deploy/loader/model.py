@@ -55,10 +55,15 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """Fresh arrays, in the source model's order. One whose length depends on the data has its valid length."""
-        entry, arrays = self._arrays(inputs, exact=False)
-        outputs = _fresh_outputs(entry)
-        call, number = (self._library.decode, arrays[0].size) if self._is_decoder else (self._library.run, entry.number)
-        if call(self._handle, self._pointers(arrays + outputs), number):
+        entry, arrays = self._arrays(inputs, False)
+        arrays += (outputs := _fresh_outputs(entry))
+        if self._is_decoder:
+            failed = self._library.decode(self._handle, self._pointers(arrays), arrays[0].size)
+        elif call := self._library.run_objects:  # a tiny model takes less time than finding the addresses in Python
+            failed = call(self._handle, self._pack(*map(id, arrays)), entry.number, _DATA_FIELD)
+        else:
+            failed = self._library.run(self._handle, self._pointers(arrays), entry.number)
+        if failed:
             raise self._library.error()
         return self._trimmed(outputs) if self._trims else outputs
 
@@ -218,7 +223,7 @@ _pending_buffers: dict[Future[Arrays], Arrays] = {}
 
 
 def _fresh_outputs(entry: Entry) -> Arrays:
-    return [np.empty(port.shape, port.dtype) for port in entry.outputs]
+    return [*map(np.empty, *entry.output_layouts)]
 
 
 def _free(library: Library, handle: ctypes.c_void_p) -> None:

@@ -57,6 +57,9 @@ typedef void ofr_tap_function(void *user, int node, int layer, void *const *outp
 /* `buffers` holds the inputs and then the outputs, which are not checked. */
 OFFRAMP_API int ofr_abi_version(void);
 OFFRAMP_API int ofr_run(offramp_model *model, void *const *buffers, int entry);
+
+/* The same for objects, such as NumPy's arrays, that each hold their buffer's address `field` bytes in. */
+OFFRAMP_API int ofr_run_objects(offramp_model *model, const char *const *objects, int entry, int field);
 OFFRAMP_API int ofr_decode(offramp_model *model, void *const *buffers, int tokens);
 /* `buffers` holds the inputs, and null for those that are not held. */
 OFFRAMP_API int ofr_hold(offramp_model *model, void *const *buffers);

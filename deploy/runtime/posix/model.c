@@ -157,6 +157,13 @@ int ofr_run(offramp_model *model, void *const *buffers, int entry) {
     return run_in_turn(model, buffers, entry, 0, NULL);
 }
 
+int ofr_run_objects(offramp_model *model, const char *const *objects, int entry, int field) {
+    const int count = ofr_program_of(model)->input_count + ofr_program_of(model)->output_count;
+    void *buffers[count + 1];
+    for (int i = 0; i < count; i++) memcpy(&buffers[i], objects[i] + field, sizeof *buffers);
+    return run_in_turn(model, buffers, entry, 0, NULL);
+}
+
 int ofr_decode(offramp_model *model, void *const *buffers, int tokens) {
     return run_in_turn(model, buffers, 0, tokens, NULL);
 }
