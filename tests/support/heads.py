@@ -1,6 +1,5 @@
 """The tails of detectors, with results planted in them."""
 
-
 import numpy as np
 
 from offramp import ir
