@@ -182,27 +182,39 @@ def _nearest_bytes(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return np.asarray(np.rint(values).clip(0, 255), np.uint8)
 
 
-def _samples(array: np.ndarray[Any, Any], frame: Frame, top: int) -> Iterator[tuple[Component, np.ndarray[Any, Any]]]:
-    """Each component, with a view of its samples in the band that starts at row `top`."""
+def _samples(
+    array: np.ndarray[Any, Any], frame: Frame, top: int, rows: int
+) -> Iterator[tuple[Component, np.ndarray[Any, Any]]]:
+    """Each component, with a view of its samples in that many rows from `top`."""
     for one in frame.components:
-        (start, stride), rows = frame.planes[one.plane], frame.height >> one.y_shift
-        plane = array.reshape(-1)[start : start + rows * stride].reshape(rows, stride)
-        band = plane[top >> one.y_shift : (top + _BAND_ROWS) >> one.y_shift]
+        (start, stride), height = frame.planes[one.plane], frame.height >> one.y_shift
+        plane = array.reshape(-1)[start : start + height * stride].reshape(height, stride)
+        band = plane[top >> one.y_shift : (top + rows) >> one.y_shift]
         yield one, band[:, one.offset :: one.step][:, : frame.width >> one.x_shift]
 
 
-def encode_frame(rgb: np.ndarray[Any, Any], frame: Frame | Mapping[str, Any]) -> np.ndarray[Any, Any]:
-    """The frame that shows an upright picture of [height, width, 3] bytes."""
-    frame = as_frame(frame)
-    if rgb.shape != (*frame.size[::-1], 3):
-        raise OfframpError(f"the picture is {rgb.shape[1]}x{rgb.shape[0]}, and the bundle takes frames of {frame}")
-    array, rgb = np.zeros(frame.shape, np.uint8), np.rot90(rgb, frame.rotation // 90)
-    for top in range(0, frame.height, _BAND_ROWS):
-        band = _mixed(rgb[top : top + _BAND_ROWS], rgb_to_components(frame))
-        for index, (one, samples) in enumerate(_samples(array, frame, top)):
+def encode_frame(
+    rgb: np.ndarray[Any, Any], frame: Frame | Mapping[str, Any], fill: int | None = None
+) -> np.ndarray[Any, Any]:
+    """The frame that shows an upright picture of [height, width, 3] bytes; with a grey `fill`, in its corner."""
+    frame, (height, width) = as_frame(frame), rgb.shape[:2]
+    if rgb.shape != (*frame.size[::-1], 3) and (fill is None or width > frame.size[0] or height > frame.size[1]):
+        raise OfframpError(f"the picture is {width}x{height}, and the bundle takes frames of {frame}")
+    array, matrix, turns = np.zeros(frame.shape, np.uint8), rgb_to_components(frame), frame.rotation // 90
+    if fill is not None:
+        greys = _nearest_bytes(_mixed(np.full(3, fill), matrix))
+        for index, (_, samples) in enumerate(_samples(array, frame, 0, frame.height)):
+            samples[:] = greys[index]
+        pads = [(0, min(own % 2, whole - own)) for own, whole in ((height, frame.size[1]), (width, frame.size[0]))]
+        rgb = np.pad(rgb, [*pads, (0, 0)], constant_values=fill)  # to whole samples of chroma
+    rgb = np.rot90(rgb, turns)
+    first_row, left = (frame.height - len(rgb)) * (turns in (1, 2)), (frame.width - rgb.shape[1]) * (turns in (2, 3))
+    for top in range(0, len(rgb), _BAND_ROWS):
+        band = _mixed(rgb[top : top + _BAND_ROWS], matrix)
+        for index, (one, samples) in enumerate(_samples(array, frame, first_row + top, len(band))):
             tall, wide = 1 << one.y_shift, 1 << one.x_shift
             sharing = [band[y::tall, x::wide, index] for y in range(tall) for x in range(wide)]
-            samples[:] = _nearest_bytes(np.mean(sharing, axis=0))
+            samples[:, left // wide : (left + band.shape[1]) // wide] = _nearest_bytes(np.mean(sharing, axis=0))
     return array
 
 
@@ -213,7 +225,7 @@ def decode_frame(array: np.ndarray[Any, Any], frame: Frame | Mapping[str, Any]) 
     for top in range(0, frame.height, _BAND_ROWS):
         band = [
             samples.repeat(1 << one.y_shift, axis=0).repeat(1 << one.x_shift, axis=1)
-            for one, samples in _samples(array, frame, top)
+            for one, samples in _samples(array, frame, top, _BAND_ROWS)
         ]
         rgb[top : top + _BAND_ROWS] = _nearest_bytes(_mixed(np.dstack(band), components_to_rgb(frame)))
     return np.ascontiguousarray(np.rot90(rgb, -frame.rotation // 90))

@@ -13,7 +13,7 @@ from PIL import Image
 
 from offramp.deploy.loader.bundle import Port
 from offramp.deploy.loader.frames import as_frame, encode_frame
-from offramp.deploy.vision.image import frame_placement, geometry, placed, prepare, read_image, to_rgb
+from offramp.deploy.vision.image import LETTERBOX_GREY, frame_placement, geometry, placed, prepare, read_image, to_rgb
 from offramp.deploy.vision.ports import class_count
 from offramp.deploy.vision.results import Display, read_result
 from offramp.deploy.vision.view import View, region_in_frame
@@ -52,7 +52,9 @@ def picture_feed(
     port, size = next(port for port in ports if port.default is None), frame_size(frame)
     if not (frame and size):
         return {port.name: prepared_for(port, image, recipe)}
-    feed = {port.name: encode_frame(np.asarray(placed(image, frame_placement(image.size, size), size)), frame)}
+    place = frame_placement(image.size, size)
+    corner = placed(image, place, (place.width, place.height))
+    feed = {port.name: encode_frame(np.asarray(corner), frame, LETTERBOX_GREY)}
     if image.size == size:
         return feed
     if all(port.name != REGION for port in ports):

@@ -10,7 +10,7 @@ from PIL import Image
 
 from offramp import OfframpError, ir
 from offramp.deploy.emulation import load_anywhere
-from offramp.deploy.loader.frames import Frame, as_frame, decode_frame, encode_frame, read_frames
+from offramp.deploy.loader.frames import FORMATS, Frame, as_frame, decode_frame, encode_frame, read_frames
 from offramp.deploy.vision import image
 from offramp.deploy.writer import write_bundle
 from offramp.targets.cpu.codegen import generate
@@ -179,3 +179,14 @@ def test_the_kernels_share_no_name(tmp_path, target, lacks):
     sources = write_sources({"all.c": "".join(f'#include "{name}"\n' for name in headers)}, tmp_path)
     build_library(sources, find_target(target), tmp_path / "all.so")
     assert "resample_frame.h" in headers
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_picture_in_a_corner_is_encoded_as_one_that_was_padded(name):
+    random = np.random.default_rng(0)
+    for rotation in (0, 90, 180, 270):
+        frame = Frame(name, 400, 300, rotation=rotation)
+        for width, height in ((7, 5), (299, 300), frame.size):
+            rgb = random.integers(0, 256, (height, width, 3), np.uint8)
+            padded = np.pad(rgb, [(0, frame.size[1] - height), (0, frame.size[0] - width), (0, 0)], constant_values=114)
+            np.testing.assert_array_equal(encode_frame(rgb, frame, 114), encode_frame(padded, frame))
