@@ -27,7 +27,7 @@ struct marks {
     uint64_t ends, wide;
 };
 
-/* A tile's place in its marks and in the panel. */
+/* How far a tile has come in its marks, and in the panel's prefixes. */
 struct run_cursor {
     const struct marks *marks;
     const u32v *prefixes;

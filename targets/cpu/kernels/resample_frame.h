@@ -2,8 +2,8 @@
  *
  * Only the four pixels around each result are read, and colours are converted after they are blended. So the work
  * follows the size of the result, whatever the size of the frame. A tap says which pixels those are. An upright region
- * has the same taps in every row, and finds them once; a turned one finds them for each row, and since
- * that row crosses many of the frame's, it goes down one narrow strip at a time. */
+ * has the same taps in every row, and finds them once; a turned one finds them for each row. That row crosses many of
+ * the frame's, so a turned region is done one narrow strip at a time. */
 #ifndef OFFRAMP_RESAMPLE_FRAME_H
 #define OFFRAMP_RESAMPLE_FRAME_H
 

@@ -1,5 +1,7 @@
 """Plans `kernels/halves.h`: how large a run's codes may be, if no filter's sum is to pass 16 bits."""
 
+import functools
+
 import numpy as np
 
 from offramp.ir import Array
@@ -13,6 +15,7 @@ _SQUARE_SHIFT = header_constant("halves.h", "SQUARE_SHIFT")
 _STEPS_PER_MARKS = header_constant("halves.h", "STEPS_PER_MARKS")
 _MARKS_BYTES = 16
 _LARGEST_HALF = 2**15 - 1
+_WEIGHTS_AT_ONCE = 1 << 18  # bounds the memory that a large layer takes
 # Rough figures, which only choose among exact kernels.
 _USUAL_RUN, _USUAL_SPREAD = 6, 32  # steps, and codes
 _RUN_OVERHEAD = 5  # cycles
@@ -48,8 +51,8 @@ def _most_squares(squares: Array, room: Array | int) -> Array:
     return np.asarray(np.minimum(limits, _LARGEST_HALF))
 
 
-def run_limits(segments: Array, centre: int, lanes: int) -> bytes:
-    """`segments` is [filter, segment, depth]. Each step has the limit of the run that it is in, at every level."""
+def _limits(segments: Array, centre: int, lanes: int) -> Array:
+    """Each step has the limit of the run that it is in, at every level."""
     filters, count, depth = segments.shape
     padded = np.pad(segments.astype(np.int32), [(0, 0), (0, 0), (0, round_up(depth, 4 * lanes) - depth)])
     weights = padded.reshape(filters, count, -1, 2, 2)
@@ -62,4 +65,11 @@ def run_limits(segments: Array, centre: int, lanes: int) -> bytes:
     for level in range(1, lanes.bit_length()):
         squares = squares[:, :, ::2] + squares[:, :, 1::2]
         levels.append(_most_squares(squares.max(0, keepdims=True), _LARGEST_HALF).repeat(1 << level, 1))
-    return np.stack([limits.reshape(count, -1, 2 * lanes) for limits in levels], 2).astype(np.int16).tobytes()
+    return np.stack([limits.reshape(count, -1, 2 * lanes) for limits in levels], 2).astype(np.int16)
+
+
+def run_limits(segments: Array, centre: int, lanes: int) -> bytes:
+    """`segments` is [filter, segment, depth]."""
+    at_once = ceil_div(_WEIGHTS_AT_ONCE, segments[0].size)
+    parts = (_limits(segments[first : first + at_once], centre, lanes) for first in range(0, len(segments), at_once))
+    return functools.reduce(np.minimum, parts).tobytes()
