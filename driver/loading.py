@@ -63,7 +63,8 @@ class Prepared:
 
     def judge(self, calibrated: bool = True) -> Judge:
         """Where nothing was `calibrated`, any sample will do."""
-        source, frames = self.camera.attach(self.imported), self.frames if self.held_out or not calibrated else None
+        source = self.camera.attach(self.imported)
+        frames = self.held_out if calibrated and not self.held_out else self.frames
         return Judge(source, self.whole(self.imported), self.task, frames, self.saved.ranges if self.saved else {})
 
     def whole(self, network: Module) -> Module:
