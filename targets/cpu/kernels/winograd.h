@@ -66,28 +66,34 @@ INLINE void transform_input(enum lane_type lane, int size, const u32v *d, u32v *
     out[5] = axpy(lane, far, -4, axpy(lane, d[3], -1, d[5]));
 }
 
-/* Row `point` of G, scaled by 2 for F(2,3) and by 24 for F(4,3). The last row of the latter is halved to fit. */
-static const int16_t WEIGHT_TRANSFORM[2][MAX_POINTS][3] = {
-    {{2, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 2}},
-    {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 12}},
-};
-
+/* G is scaled to whole numbers: by 2 for F(2,3), and by 24 for F(4,3). The latter's rows for 1, -1 and infinity are
+ * then divided by -4, -4 and 4, and `transform_output` makes that up. */
 INLINE void transform_weights(enum lane_type lane, int size, const u32v *g, u32v *out) {
-    const u32v ends = axpy(lane, g[0], 1, g[2]);
+    const u32v ends = axpy(lane, g[0], 1, g[2]), skewed = axpy(lane, g[2], 4, g[0]);
     out[0] = times(lane, g[0], size == 2 ? 2 : 6);
-    out[size + 1] = times(lane, g[2], size == 2 ? 2 : 12);
-    if (size == 2) {
-        out[1] = axpy(lane, g[1], 1, ends);
-        out[2] = axpy(lane, g[1], -1, ends);
-        return;
-    }
-    const u32v scaled = times(lane, ends, -4), skewed = axpy(lane, g[2], 4, g[0]);
-    out[1] = axpy(lane, g[1], -4, scaled);
-    out[2] = axpy(lane, g[1], 4, scaled);
+    out[1] = axpy(lane, g[1], 1, ends);
+    out[2] = axpy(lane, g[1], -1, ends);
     out[3] = axpy(lane, g[1], 2, skewed);
     out[4] = axpy(lane, g[1], -2, skewed);
+    out[size + 1] = times(lane, g[2], size == 2 ? 2 : 6);
 }
 
+/* Row `y` of the transformed weights, from a vector of each of the 3x3 taps. With a constant `y`, the compiler drops
+ * the work for the other rows. */
+INLINE void transform_taps(enum lane_type lane, int size, const uint8_t *taps, int y, u32v *out) {
+    const int widens = lane == LANE_I16;
+    u32v g[3];
+    UNROLL for (int x = 0; x < 3; x++) {
+        u32v column[3];
+        UNROLL for (int k = 0; k < 3; k++)
+            column[k] = load_weights(widens, taps + (3 * k + x) * weight_vector_size(widens));
+        transform_weights(lane, size, column, out);
+        g[x] = out[y];
+    }
+    transform_weights(lane, size, g, out);
+}
+
+/* Output `i` lacks a factor of 2^output_shift(i). */
 INLINE void transform_output(enum lane_type lane, int size, const u32v *m, u32v *out) {
     const u32v sum = axpy(lane, m[2], 1, m[1]), difference = axpy(lane, m[2], -1, m[1]);
     if (size == 2) {
@@ -96,16 +102,21 @@ INLINE void transform_output(enum lane_type lane, int size, const u32v *m, u32v 
         return;
     }
     const u32v far_sum = axpy(lane, m[4], 1, m[3]), far_difference = axpy(lane, m[4], -1, m[3]);
-    out[0] = axpy(lane, far_sum, 1, axpy(lane, m[0], 1, sum));
-    out[1] = axpy(lane, far_difference, 2, difference);
-    out[2] = axpy(lane, far_sum, 4, sum);
-    out[3] = axpy(lane, m[5], 2, axpy(lane, far_difference, 8, difference));
+    out[0] = axpy(lane, sum, -4, axpy(lane, m[0], 1, far_sum));
+    out[1] = axpy(lane, difference, -2, far_difference);
+    out[2] = axpy(lane, sum, -1, far_sum);
+    out[3] = axpy(lane, far_difference, 2, axpy(lane, difference, -1, m[5]));
 }
 
-/* Divides by 4 or by 576 = 9 * 64. Multiplying by the inverse of 9 modulo 2^32 divides exactly. */
-INLINE u32v unscale(enum lane_type lane, int size, u32v x, u32v bias) {
-    if (lane == LANE_F32) return (u32v)multiply_add((f32v)x, splat(size == 2 ? 0.25f : 1.0f / 576), (f32v)bias);
-    return (u32v)(size == 2 ? (i32v)x >> 2 : (i32v)(x * 0x38E38E39u) >> 6) + bias;
+INLINE int output_shift(int size, int i) { return size == 4 ? min(i, 2) : 0; }
+
+/* Divides output (y, x) by G's scale squared: 4, or 576 = 9 * 64. Multiplying by the inverse of 9 modulo 2^32 divides
+ * exactly. */
+INLINE u32v unscale(enum lane_type lane, int size, int y, int x, u32v value, u32v bias) {
+    const int shift = output_shift(size, y) + output_shift(size, x);
+    const float factor = size == 2 ? 0.25f : (float)(1 << shift) * (1.0f / 576);
+    if (lane == LANE_F32) return (u32v)multiply_add((f32v)value, splat(factor), (f32v)bias);
+    return (u32v)(size == 2 ? (i32v)value >> 2 : (i32v)(value * (0x38E38E39u << shift)) >> 6) + bias;
 }
 
 INLINE int winograd_across(const struct winograd *s) { return ceil_div(s->out_width, s->size); }
@@ -180,22 +191,9 @@ INLINE void winograd_inputs(const struct winograd *s, const struct job *job, str
 
 /* Row `y` of the transformed weights, for `count` vectors of 3x3 taps. */
 INLINE void winograd_weights(const struct winograd *s, const uint8_t *taps, int y, int count, u32v *to, int pitch) {
-    const enum lane_type lane = operand_lane(s);
-    const int widens = lane == LANE_I16;
-    const int16_t *row = WEIGHT_TRANSFORM[s->size == 4][y];
-    const int first = row[0], second = row[1], third = row[2];
-    ROLLED for (int i = 0; i < count; i++, taps += 9 * weight_vector_size(widens)) {
-        u32v g[3], out[MAX_POINTS];
-        UNROLL for (int x = 0; x < 3; x++) {
-            u32v column[3];
-            UNROLL for (int k = 0; k < 3; k++)
-                column[k] = load_weights(widens, taps + (3 * k + x) * weight_vector_size(widens));
-            g[x] = widens ? axpy(lane, column[2], third, axpy(lane, column[1], second, times(lane, column[0], first)))
-                          : (u32v)multiply_add(
-                                (f32v)column[2], splat((float)third),
-                                multiply_add((f32v)column[1], splat((float)second), (f32v)column[0] * (float)first));
-        }
-        transform_weights(lane, s->size, g, out);
+    ROLLED for (int i = 0; i < count; i++, taps += 9 * weight_vector_size(s->input.product == DOT2_I16)) {
+        u32v out[MAX_POINTS];
+        transform_taps(operand_lane(s), s->size, taps, y, out);
         UNROLL for (int x = 0; x < s->size + 2; x++)
             to[x * pitch + i] = out[x];
     }
@@ -219,29 +217,18 @@ INLINE void winograd_products(const struct winograd *s, const uint8_t *input, co
     }
 }
 
-/* A constant row of G times one column of a window's float taps. */
-INLINE u32v combine_taps(const int16_t *row, const uint8_t *column) {
-    const u32v first = load_vector(column), second = load_vector(column + 3 * VECTOR_BYTES),
-               third = load_vector(column + 6 * VECTOR_BYTES);
-    if (!row[1]) return row[0] ? times(LANE_F32, first, row[0]) : times(LANE_F32, third, row[2]);
-    const u32v ends = axpy(LANE_F32, third, row[2] / row[0], first);
-    return times(LANE_F32, axpy(LANE_F32, second, row[1] / row[0], ends), row[0]);
-}
-
 /* Row `y` of the points for one tile, from untransformed floats. With few patches, storing the transformed weights and
  * loading them again would cost more than the products. */
 INLINE void winograd_row(const struct winograd *s, const uint8_t *input, const uint8_t *taps, int y, int steps,
                          int adds, struct prefetch *prefetch, uint8_t *to) {
     const int points = s->size + 2, count = points * s->mr;
-    u32v sums[MAX_TILE], g[3], weights[MAX_POINTS];
+    u32v sums[MAX_TILE], weights[MAX_POINTS];
     UNROLL for (int i = 0; i < count; i++)
         sums[i] = adds ? load_vector(to + i / s->mr * winograd_sums_pitch(s) + i % s->mr * VECTOR_BYTES) : (u32v){0};
     ROLLED for (; steps != 0; steps--, taps += 9 * VECTOR_BYTES, input += 4) {
         UNROLL for (int i = 0; i < PREFETCHES_PER_ROW; i++)
             __builtin_prefetch((const void *)(prefetch->at += (uintptr_t)prefetch->distance), 0, 2);
-        UNROLL for (int x = 0; x < 3; x++)
-            g[x] = combine_taps(WEIGHT_TRANSFORM[s->size == 4][y], taps + x * VECTOR_BYTES);
-        transform_weights(LANE_F32, s->size, g, weights);
+        transform_taps(LANE_F32, s->size, taps, y, weights);
         UNROLL for (int i = 0; i < count; i++) {
             const float *x = (const float *)(input + i / s->mr * s->point_pitch + i % s->mr * s->patch_pitch);
             sums[i] = in_order((u32v)multiply_add(splat(*x), (f32v)weights[i / s->mr], (f32v)sums[i]));
@@ -293,7 +280,7 @@ INLINE void winograd_outputs(const struct winograd *s, const uint8_t *sums, cons
             /* Right to left, so that a pixel past the edge is written first, where the last real one then goes. */
             UNROLL for (int x = 0; x < s->size; x++)
                 row[(s->size - 1 - x) * s->nv + vector] =
-                    unscale(lane, s->size, out[x], channel_constant(constants, s->nv, vector, BIAS));
+                    unscale(lane, s->size, y, x, out[x], channel_constant(constants, s->nv, vector, BIAS));
         }
         if (__builtin_expect(corner != NULL, 0))
             winograd_direct_row(s, corner + y * packed_row(&s->input), constants, row);
@@ -325,7 +312,8 @@ INLINE void winograd_panel(const struct winograd *s, const struct job *job, int 
                              sums + y * points * winograd_sums_pitch(s) + patch * VECTOR_BYTES);
         }
         ROLLED for (int y = 0; y < (s->in_registers ? 0 : points); y++) {
-            winograd_weights(s, taps + step * step_size, y, steps * s->nv, weights, pitch);
+            UNROLL for (int row = 0; row < points; row++)
+                if (row == y) winograd_weights(s, taps + step * step_size, row, steps * s->nv, weights, pitch);
             ROLLED for (int x = 0; x < points; x++) {
                 const ptrdiff_t point = y * points + x;
                 winograd_products(s, inputs + point * s->point_pitch + 4 * step, weights + x * pitch, count, steps,

@@ -19,8 +19,8 @@ from offramp.targets.layers.definitions import Convolution
 # Per patch size: the bits of a 32-bit sum that survive the transforms' scaling.
 _EXACT_BITS = {2: 29, 4: 25}
 # Per patch size and vector: instructions to transform the input, the weights and the output.
-_TRANSFORM_WORK = {2: (90, 150, 70), 4: (280, 290, 240)}
-_ROW_WORK = {2: 11, 4: 14}  # instructions for one row of transformed weights, in registers
+_TRANSFORM_WORK = {2: (90, 110, 70), 4: (280, 220, 230)}
+_ROW_WORK = {2: 11, 4: 12}  # instructions for one row of transformed weights, in registers
 _SPARE_REGISTERS = 8  # that those take
 _PREFETCHES_PER_ROW = header_constant("winograd.h", "PREFETCHES_PER_ROW")
 _SUM_TRAFFIC = 5  # loads that cost as much as passing a vector of sums through the second-level cache
