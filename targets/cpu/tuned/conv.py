@@ -1,6 +1,5 @@
 """Plans `kernels/conv.h`, the direct convolution that can run any layer."""
 
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -81,10 +80,14 @@ class Sliding:
         self.pixels = self.out_height * self.out_width
         self.filters = len(layer.weights) // layer.groups
 
-    @property
-    def most_rows(self) -> int:
-        """Of a tile."""
-        return min(self.pixels, gemm.MAX_MR if self.out_width == 1 else _POINTER_ROWS)
+    def is_linear(self, mr: int) -> bool:
+        """Whether a tile's windows lie at constant distances, so that one address serves them all."""
+        return self.out_width == 1 or self.out_width % mr == 0
+
+    def tiles(self) -> Iterator[tuple[int, int]]:
+        for mr, nv in gemm.tiles(self.product, self.target, self.pixels):
+            if (nv - 1) * self.target.lanes < self.filters and (mr <= _POINTER_ROWS or self.is_linear(mr)):
+                yield mr, nv
 
     def packed_bytes(self, out_rows: int) -> int:
         rows = (min(out_rows, self.out_height) - 1) * self.layer.window.strides[0] + self.layer.window.span(0)
@@ -209,8 +212,7 @@ class _Tiling:
     def cost(self) -> float:
         direct, mr = self.direct, self.mr
         whole, rest = divmod(ceil_div(direct.filters, direct.target.lanes), self.nv)
-        is_linear = direct.out_width == 1 or direct.out_width % mr == 0
-        addresses = 0 if is_linear else mr * (whole + bool(rest)) * max(1, 4 * direct.target.core.issue)
+        addresses = 0 if direct.is_linear(mr) else mr * (whole + bool(rest)) * max(1, 4 * direct.target.core.issue)
         panels = whole * direct.tile_cycles(mr, self.nv) + direct.tile_cycles(mr, rest) + addresses
         if direct.packing.saturates:
             panels += direct.segments.shape[1] * halves.marking_cycles(direct.target, mr, direct.steps)
@@ -254,6 +256,4 @@ def candidates(layer: Convolution, tail: Tail, target: Target) -> Iterator[_Tili
         directs = [Direct(as_column(layer), tail, target, product)]
         if directs[0].packing.saturates and directs[0].packing.zero:
             directs.append(Direct(as_column(layer), tail, target, product, centred=True))
-        for direct, (mr, nv) in itertools.product(directs, gemm.tiles(product, target, directs[0].most_rows)):
-            if (nv - 1) * target.lanes < direct.filters:
-                yield _Tiling(direct, mr, nv)
+        yield from (_Tiling(direct, mr, nv) for direct in directs for mr, nv in direct.tiles())

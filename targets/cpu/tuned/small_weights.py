@@ -189,10 +189,10 @@ class _Tiling:
 def candidates(layer: SmallConvolution, tail: Tail, target: Target) -> Iterator[_Tiling]:
     layer, stored = as_column(layer), _Stored.of(layer, target)
     sliding, form = Sliding(layer, Packing.of(layer, stored.product, target)), target.products[stored.product]
-    for mr, nv in gemm.tiles(stored.product, target, sliding.most_rows):
+    for mr, nv in sliding.tiles():
         unpacking = nv * (stored.steps_per_vector > 1) + form.saturates  # registers, and one of ones to widen by
         fits = mr * nv + form.registers(mr, nv) + unpacking <= target.registers
-        if fits and nv <= _WIDEST_TILE and (nv - 1) * target.lanes < sliding.filters:
+        if fits and nv <= _WIDEST_TILE:
             yield _Tiling(layer, tail, stored, mr, nv)
 
 
