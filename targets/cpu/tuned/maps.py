@@ -154,8 +154,7 @@ def _plan_rearrangement(function: Function, node: Node, target: Target) -> Kerne
         if source.quant and quant and source.quant.bits == quant.bits == 8:
             return _look_up(Table(source, quant.encode(source.quant.decode(all_codes(source.quant)))), operands)
         scaling = {"scales": [scale_of(source)], "divisor": scale_of(stage.type), "multiplier": 1.0}
-        rounds_floats = quant is not None and not source.quant
-        return {"method": "CONVERT", **scaling, "may_be_nan": rounds_floats, "rejects_nan": rounds_floats}
+        return {"method": "CONVERT", **scaling, "rejects_nan": quant is not None and not source.quant}
 
     reading = views.rearranged(function, node)
     output = {**output_fields(stage), "offset": stage.zero_point}
@@ -190,13 +189,14 @@ def _plan_arithmetic(function: Function, node: Node, layer: Elementwise, target:
     unit = layer.product_unit
 
     def method(sources: Sequence[TensorType], operands: Operands) -> Fields:
+        rejects_nan = stage.type.quant is not None and not all(source.quant for source in sources)
         return {
             "method": "EVALUATE",
             "steps": [step.op.upper() for step in applied if len(step.inputs) == 2],
             "scales": [1.0 if unit else scale_of(source) for source in sources],
             "multiplier": float(stage.multiplier(unit or 1)),
-            "may_be_nan": stage.type.quant is not None and not unit,
-            "rejects_nan": stage.type.quant is not None and not all(source.quant for source in sources),
+            "may_be_nan": stage.type.quant is not None and not unit and (not rejects_nan or bool(stage.curve)),
+            "rejects_nan": rejects_nan,
         }
 
     steps = math.prod(largest_step(type.quant) for type in layer.inputs if type.quant)
