@@ -4,6 +4,7 @@ import numpy as np
 
 from offramp import ir
 from offramp.ir import Activation, Window
+from offramp.ir import builder as b
 from support.random_layers import ACTIVATIONS, Draw
 
 BYTES = ("uint8", "int8")
@@ -42,6 +43,17 @@ def random_wide_convolution(seed):
     groups = draw.pick(1, 1, 1, 2)
     x = draw.map(window, groups * draw.pick(3, 16, 30, 64, 96), draw.quant(*BYTES), extra=draw.pick(2, 8, 40))
     return _with_tail(draw, f"wide_{seed}", x, window, groups * draw.pick(5, 16, 40, 64, 150), groups)
+
+
+def convolution_of_pieces(seed):
+    """A pointwise layer on a concat and a slice, in floats or codes, which it may multiply where they lie."""
+    draw = Draw(seed)
+    quant = draw.quant(BYTES[seed % 2]) if seed % 4 else None
+    wide, narrow = (draw.live((2, 5, 7, channels), quant) for channels in (80, 16 * draw.size(1, 3)))
+    x = b.concat([narrow, b.slice_axis(wide, 3, 12, 12 + 16 * draw.size(1, 4))], 3)
+    operands = draw.filters(x, (draw.size(1, 70), 1, 1, x.shape[3]), "int8")
+    y = draw.node("conv2d", x, *operands, window=Window((1, 1)), groups=1, quant=quant)
+    return ir.Function(f"pieces_{seed}", draw.params, [y]), [draw.data(value.type) for value in draw.params]
 
 
 def convolution_near_overflow(seed):

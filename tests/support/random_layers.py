@@ -298,3 +298,12 @@ def random_layer(seed):
     draw, kind = Draw(seed), KINDS[seed % len(KINDS)]
     result = getattr(draw, kind)()
     return ir.Function(f"{kind}_{seed}", draw.params, [result]), [draw.data(value.type) for value in draw.params]
+
+
+def softmax_of_short_rows(seed):
+    """Enough rows for each to take a lane, and some left over."""
+    draw = Draw(seed)
+    dtypes = CODES if seed % 2 else ("uint8", "int8")
+    x = draw.live((draw.size(40, 90), draw.size(1, 4) if seed % 2 else 16), draw.quant(*dtypes))
+    y = draw.node("softmax", x, axis=1, quant=draw.quant(*dtypes, span=1))
+    return ir.Function(f"short_rows_{seed}", draw.params, [y]), [draw.data(x.type)]

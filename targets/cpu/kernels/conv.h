@@ -88,6 +88,9 @@ INLINE void conv_add_segment(const struct conv *s, int mr, int columns, const ui
     }
 }
 
+/* A pointwise layer whose input is in place, in pieces, has a row of `inputs` for each piece. */
+INLINE int conv_pieces(const struct conv *s) { return s->input.in_place ? s->input.piece_count : 0; }
+
 /* `runs` is read only with sums in halves, and `terms` with a weight offset. `high` is only for ACC_I48. */
 INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *const *inputs, const uint8_t *panel,
                       struct run_cursor *runs, const uint32_t *terms, struct prefetch *prefetch, u32v *sums,
@@ -99,7 +102,13 @@ INLINE void conv_sums(const struct conv *s, int mr, int columns, const uint8_t *
     UNROLL for (int i = 0; i < (s->weight_offset ? mr * nv : 0); i++)
         sums[i] += terms[i / nv];
     regroup_sums(s->input.product, mr, nv, sums);
-    if (s->unrolls) {
+    if (conv_pieces(s)) {
+        UNROLL for (int i = 0; i < conv_pieces(s); i++) {
+            const int steps = s->input.pieces[i].channels * (int)operand_size(s->input.product) / 4;
+            weights = accumulate(s->input.product, s->widens, mr, columns, sums, inputs + i * mr, 0, steps, weights,
+                                 prefetch);
+        }
+    } else if (s->unrolls) {
         UNROLL for (int i = 0; i < s->segments[0] * s->segments[1]; i++) {
             const ptrdiff_t offset = conv_segment(s, i / s->segments[1], i % s->segments[1]);
             conv_add_segment(s, mr, columns, inputs, offset, &weights, runs, prefetch, sums, high);
@@ -182,9 +191,11 @@ INLINE void conv_panel(const struct conv *s, const struct job *job, int columns,
     if (s->halves.centre) sum_prefixes(&s->halves, nv, steps, panel + constants_size(&s->epilogue, nv), prefixes);
     ROLLED for (int tile = tiles.begin; tile < tiles.end; tile++) {
         const size_t start = (size_t)conv_tile_start(s, tile);
-        const uint8_t *inputs[MAX_MR];
+        const uint8_t *inputs[MAX_PIECES * MAX_MR];
         ptrdiff_t places[MAX_MR];
-        conv_windows(s, packed, first_row, start, inputs);
+        if (!conv_pieces(s)) conv_windows(s, packed, first_row, start, inputs);
+        UNROLL for (int i = 0; i < conv_pieces(s) * s->mr; i++)
+            inputs[i] = piece_at(&s->input, job, i / s->mr, (ptrdiff_t)start + i % s->mr);
         UNROLL for (int row = 0; row < s->mr; row++)
             places[row] = row * pitch;
         u32v sums[MAX_TILE], high[MAX_TILE];

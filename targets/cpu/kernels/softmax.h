@@ -4,6 +4,7 @@
 
 #include "operands.h"
 #include "rows.h"
+#include "transpose.h"
 
 struct softmax_row {
     struct encoding input;
@@ -125,33 +126,53 @@ struct softmax {
     int rows; /* in each matrix of the mask */
 };
 
-/* Rows of codes so short that each takes a lane instead: LANES of them. */
+/* Rows of a few codes, or of a tile's bytes, are so short that each takes a lane instead. Returns how many of those go
+ * together, or 0 for other rows. */
+INLINE int rows_by_lanes(const struct softmax_row *s) {
+    if (s->masked || s->input.type == FLOAT32) return 0;
+    if (s->count <= BLOCK_VECTORS) return LANES;
+    return s->count == TILE_BYTES && size_of(s->input.type) == 1 && size_of(s->output.type) == 1 ? TILE_BYTES : 0;
+}
+
+INLINE void transpose_codes(const uint8_t *from, int rows, int columns, ptrdiff_t size, uint8_t *to) {
+    if (rows == columns && rows * size == TILE_BYTES)
+        return transpose_tile(from, TILE_BYTES, to, TILE_BYTES, (int)size);
+    UNROLL for (int i = 0; i < rows * columns; i++)
+        copy_bytes(to + i * size, from + (i % rows * columns + i / rows) * size, (size_t)size);
+}
+
 INLINE void softmax_by_lanes(const struct softmax_row *s, const uint8_t *input, uint8_t *output) {
-    const ptrdiff_t size = size_of(s->output.type);
-    f32v x[BLOCK_VECTORS], peak = splat(-__FLT_MAX__);
-    struct softmax_sums sums = {0};
-    UNROLL for (int i = 0; i < s->count; i++) {
-        x[i] = to_float(load_strided(s->input.type, input + i * size_of(s->input.type), s->count, LANES));
-        peak = vmax(peak, x[i]);
+    const ptrdiff_t from_size = size_of(s->input.type), to_size = size_of(s->output.type);
+    const int rows = rows_by_lanes(s);
+    uint8_t planes[4 * TILE_BYTES * TILE_BYTES], results[4 * TILE_BYTES * TILE_BYTES];
+    transpose_codes(input, rows, s->count, from_size, planes);
+    ROLLED for (int row = 0; row < rows; row += LANES) {
+        f32v x[TILE_BYTES], peak = splat(-__FLT_MAX__);
+        struct softmax_sums sums = {0};
+        UNROLL for (int i = 0; i < s->count; i++) {
+            x[i] = to_float(load_lanes(s->input.type, planes + (i * rows + row) * from_size, LANES));
+            peak = vmax(peak, x[i]);
+        }
+        UNROLL for (int i = 0; i < s->count; i += BLOCK_VECTORS)
+            softmax_powers(s, x + i, peak, &sums, min(s->count - i, BLOCK_VECTORS) * LANES);
+        const f32v multiplier = s->multiplier / fixed_total(s, sums.whole, sums.high);
+        uint8_t *to[TILE_BYTES];
+        UNROLL for (int i = 0; i < s->count; i++) {
+            x[i] = finish(&s->output, x[i], multiplier);
+            to[i] = results + (i * rows + row) * to_size;
+        }
+        store_rows(s->output.type, x, s->count, LANES, to);
     }
-    softmax_powers(s, x, peak, &sums, s->count * LANES);
-    u32v planes[BLOCK_VECTORS];
-    finish_block(&s->output, x, s->multiplier / fixed_total(s, sums.whole, sums.high), (uint8_t *)planes, 0,
-                 s->count * LANES);
-    UNROLL for (int i = 0; i < s->count * LANES; i++)
-        copy_bytes(output + i * size, (const uint8_t *)planes + (i % s->count * LANES + i / s->count) * size,
-                   (size_t)size);
+    transpose_codes(results, s->count, rows, to_size, output);
 }
 
 /* Items are rows. */
 INLINE void softmax(const struct softmax *s, const struct job *job) {
     const ptrdiff_t length = s->row.count;
     int item = job->begin;
-    if (length <= BLOCK_VECTORS && !s->row.masked && s->row.input.type != FLOAT32) {
-        for (; item + LANES <= job->end; item += LANES)
-            softmax_by_lanes(&s->row, element_at(&s->input, job, item * length),
-                             element_at(&s->result, job, item * length));
-    }
+    for (const int rows = rows_by_lanes(&s->row); rows && item + rows <= job->end; item += rows)
+        softmax_by_lanes(&s->row, element_at(&s->input, job, item * length),
+                         element_at(&s->result, job, item * length));
     for (int count; item < job->end; item += count) {
         count = min(min(SOFTMAX_ROWS, job->end - item), s->rows - item % s->rows);
         const struct softmax_rows rows = {

@@ -1,4 +1,4 @@
-"""Lets a convolution pack its input straight from the tensors that a concat or a slice of channels would copy."""
+"""Lets a convolution read its input straight from the tensors that a concat or a slice of channels would copy."""
 
 from dataclasses import replace
 
@@ -22,15 +22,28 @@ def _pixel_pitch(piece: views.Piece, value: Value) -> int | None:
     return None if pitches or rest else pitch
 
 
+def _multiplies_in_place(context: Context, plan: KernelPlan, pieces: list[views.Piece]) -> bool:
+    """Whether the layer is pointwise, with plain sums, and each piece is whole turns of its loop."""
+    conv = plan.shape
+    if plan.kernel != "conv" or conv["halves"] or conv["chunk"] or conv["weight_offset"]:
+        return False
+    product = next(product for product in context.target.products if product.name == conv["input"]["product"])
+    turn = product.depth * context.target.products[product].block_steps
+    is_column = conv["batch"] == conv["input"]["width"] == 1 and conv["strides"] == conv["segments"] == (1, 1)
+    return is_column and all(piece.shape[-1] % turn == 0 for piece in pieces)
+
+
 def reading_pieces(context: Context, plan: KernelPlan, nodes: tuple[Node, ...], *others: Value) -> Kernel | None:
-    """None unless the plan copies its input in any case, so that the rearrangement's own copy is saved."""
+    """None unless the rearrangement's copy is saved: the plan packs its input in any case, or needs no packing."""
     value, conv = nodes[0].inputs[0], plan.shape.get("conv", plan.shape)
-    if context.options.tap_all or "input" not in conv or conv["input"]["in_place"] or conv.get("groups", 1) > 1:
+    if context.options.tap_all or "input" not in conv or conv.get("groups", 1) > 1:
         return None
     reading = views.read(context.function, value, nodes[0])
     pieces = sorted(reading.pieces, key=lambda piece: piece.corner)
     pitches = [_pixel_pitch(piece, value) for piece in pieces]
     if not reading.absorbed or None in pitches:
+        return None
+    if conv["input"]["in_place"] and not _multiplies_in_place(context, plan, pieces):
         return None
     sources = list(dict.fromkeys(piece.source for piece in pieces))
     listed = [

@@ -15,8 +15,13 @@ from offramp.targets import toolchain
 from offramp.targets.cpu.target import TARGETS, find_target, runs_here
 from offramp.targets.cpu.tuned import KernelOptions, shape, tuned_kernels
 from offramp.targets.layers.lowering import simulate
-from support.random_convolutions import convolution_near_overflow, random_convolution, random_wide_convolution
-from support.random_layers import KINDS, random_layer
+from support.random_convolutions import (
+    convolution_near_overflow,
+    convolution_of_pieces,
+    random_convolution,
+    random_wide_convolution,
+)
+from support.random_layers import KINDS, random_layer, softmax_of_short_rows
 from support.random_small_weights import random_small_layer
 from support.tools import require
 
@@ -38,7 +43,7 @@ def write_cases(folder, target, cases, options=None):
     sources, rows, stream = [], [], b""
     for index, (function, arguments) in enumerate(cases):
         (kernel,) = tuned_kernels(function, target, options)
-        assert kernel.nodes == function.nodes, function.name
+        assert set(kernel.nodes) == set(function.nodes), function.name
         given = dict(zip(function.params, arguments, strict=True))
         sizes = ", ".join(str(value.type.nbytes) for value in (*kernel.inputs, *kernel.outputs))
         sources.append(f"#define KERNEL(name) case{index}_##name\n{kernel.source}#undef KERNEL\n")
@@ -149,6 +154,18 @@ ANY_TILE_TARGETS = ["host", "x86-64-avx2", "cortex-a53", "cortex-a72", "cortex-a
 def test_any_tile_with_any_fused_layers_equals_the_definition(tmp_path, block, name):
     target, cases = find_target(name), range(1000 * block, 1000 * block + 3 * ROUNDS)
     check(tmp_path, target, with_zig(target), cases, launcher_for(target), random_convolution, any_candidate(block))
+
+
+@pytest.mark.parametrize("name", ["portable", "cortex-a53", "aarch64-i8mm"])
+def test_a_pointwise_layer_multiplies_pieces_where_they_lie(tmp_path, name):
+    target = find_target(name)
+    check(tmp_path, target, with_zig(target), range(2 * ROUNDS), launcher_for(target), convolution_of_pieces)
+
+
+@pytest.mark.parametrize("name", ["host", "cortex-a53"])
+def test_a_softmax_of_short_rows_equals_the_definition(tmp_path, name):
+    target = find_target(name)
+    check(tmp_path, target, with_zig(target), range(2 * ROUNDS), launcher_for(target), softmax_of_short_rows)
 
 
 @pytest.mark.parametrize(("block", "name"), list(enumerate(["x86-64-avx2", "cortex-a53", "cortex-a76", "portable"])))

@@ -1,4 +1,4 @@
-"""A convolution packs its input from what a concat or a slice of channels would have copied."""
+"""A convolution reads its input from what a concat or a slice of channels would have copied."""
 
 import numpy as np
 import pytest
