@@ -76,11 +76,6 @@ class Entry:
     outputs: tuple[Port, ...]
     metadata: Mapping[str, Any]  # its `nodes` among them
 
-    @cached_property
-    def output_layouts(self) -> tuple[list[tuple[int, ...]], list[np.dtype[Any]]]:
-        """The shapes, and the dtypes."""
-        return [port.shape for port in self.outputs], [port.dtype for port in self.outputs]
-
     @staticmethod
     def from_json(number: int, metadata: Mapping[str, Any]) -> Entry:
         inputs, outputs = (tuple(map(Port.from_json, metadata[side])) for side in ("inputs", "outputs"))

@@ -48,13 +48,13 @@ def choose_entry(
 
 def by_own_names(ports: Sequence[Port], inputs: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
     """The inputs given, as contiguous, aligned arrays. Memory is rearranged where it must be, but no value is cast."""
-    names = _names(ports)
     if not isinstance(inputs, Mapping):
-        raise OfframpError(f"give the inputs as a dict by name, not as {type(inputs).__name__}; the names are {names}")
+        kind = type(inputs).__name__
+        raise OfframpError(f"give the inputs as a dict by name, not as {kind}; the names are {_names(ports)}")
     known = {name: port for port in ports for name in (port.alias, port.name) if name is not None}
     for name in inputs:
         if name not in known:
-            raise OfframpError(f"the model has no input {name!r}; its inputs are {names}")
+            raise OfframpError(f"the model has no input {name!r}; its inputs are {_names(ports)}")
         if known[name].name != name and known[name].name in inputs:
             raise OfframpError(f"input {known[name].name!r} is given twice, since {name!r} is another name for it")
     return {known[name].name: _checked_array(known[name], given) for name, given in inputs.items()}
@@ -69,9 +69,9 @@ def _checked_array(port: Port, given: Any) -> np.ndarray[Any, Any]:
         array = np.asarray(given)
     except (ValueError, TypeError) as error:
         raise OfframpError(f"input {port.name!r} is not an array: {error}") from None
-    if array.dtype.name != port.dtype.name:
+    if array.dtype != port.dtype and array.dtype.name != port.dtype.name:  # a name is slow, but has no byte order
         remedy = f"convert it with .astype('{port.dtype}')"
         if port.scale is not None:
             remedy = f"it is quantized, so pass round(real / {port.scale:.9g}) + {port.zero_point}"
         raise OfframpError(f"input {port.name!r} has dtype {array.dtype}, and the model needs {port.dtype}; {remedy}")
-    return np.require(array, port.dtype, ["C", "A"])
+    return array if array.dtype == port.dtype and array.flags.carray else np.require(array, port.dtype, ["C", "A"])

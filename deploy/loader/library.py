@@ -13,6 +13,9 @@ from offramp.host import host_machine, require_linux
 from offramp.messages import describe_cause
 
 ABI_VERSION = 3  # OFR_ABI_VERSION of runtime/posix/library.h; a test holds them equal
+# NumPy's C ABI puts an array's data pointer straight after the object header. Reading it there is several times
+# quicker than `array.ctypes`, which would be most of the cost of a call.
+DATA_FIELD = object.__basicsize__
 _MFD_CLOEXEC = 1
 
 TapFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))

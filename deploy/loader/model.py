@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offramp.deploy.loader.bundle import GRAPH_FILE, Bundle, Entry, Port, read_bundle, trimmed
+from offramp.deploy.loader.direct import direct_run
 from offramp.deploy.loader.feeds import by_own_names, choose_entry, default_inputs
 from offramp.deploy.loader.layers import LayerTensor, Profile, layer_tensors, make_profile, write_dump
-from offramp.deploy.loader.library import Library, TapFunction, load_library
+from offramp.deploy.loader.library import DATA_FIELD, Library, TapFunction, load_library
 from offramp.errors import OfframpError
 
 if TYPE_CHECKING:
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
 
     Arrays = list[np.ndarray[Any, Any]]
 
-# NumPy's C ABI puts an array's data pointer straight after the object header. Reading it there is several times
-# quicker than `array.ctypes`, which would be most of the cost of a call.
-_DATA_FIELD = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -41,7 +39,6 @@ class Model:
         self._bundle = bundle
         self._defaults = default_inputs(bundle.inputs)
         self._trims = self.outputs != bundle.outputs
-        self._layouts = [(entry, [(p.name, p.shape, p.dtype) for p in entry.inputs]) for entry in bundle.entries]
         self._is_decoder = bool(bundle.metadata.get("context"))
         self._pack = struct.Struct(f"{len(self.inputs) + len(bundle.outputs)}P").pack
         self._collectors: dict[int, ThreadPoolExecutor] = {}  # by process, since a fork leaves threads behind
@@ -50,17 +47,23 @@ class Model:
         self._handle = ctypes.c_void_p(library.open(os.fsencode(bundle.folder), threads))
         if not self._handle:
             raise library.error()
+        direct = bundle.entries if library.run_objects and not self._is_decoder else ()
+        self._direct_runs = [direct_run(entry, library, self._handle) for entry in direct]
         # At exit a daemon thread may still be inside a run.
         weakref.finalize(self, _free, library, self._handle).atexit = False
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """Fresh arrays, in the source model's order. One whose length depends on the data has its valid length."""
-        entry, arrays = self._arrays(inputs, False)
+        if type(inputs) is dict:
+            given = {**self._defaults, **inputs} if self._defaults else inputs
+            for direct in self._direct_runs:
+                outputs: Arrays | None = direct(given)
+                if outputs is not None:
+                    return self._trimmed(outputs) if self._trims else outputs
+        entry, arrays = choose_entry(self._bundle, inputs, False, self._defaults)
         arrays += (outputs := _fresh_outputs(entry))
         if self._is_decoder:
             failed = self._library.decode(self._handle, self._pointers(arrays), arrays[0].size)
-        elif call := self._library.run_objects:  # a tiny model takes less time than finding the addresses in Python
-            failed = call(self._handle, self._pack(*map(id, arrays)), entry.number, _DATA_FIELD)
         else:
             failed = self._library.run(self._handle, self._pointers(arrays), entry.number)
         if failed:
@@ -194,36 +197,22 @@ class Model:
     def __reduce__(self) -> str:
         raise OfframpError("a loaded model cannot be copied or pickled; load the bundle again where it is needed")
 
-    def _arrays(self, inputs: Mapping[str, Any], exact: bool = True) -> tuple[Entry, Arrays]:
-        """The usual case needs nothing done to it, and is recognised quickly."""
-        given = {**self._defaults, **inputs} if self._defaults and type(inputs) is dict else inputs
-        for entry, layouts in self._layouts if type(given) is dict and len(given) == len(self.inputs) else ():
-            arrays = []
-            for name, shape, dtype in layouts:
-                array = given.get(name)
-                if type(array) is not np.ndarray or array.dtype != dtype or array.shape != shape:
-                    break
-                flags = array.flags
-                if not (flags.c_contiguous and flags.aligned):
-                    break
-                arrays.append(array)
-            else:
-                return entry, arrays
-        return choose_entry(self._bundle, inputs, exact, self._defaults)
+    def _arrays(self, inputs: Mapping[str, Any]) -> tuple[Entry, Arrays]:
+        return choose_entry(self._bundle, inputs, True, self._defaults)
 
     def _trimmed(self, outputs: Arrays) -> Arrays:
         return trimmed(self._bundle.outputs, outputs, self.metadata.get("overflow"))
 
     def _pointers(self, arrays: Arrays) -> bytes:
         """A C array of the arrays' addresses. The caller keeps the arrays alive."""
-        return self._pack(*[_word_at(id(array) + _DATA_FIELD).value for array in arrays])
+        return self._pack(*[_word_at(id(array) + DATA_FIELD).value for array in arrays])
 
 
 _pending_buffers: dict[Future[Arrays], Arrays] = {}
 
 
 def _fresh_outputs(entry: Entry) -> Arrays:
-    return [*map(np.empty, *entry.output_layouts)]
+    return [np.empty(port.shape, port.dtype) for port in entry.outputs]
 
 
 def _free(library: Library, handle: ctypes.c_void_p) -> None:
