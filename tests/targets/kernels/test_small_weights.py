@@ -71,7 +71,7 @@ def network():
     net = Net()
     x = net.Relu(net.Conv(net.input("x", (1, 3, 9, 9)), net.weights(48, 3, 3, 3)))
     x = net.Add(x, net.Conv(x, net.weights(48, 48, 3, 3), pads=[1] * 4))
-    return net, net.Gemm(net.Flatten(x), net.weights(40, 48 * 49), transB=1)
+    return net, net.Gemm(net.Flatten(x), net.weights(32, 48 * 49), transB=1)
 
 
 @pytest.mark.parametrize(("bits", "least_db", "bytes_per_weight"), [(8, 35, 1.15), (4, 17, 0.65)])
@@ -79,8 +79,8 @@ def test_weight_bits_needs_no_calibration(tmp_path, bits, least_db, bytes_per_we
     net, y = network()
     (report, model, size), feed = build(tmp_path, net, y, weight_bits=bits), net.feed()
     measured = decibels(run_onnxruntime(net.model(y), feed)[0], model.run(feed)[0])
-    assert measured > least_db and size < bytes_per_weight * 114_816
-    assert f"115 k of {bits} bits" in str(report) and abs(report.fidelity.outputs[0].sqnr_db - measured) < 6
+    assert measured > least_db and size < bytes_per_weight * 96_000
+    assert f"96 k of {bits} bits" in str(report) and abs(report.fidelity.outputs[0].sqnr_db - measured) < 6
     feed["x"][0, 0, 4, 4] = np.nan
     assert np.isnan(model.run(feed)[0]).all()
 
