@@ -21,6 +21,7 @@ from offramp.ir.types import Array, Quant
 GRANULE = 8  # channels; kernels take blocks of whole granules
 _LEAST_CHANNELS = 16  # fewer are an image's, or one of a depthwise layer's: few weights, and sensitive ones
 _LEAST_USES = 32  # of each input; with fewer, rounding it costs more than it saves
+_LEAST_PRODUCTS = 32  # in each sum; with fewer, little time is saved, and one coarse channel is a large part of it
 _MANY_WEIGHTS = 1 << 16
 _LEAST_COLUMN_DB = 20  # signal over error, in each column of a table that the user did not ask to shrink
 LARGEST_BLOCK = {8: 64, 4: 32}  # by bits; the products of 32 nibbles still add up within 16 bits
@@ -40,7 +41,8 @@ def rounding_pays(layer: Node) -> bool:
     """Whether a convolution or dense layer is faster with its input rounded as it comes."""
     weights = layer.inputs[1]
     channels = weights.shape[-1]
-    return channels >= _LEAST_CHANNELS and weights.size // layer.attrs.get("groups", 1) >= _LEAST_USES * channels
+    is_deep = channels >= _LEAST_CHANNELS and weights.size >= _LEAST_PRODUCTS * weights.shape[0]
+    return is_deep and weights.size // layer.attrs.get("groups", 1) >= _LEAST_USES * channels
 
 
 def unpacking_pays(layer: Node) -> bool:

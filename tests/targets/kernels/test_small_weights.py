@@ -85,6 +85,14 @@ def test_weight_bits_needs_no_calibration(tmp_path, bits, least_db, bytes_per_we
     assert np.isnan(model.run(feed)[0]).all()
 
 
+@pytest.mark.parametrize(("channels", "is_exact"), [(24, True), (32, False)])
+def test_a_layer_with_short_sums_stays_in_float(tmp_path, channels, is_exact):
+    net = Net()
+    y = net.Conv(net.input("x", (1, channels, 8, 8)), net.weights(64, channels, 1, 1))
+    (_, model, _), feed = build(tmp_path, net, y, weight_bits=8), net.feed()
+    assert (decibels(run_onnxruntime(net.model(y), feed)[0], model.run(feed)[0]) > 100) == is_exact
+
+
 def test_a_bundle_for_another_cpu_is_judged_with_its_inputs_rounded(tmp_path):
     foreign = "aarch64" if platform.machine() == "x86_64" else "x86-64-avx2"
     path = (net := Net()).save(tmp_path / "m.onnx", net.MatMul(net.input("x", (4, 64)), net.weights(64, 64)))
